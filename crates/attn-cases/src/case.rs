@@ -1,0 +1,129 @@
+//! One call of the library, with all its memory, and the ways to carry it out.
+
+use attn_launch::{Executor, Gpu};
+use attn_ref::{Oracle, number::encode};
+use attn_spec::{Batch, Config, DType, MlaWrite, Operands, Result, Tensor};
+
+/// What outputs hold before a call: in every float type, far from any right answer.
+pub const UNWRITTEN: u8 = 0x7b;
+
+/// Host buffers, which tensors name by number.
+#[derive(Clone, Debug, Default)]
+pub struct Buffers(pub Vec<Vec<u8>>);
+
+impl Buffers {
+    /// A contiguous tensor over `bytes`.
+    pub fn add(&mut self, dtype: DType, shape: &[usize], mut bytes: Vec<u8>) -> Tensor<usize> {
+        // Kernels read narrow elements a whole word at a time.
+        bytes.resize(bytes.len().max(1).next_multiple_of(4), UNWRITTEN);
+        self.0.push(bytes);
+        Tensor::new(self.0.len() - 1, dtype, shape)
+    }
+
+    /// A contiguous tensor for a call to write.
+    pub fn output(&mut self, dtype: DType, shape: &[usize]) -> Tensor<usize> {
+        self.add(dtype, shape, vec![UNWRITTEN; shape.iter().product::<usize>() * dtype.bytes()])
+    }
+
+    /// A contiguous tensor whose element number `i` is the nearest to `value(i)`.
+    pub fn tabulate(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        mut value: impl FnMut(usize) -> f64,
+    ) -> Tensor<usize> {
+        let tensor = self.output(dtype, shape);
+        for (i, element) in self.0[tensor.buffer].chunks_mut(dtype.bytes()).take(tensor.len()).enumerate() {
+            encode(dtype, value(i), element);
+        }
+        tensor
+    }
+
+    /// A list of i32 indices.
+    pub fn indices(&mut self, values: &[usize]) -> Tensor<usize> {
+        self.tabulate(DType::I32, &[values.len()], |i| values[i] as f64)
+    }
+}
+
+/// A call of the library.
+#[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a case is far larger than either")]
+#[expect(missing_docs, reason = "the fields are the call's arguments")]
+pub enum Operation {
+    /// [`Gpu::attend`].
+    Attend { config: Config, batch: Batch<usize>, operands: Operands<usize> },
+    /// [`Gpu::write_mla_cache`].
+    WriteMla(MlaWrite<usize>),
+}
+
+/// A call and its memory.
+#[derive(Clone, Debug)]
+pub struct Case {
+    /// The memory.
+    pub buffers: Buffers,
+    /// The call.
+    pub operation: Operation,
+}
+
+impl Operation {
+    /// The tensors that the call writes: the output and the log-sum-exp if any, or the cache.
+    pub fn outputs(&self) -> Vec<&Tensor<usize>> {
+        match self {
+            Self::Attend { operands, .. } => [&operands.out].into_iter().chain(&operands.lse).collect(),
+            Self::WriteMla(write) => vec![&write.cache],
+        }
+    }
+
+    /// Queues the call on buffers that are already on the GPU.
+    pub fn launch<E: Executor>(&self, gpu: &Gpu<E>, buffers: &[E::Buffer]) -> Result<()> {
+        let device = |id: &usize| &buffers[*id];
+        match self {
+            Self::Attend { config, batch, operands } => {
+                gpu.attend(config, &batch.map(device), &operands.map(device))
+            }
+            Self::WriteMla(write) => gpu.write_mla_cache(&write.map(device)),
+        }
+    }
+}
+
+impl Case {
+    /// The buffer numbered `id`.
+    pub fn bytes(&self, id: &usize) -> &[u8] {
+        &self.buffers.0[*id]
+    }
+
+    /// Checks everything, indices included.
+    pub fn check(&self) -> Result<()> {
+        let host = |id| self.bytes(id);
+        match &self.operation {
+            Operation::Attend { config, batch, operands } => {
+                batch.map(host).check_on_host(config, &operands.map(host))
+            }
+            Operation::WriteMla(write) => write.map(host).check_on_host(),
+        }
+    }
+
+    /// The buffers of the [outputs](Operation::outputs), according to `attn-ref`.
+    pub fn reference(&self) -> Result<Vec<Vec<u8>>> {
+        let host = |id| self.bytes(id);
+        match &self.operation {
+            Operation::Attend { config, batch, operands } => {
+                let (out, lse) = Oracle::new(config, batch.map(host), operands.map(host))?.outputs()?;
+                Ok([out].into_iter().chain(lse).collect())
+            }
+            Operation::WriteMla(write) => Ok(vec![attn_ref::write_mla_cache(&write.map(host))?]),
+        }
+    }
+
+    /// Copies every buffer to the GPU.
+    pub fn upload<E: Executor>(&self, gpu: &Gpu<E>) -> Result<Vec<E::Buffer>> {
+        self.buffers.0.iter().map(|bytes| gpu.upload(bytes)).collect()
+    }
+
+    /// The buffers of the [outputs](Operation::outputs), according to the GPU. Indices are not checked.
+    pub fn run<E: Executor>(&self, gpu: &Gpu<E>) -> Result<Vec<Vec<u8>>> {
+        let buffers = self.upload(gpu)?;
+        self.operation.launch(gpu, &buffers)?;
+        self.operation.outputs().iter().map(|output| gpu.download(&buffers[output.buffer])).collect()
+    }
+}

@@ -1,0 +1,14 @@
+//! Problems in host memory, for the `attn` command and the tests: case files, benchmark workloads, and
+//! the comparison of results. This is not a stable interface.
+
+mod case;
+mod compare;
+mod file;
+mod operations;
+mod sampled;
+mod workload;
+
+pub use case::{Buffers, Case, Operation, UNWRITTEN};
+pub use compare::Comparison;
+pub use file::{CaseFile, Output};
+pub use workload::{Job, Workload};

@@ -1,0 +1,78 @@
+//! Choosing a device, and `attn devices`.
+
+use crate::Outcome;
+use anyhow::{Result, bail};
+use attn_launch::{DeviceInfo, Target};
+use clap::ValueEnum;
+use std::io::{Write, stdout};
+
+pub type Gpu = attn_launch::Gpu<cubecl::client::Client>;
+type Open = fn(usize) -> attn_launch::Result<Gpu>;
+
+const RUNTIMES: [(&str, Open); 2] = [("cuda", Gpu::cuda), ("hip", Gpu::hip)];
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Kind {
+    /// A GPU if there is one, else the CPU.
+    Auto,
+    /// The first NVIDIA GPU.
+    Cuda,
+    /// The first AMD GPU.
+    Hip,
+    /// The slow f64 reference, on the CPU.
+    Ref,
+}
+
+#[derive(clap::Args)]
+pub struct Choice {
+    /// Where to run.
+    #[arg(long, value_enum, default_value_t = Kind::Auto)]
+    device: Kind,
+    /// Force hopper, sm80, gfx950 or portable instead of the GPU's fastest target.
+    #[arg(long)]
+    target: Option<Target>,
+}
+
+impl Choice {
+    /// The GPU, or `None` for the reference.
+    pub fn open(&self) -> Result<Option<Gpu>> {
+        let gpu = match self.device {
+            Kind::Auto => RUNTIMES.iter().find_map(|(_, open)| open(0).ok()),
+            Kind::Cuda => Some(Gpu::cuda(0)?),
+            Kind::Hip => Some(Gpu::hip(0)?),
+            Kind::Ref => None,
+        };
+        match (gpu, self.target) {
+            (Some(gpu), Some(target)) => Ok(Some(gpu.with_target(target)?)),
+            (None, Some(target)) => {
+                bail!("--target {target} needs a GPU; `attn devices` lists what was found")
+            }
+            (gpu, None) => Ok(gpu),
+        }
+    }
+}
+
+pub fn describe(gpu: Option<&Gpu>) -> String {
+    let Some(gpu) = gpu else { return "the f64 reference on the CPU".into() };
+    let DeviceInfo { name, chip, multiprocessors, shared_memory, .. } = gpu.device();
+    let (kib, target) = (shared_memory / 1024, gpu.target());
+    format!("{name} ({chip}, {multiprocessors} multiprocessors, {kib} KiB shared), target {target}")
+}
+
+pub fn list() -> Result<Outcome> {
+    for (runtime, open) in RUNTIMES {
+        for index in 0.. {
+            match open(index) {
+                Ok(gpu) => writeln!(stdout(), "{runtime} {index}: {}", describe(Some(&gpu)))?,
+                Err(cause) => {
+                    if index == 0 {
+                        writeln!(stdout(), "{runtime}: {cause}")?;
+                    }
+                    break;
+                }
+            }
+        }
+    }
+    writeln!(stdout(), "ref: {}", describe(None))?;
+    Ok(Outcome::Success)
+}

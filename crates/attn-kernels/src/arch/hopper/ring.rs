@@ -1,0 +1,131 @@
+//! An operand's stages as a ring that producers fill and consumers drain, with two `mbarrier`s a stage.
+
+use super::roles::WARPGROUP;
+use crate::arch::native::native;
+use crate::arch::nvidia::shared_address;
+use crate::arch::tile::{Smem, stage_of};
+use crate::blueprint::{Blueprint, PANEL, Stages};
+use cubecl::prelude::*;
+
+/// A chunk holds one stage's two barriers.
+pub fn barrier_chunks(bp: Blueprint) -> u32 {
+    bp.tiles.query_stages + 2 * bp.tiles.stages
+}
+
+native! {
+    Ptx fn init(barrier: u32, arrivals: u32) { "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;" }
+
+    /// Makes new barriers visible to the copy engine.
+    pub Ptx fn publish_barriers() { "fence.mbarrier_init.release.cluster;" }
+
+    Ptx fn arrive(barrier: u32) { "mbarrier.arrive.shared::cta.b64 _, [$barrier];" }
+
+    Ptx fn arrive_expecting(barrier: u32, bytes: u32) {
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$barrier], $bytes;"
+    }
+
+    /// Holds the barrier open until this thread's `cp.async` copies have landed.
+    Ptx fn hold_for_copies(barrier: u32) { "cp.async.mbarrier.arrive.shared::cta.b64 [$barrier];" }
+
+    Ptx fn wait(barrier: u32, parity: u32) {
+        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$barrier], $parity; @!done bra AGAIN; }"
+    }
+
+    Ptx fn sync_warp() { "bar.warp.sync -1;" }
+
+    /// Lets the tensor cores read what threads, rather than the copy engine, wrote.
+    pub Ptx fn fence_copies() { "fence.proxy.async.shared::cta;" }
+
+    Ptx fn copy_box(to: u32, map: u64, column: u32, slot: u32, head: u32, page: u32, barrier: u32) {
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes \
+         [$to], [$map, {$column, $slot, $head, $page}], [$barrier];"
+    }
+}
+
+/// Tiles are numbered by `step`, which both sides count from the start of the kernel.
+#[derive(CubeType)]
+pub struct Ring {
+    base: u32,
+    #[cube(comptime)]
+    barriers: u32,
+    #[cube(comptime)]
+    stages: Stages,
+}
+
+#[cube]
+impl Ring {
+    /// The rings of the queries, keys and values. Values that are in the keys share their ring.
+    pub fn all(smem: &Smem, #[comptime] bp: Blueprint) -> (Ring, Ring, Ring) {
+        let base = shared_address(smem, 0u32);
+        let keys = bp.arch_chunks() + bp.tiles.query_stages;
+        let values = keys + !bp.values_in_keys as u32 * bp.tiles.stages;
+        (
+            Ring { base, barriers: bp.arch_chunks(), stages: bp.queries() },
+            Ring { base, barriers: keys, stages: bp.keys() },
+            Ring { base, barriers: values, stages: bp.values() },
+        )
+    }
+
+    /// For one thread, before any other use. One lane of each warp arrives at a barrier.
+    pub fn init(&self, #[comptime] bp: Blueprint) {
+        for stage in 0..comptime![self.stages.count] {
+            init(self.filled(stage), WARPGROUP / 32);
+            init(self.drained(stage), bp.workers() / 32);
+        }
+    }
+
+    fn filled(&self, step: u32) -> u32 {
+        self.base + (step % comptime![self.stages.count] + comptime![self.barriers]) * 16
+    }
+
+    fn drained(&self, step: u32) -> u32 {
+        self.filled(step) + 8
+    }
+
+    fn lap(&self, step: u32) -> u32 {
+        step / comptime![self.stages.count] % 2
+    }
+
+    /// Producers: waits until the stage of `step` is free, and gives it.
+    pub fn reserve(&self, step: u32) -> u32 {
+        wait(self.drained(step), self.lap(step) ^ 1);
+        stage_of(step, comptime![self.stages])
+    }
+
+    /// Producers: hands over a stage that they filled thread by thread.
+    pub fn publish(&self, step: u32) {
+        hold_for_copies(self.filled(step));
+        sync_warp();
+        if UNIT_POS_X % 32 == 0 {
+            arrive(self.filled(step));
+        }
+    }
+
+    /// Producers: fills a stage with the copy engine. This thread copies one panel of the rows from `row`,
+    /// if there is such a panel; whatever lies outside the tensor arrives as zeros.
+    pub fn fill(&self, step: u32, map: u64, row: u32, panel: u32, place: (u32, u32, u32)) {
+        let stages = comptime![self.stages];
+        let tile = self.reserve(step);
+        if UNIT_POS_X % 32 == 0 {
+            arrive_expecting(self.filled(step), stages.size() * 16 / (WARPGROUP / 32));
+        }
+        if panel < stages.panels {
+            let to = self.base + (tile + panel * stages.panel_size() + row * 8) * 16;
+            let (page, slot, head) = place;
+            copy_box(to, map, panel * PANEL, slot, head, page, self.filled(step));
+        }
+    }
+
+    /// Consumers: waits until the stage of `step` is full, and gives it.
+    pub fn acquire(&self, step: u32) -> u32 {
+        wait(self.filled(step), self.lap(step));
+        stage_of(step, comptime![self.stages])
+    }
+
+    /// Consumers: gives the stage of `step` back.
+    pub fn release(&self, step: u32) {
+        if UNIT_POS_X % 32 == 0 {
+            arrive(self.drained(step));
+        }
+    }
+}

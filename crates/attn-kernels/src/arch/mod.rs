@@ -1,0 +1,207 @@
+//! The boundary behind which all chip-specific code lies.
+//!
+//! A chip supplies a [`Fragment`] layout, the two products, copies into shared memory and a few scalar
+//! instructions. The functions here choose among them at compile time.
+
+pub mod fragment;
+mod gfx950;
+pub mod hopper;
+mod native;
+mod nvidia;
+mod portable;
+mod sm80;
+pub mod tile;
+
+use crate::blueprint::Blueprint;
+use crate::number;
+use crate::signature::Chunk;
+use attn_spec::DType;
+use cubecl::prelude::*;
+pub use fragment::Fragment;
+use serde::Serialize;
+use tile::Smem;
+
+/// An instruction set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Arch {
+    /// sm_90a: `wgmma` and TMA.
+    Hopper,
+    /// `mma.sync`, `ldmatrix` and `cp.async`.
+    Sm80,
+    /// [`Arch::Sm80`] with fp8 conversions.
+    Sm89,
+    /// MFMA on waves of 64.
+    Gfx950,
+    /// Plain CubeCL: no subgroups, narrow types or 64-bit integers.
+    Portable,
+}
+
+impl Arch {
+    fn is_nvidia(self) -> bool {
+        matches!(self, Self::Hopper | Self::Sm80 | Self::Sm89)
+    }
+
+    fn converts_fp8(self) -> bool {
+        matches!(self, Self::Hopper | Self::Sm89)
+    }
+
+    /// Whether buffers are indexed with 64 bits.
+    pub fn has_wide_addresses(self) -> bool {
+        self != Self::Portable
+    }
+
+    /// The threads of a block that only copy.
+    pub(crate) fn producers(self) -> u32 {
+        if self == Self::Hopper { hopper::WARPGROUP } else { 0 }
+    }
+
+    /// What the value columns of a warp are a multiple of.
+    pub(crate) fn column_step(self) -> u32 {
+        if self == Self::Hopper { crate::blueprint::PANEL } else { 32 }
+    }
+
+    pub(crate) fn fragment(self, warp_rows: u32) -> Fragment {
+        match self {
+            Self::Hopper | Self::Sm80 | Self::Sm89 => nvidia::fragment(warp_rows),
+            Self::Gfx950 => gfx950::FRAGMENT,
+            Self::Portable => portable::FRAGMENT,
+        }
+    }
+
+    pub(crate) fn scratch_chunks(self, bp: Blueprint) -> u32 {
+        match self {
+            Self::Hopper => hopper::barrier_chunks(bp),
+            Self::Portable => portable::weight_chunks(bp),
+            _ => 0,
+        }
+    }
+
+    pub(crate) fn scratch_words(self, bp: Blueprint) -> u32 {
+        if self == Self::Portable { bp.workers() } else { 0 }
+    }
+}
+
+/// `scores = Q K^T` for this warp's rows. On Hopper the product is only started.
+#[cube]
+pub fn scores(scores: &mut Array<f32>, smem: &Smem, q: u32, k: u32, #[comptime] bp: Blueprint) {
+    match bp.arch {
+        Arch::Hopper => hopper::scores(scores, smem, q, k, bp),
+        Arch::Sm80 | Arch::Sm89 => sm80::scores(scores, smem, q, k, bp),
+        Arch::Gfx950 => gfx950::scores(scores, smem, q, k, bp),
+        Arch::Portable => portable::scores(scores, smem, q, k, bp),
+    }
+}
+
+/// `sums += weights V` for this warp's rows and columns. On Hopper the product is only started.
+///
+/// A word of `weights` holds two neighbouring registers of the scores.
+#[cube]
+pub fn values(
+    sums: &mut Array<f32>,
+    weights: &Array<u32>,
+    smem: &mut Smem,
+    v: u32,
+    #[comptime] bp: Blueprint,
+) {
+    match bp.arch {
+        Arch::Hopper => hopper::values(sums, weights, smem, v, bp),
+        Arch::Sm80 | Arch::Sm89 => sm80::values(sums, weights, smem, v, bp),
+        Arch::Gfx950 => gfx950::values(sums, weights, smem, v, bp),
+        Arch::Portable => portable::values(sums, weights, smem, v, bp),
+    }
+}
+
+/// Starts a copy of `source[at]`, or of zeros, to shared memory. `at` must be in range either way.
+#[cube]
+pub fn copy<N: Size>(
+    smem: &mut Smem,
+    to: u32,
+    source: &[Vector<u32, N>],
+    at: usize,
+    live: bool,
+    #[comptime] arch: Arch,
+) {
+    if arch.is_nvidia() {
+        nvidia::copy::<N>(smem, to, source, at, live);
+    } else {
+        smem.chunks[to as usize] = select(live, Chunk::reinterpret(source[at]), Chunk::new(0u32));
+    }
+}
+
+/// Closes a group of copies.
+#[cube]
+pub fn commit_copies(#[comptime] arch: Arch) {
+    if arch.is_nvidia() {
+        nvidia::commit_copies();
+    }
+}
+
+/// Waits for all of the block's groups of copies but the `pending` latest.
+#[cube]
+pub fn await_copies(#[comptime] pending: u32, #[comptime] arch: Arch) {
+    if arch.is_nvidia() {
+        nvidia::await_copies(pending);
+    }
+    sync_cube();
+}
+
+/// A barrier for the workers that also orders their global accesses for other blocks.
+#[cube]
+pub fn sync_workers(#[comptime] bp: Blueprint) {
+    if bp.arch == Arch::Hopper {
+        hopper::sync_workers(bp);
+    } else {
+        sync_storage();
+    }
+}
+
+/// The word of the lane whose number differs in the bits of `mask`. Every worker must call this together.
+#[cube]
+pub fn exchange(word: u32, #[comptime] mask: u32, smem: &mut Smem, #[comptime] arch: Arch) -> u32 {
+    match arch {
+        Arch::Hopper | Arch::Sm80 | Arch::Sm89 => nvidia::exchange(word, mask),
+        Arch::Gfx950 => gfx950::exchange(word, mask),
+        Arch::Portable => portable::exchange(word, mask, smem),
+    }
+}
+
+#[cube]
+pub fn exp2(x: f32, #[comptime] arch: Arch) -> f32 {
+    match arch {
+        Arch::Hopper | Arch::Sm80 | Arch::Sm89 => nvidia::exp2(x),
+        Arch::Gfx950 => gfx950::exp2(x),
+        Arch::Portable => (x * std::f32::consts::LN_2).exp(),
+    }
+}
+
+/// Two `dtype` elements in the low bits of a word, rounded to nearest even. e4m3 saturates.
+#[cube]
+pub fn pair(low: f32, high: f32, #[comptime] dtype: DType, #[comptime] arch: Arch) -> u32 {
+    if arch.converts_fp8() || (arch.is_nvidia() && !dtype.is_fp8()) {
+        nvidia::pair(low, high, dtype)
+    } else {
+        number::pair(low, high, dtype)
+    }
+}
+
+/// The two fp8 elements in the low half of `word`, as 16-bit ones.
+#[cube]
+pub fn widen(word: u32, #[comptime] from: DType, #[comptime] to: DType, #[comptime] arch: Arch) -> u32 {
+    if arch.converts_fp8() {
+        nvidia::widen(word, from, to)
+    } else {
+        pair(number::element(word, 0u32, from), number::element(word, 1u32, from), to, arch)
+    }
+}
+
+/// Writes half number `at` of a buffer and leaves the other half of its word alone.
+#[cube]
+pub fn store_half(words: &mut [Atomic<u32>], at: usize, half: u32, #[comptime] arch: Arch) {
+    if arch.is_nvidia() {
+        nvidia::store_half(words, at, half);
+    } else {
+        let shift = (at % 2) as u32 * 16;
+        words[at / 2].fetch_and(0xffff_0000u32 >> shift);
+        words[at / 2].fetch_or(half << shift);
+    }
+}

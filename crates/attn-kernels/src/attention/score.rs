@@ -1,0 +1,127 @@
+//! From products to scores: the soft cap, the bias and the masks.
+//!
+//! Scores stay in units of the scale (or of the cap), which the softmax folds into its exponent for free.
+
+use super::args::Args;
+use crate::arch::fragment::{lane_row, part};
+use crate::arch::{self, Arch};
+use crate::blueprint::Blueprint;
+use crate::number::element;
+use crate::schedule::Item;
+use crate::signature::report;
+use attn_spec::Status;
+use cubecl::prelude::*;
+
+#[cube]
+pub fn apply(scores: &mut Array<f32>, item: &Item, tile: u32, args: &Args, #[comptime] bp: Blueprint) {
+    let first_key = tile * bp.tiles.keys + part(bp) * bp.fragment().run as u32;
+    if bp.capped {
+        #[unroll]
+        for i in 0..scores.len() {
+            scores[i] = tanh(scores[i] * args.scalars.cap_input, bp.arch);
+        }
+    }
+    if bp.bias_type.is_some() {
+        let nearest =
+            item.position + (item.first_row / bp.group) as i32 - ((tile + 1) * bp.tiles.keys - 1) as i32;
+        if nearest < args.scalars.bias_extent as i32 {
+            add_bias(scores, item, first_key, args, bp);
+        }
+    }
+    if bp.masked {
+        hide_masked(scores, item, first_key, args, bp);
+    }
+    if !item.is_clear(tile) {
+        hide_out_of_range(scores, item, first_key, args, bp);
+    }
+}
+
+/// The hardware's approximation has 11 bits, too few once multiplied by a cap of 50.
+#[cube]
+fn tanh(x: f32, #[comptime] arch: Arch) -> f32 {
+    let far = 1.0 - 2.0 / (arch::exp2(x * (2.0 * std::f32::consts::LOG2_E), arch) + 1.0);
+    // Near zero that difference cancels, and the series is exact to f32.
+    let square = x * x;
+    let near = x + x * square * (square * (2.0f32 / 15.0) - 1.0f32 / 3.0);
+    select(square < 0.01, near, far)
+}
+
+#[cube]
+fn position_of(item: &Item, #[comptime] row: usize, #[comptime] bp: Blueprint) -> i32 {
+    item.position + item.query_and_head(lane_row(row, bp), bp.group).0 as i32
+}
+
+#[cube]
+fn hide_out_of_range(
+    scores: &mut Array<f32>,
+    item: &Item,
+    first_key: u32,
+    args: &Args,
+    #[comptime] bp: Blueprint,
+) {
+    let fragment = bp.fragment();
+    #[unroll]
+    for row in 0..fragment.rows {
+        let position = position_of(item, row, bp);
+        let first = args.scalars.window.first_key(position) as i32 - first_key as i32;
+        let end = args.scalars.window.end_key(position, item.kv_len) as i32 - first_key as i32;
+        #[unroll]
+        for n in 0..scores.len().comptime() / fragment.rows {
+            let column = fragment.column(n) as i32;
+            let visible = if bp.windowed { end > column && first <= column } else { end > column };
+            let at = fragment.register(row, n);
+            scores[at] = select(visible, scores[at], f32::NEG_INFINITY);
+        }
+    }
+}
+
+#[cube]
+fn add_bias(scores: &mut Array<f32>, item: &Item, first_key: u32, args: &Args, #[comptime] bp: Blueprint) {
+    let fragment = bp.fragment();
+    let dtype = bp.bias_type.unwrap();
+    let per_word = 4 / dtype.bytes();
+    #[unroll]
+    for row in 0..fragment.rows {
+        let start = args.scalars.bias.row(item, lane_row(row, bp), bp.group);
+        let farthest = position_of(item, row, bp) - first_key as i32;
+        #[unroll]
+        for n in 0..scores.len().comptime() / fragment.rows {
+            let distance = (farthest - fragment.column(n) as i32) as u32;
+            let covered = distance < args.scalars.bias_extent;
+            // A load that always happens can be issued with its neighbours, ahead of its use.
+            let at = start + select(covered, distance, 0u32) as usize * args.scalars.bias_stride as usize;
+            let bias = element(args.slices.bias[at / per_word], (at % per_word) as u32, dtype);
+            scores[fragment.register(row, n)] += select(covered, bias * args.scalars.scores_per_one, 0.0f32);
+        }
+    }
+}
+
+#[cube]
+fn hide_masked(scores: &mut Array<f32>, item: &Item, first_key: u32, args: &Args, #[comptime] bp: Blueprint) {
+    let fragment = bp.fragment();
+    #[unroll]
+    for row in 0..fragment.rows {
+        let (query, head) = item.query_and_head(lane_row(row, bp), bp.group);
+        let start = args.scalars.mask.offset(item.request, query.min(args.scalars.mask_queries - 1), head);
+        #[unroll]
+        for n in 0..scores.len().comptime() / fragment.rows {
+            let key = (first_key + fragment.column(n)).min(args.scalars.mask_keys - 1);
+            let byte = start + key as usize * args.scalars.mask_key_stride as usize;
+            let shown = (args.slices.mask[byte / 4] >> ((byte % 4) as u32 * 8)) & 0xff != 0;
+            let at = fragment.register(row, n);
+            scores[at] = select(shown, scores[at], f32::NEG_INFINITY);
+        }
+    }
+}
+
+/// Reports a request that has outgrown the mask, whose last row or column then stood in for the rest.
+#[cube]
+pub fn check_mask(item: &Item, args: &Args, #[comptime] bp: Blueprint) {
+    if bp.masked {
+        let last_query = item.query_and_head(item.rows, bp.group).0;
+        let outgrown = last_query >= args.scalars.mask_queries || item.kv_len > args.scalars.mask_keys;
+        if outgrown && item.tiles > 0 && UNIT_POS_X == 0 {
+            report(&args.slices.status, Status::BAD_LENGTH);
+        }
+    }
+}

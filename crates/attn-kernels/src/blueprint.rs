@@ -1,0 +1,191 @@
+//! Everything about the attention kernel that is fixed when it is compiled.
+
+use crate::arch::{Arch, Fragment};
+use crate::schedule::MAILBOX_CHUNKS;
+use attn_spec::DType;
+use serde::{Deserialize, Serialize};
+
+/// Elements in a panel: tiles lie in shared memory as panels of 128 bytes a row.
+pub const PANEL: u32 = 64;
+
+/// How a block divides its work. Warps form a grid of `rows / warp_rows` by `column_warps`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Tiles {
+    /// (token, head) pairs in a work item.
+    pub rows: u32,
+    /// The rows that one warp holds.
+    pub warp_rows: u32,
+    /// The warps that divide the value columns of the same rows. Each of them computes those rows' scores.
+    pub column_warps: u32,
+    /// Keys in a tile.
+    pub keys: u32,
+    /// Key tiles in shared memory, and as many value tiles.
+    pub stages: u32,
+    /// Query tiles in shared memory.
+    pub query_stages: u32,
+}
+
+/// How a paged cache is addressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Paging {
+    /// Tokens in a page.
+    pub page_size: u32,
+    /// Whether page ids are i64.
+    pub wide: bool,
+}
+
+/// The compile-time parameters of the attention kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Blueprint {
+    /// The instruction set.
+    pub arch: Arch,
+    /// The division of work.
+    pub tiles: Tiles,
+    /// The type of the queries.
+    pub query_type: DType,
+    /// The type of the keys and values.
+    pub cache_type: DType,
+    /// The type of the output.
+    pub out_type: DType,
+    /// Query heads to a KV head.
+    pub group: u32,
+    /// Elements in a query or key.
+    pub head_size: u32,
+    /// Elements in a value.
+    pub value_size: u32,
+    /// Whether values are read from the key tile.
+    pub values_in_keys: bool,
+    /// `None` for dense keys.
+    pub paging: Option<Paging>,
+    /// The keys that one bulk copy moves, if the kernel takes tensor maps of K and V.
+    pub bulk_keys: Option<u32>,
+    /// Whether there is a left window.
+    pub windowed: bool,
+    /// Whether scores have a soft cap.
+    pub capped: bool,
+    /// The type of the relative bias, if there is one.
+    pub bias_type: Option<DType>,
+    /// Whether there is a boolean mask.
+    pub masked: bool,
+    /// Whether the log-sum-exp is written.
+    pub lse: bool,
+}
+
+/// The stages of one operand in shared memory. Places and sizes count chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stages {
+    pub first: u32,
+    pub count: u32,
+    pub rows: u32,
+    pub panels: u32,
+    /// The chunks of a row that hold data; the rest are zero.
+    pub filled: u32,
+    /// The operand's type in global memory.
+    pub stored: DType,
+}
+
+impl Stages {
+    pub fn panel_size(self) -> u32 {
+        self.rows * 8
+    }
+
+    pub fn size(self) -> u32 {
+        self.panels * self.panel_size()
+    }
+
+    fn end(self) -> u32 {
+        self.first + self.count * self.size()
+    }
+}
+
+impl Blueprint {
+    /// The threads in a block.
+    pub fn threads(self) -> u32 {
+        self.workers() + self.arch.producers()
+    }
+
+    /// The shared memory that a block uses, in bytes.
+    pub fn shared_bytes(self) -> u32 {
+        16 * self.shared_chunks() + 4 * self.shared_words()
+    }
+
+    /// The 16-bit type that tiles and weights have. It holds every fp8 value exactly.
+    pub(crate) fn compute_type(self) -> DType {
+        [self.query_type, self.cache_type].into_iter().find(|dtype| !dtype.is_fp8()).unwrap_or(DType::F16)
+    }
+
+    pub(crate) fn fragment(self) -> Fragment {
+        self.arch.fragment(self.tiles.warp_rows)
+    }
+
+    pub(crate) fn row_warps(self) -> u32 {
+        self.tiles.rows / self.tiles.warp_rows
+    }
+
+    /// The threads that compute: the first of a block.
+    pub(crate) fn workers(self) -> u32 {
+        self.row_warps() * self.tiles.column_warps * self.fragment().lanes
+    }
+
+    /// The threads that copy tiles: the last of a block.
+    pub(crate) fn loaders(self) -> u32 {
+        if self.arch.producers() > 0 { self.arch.producers() } else { self.workers() }
+    }
+
+    /// The value columns that one warp accumulates, padding included.
+    pub(crate) fn warp_columns(self) -> u32 {
+        self.value_size.div_ceil(self.tiles.column_warps).next_multiple_of(self.arch.column_step())
+    }
+
+    fn value_panels(self) -> u32 {
+        (self.warp_columns() * self.tiles.column_warps).div_ceil(PANEL)
+    }
+
+    pub(crate) fn queries(self) -> Stages {
+        Stages {
+            first: 0,
+            count: self.tiles.query_stages,
+            rows: self.tiles.rows,
+            panels: self.head_size.div_ceil(PANEL),
+            filled: self.head_size / 8,
+            stored: self.query_type,
+        }
+    }
+
+    pub(crate) fn keys(self) -> Stages {
+        let queries = self.queries();
+        Stages {
+            first: queries.end(),
+            count: self.tiles.stages,
+            rows: self.tiles.keys,
+            panels: queries.panels.max(if self.values_in_keys { self.value_panels() } else { 0 }),
+            filled: queries.filled,
+            stored: self.cache_type,
+        }
+    }
+
+    pub(crate) fn values(self) -> Stages {
+        let keys = self.keys();
+        let own =
+            Stages { first: keys.end(), panels: self.value_panels(), filled: self.value_size / 8, ..keys };
+        if self.values_in_keys { keys } else { own }
+    }
+
+    pub(crate) fn mailbox(self) -> u32 {
+        self.values().end()
+    }
+
+    /// Where the chunks that belong to the `arch` start.
+    pub(crate) fn arch_chunks(self) -> u32 {
+        self.mailbox() + MAILBOX_CHUNKS
+    }
+
+    pub(crate) fn shared_chunks(self) -> u32 {
+        self.arch_chunks() + self.arch.scratch_chunks(self)
+    }
+
+    /// One word for the merge, then the `arch`'s.
+    pub(crate) fn shared_words(self) -> u32 {
+        (1 + self.arch.scratch_words(self)).next_multiple_of(4)
+    }
+}

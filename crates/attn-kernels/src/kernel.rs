@@ -1,0 +1,176 @@
+//! The kernels as plain, hashable data, and their way into CubeCL or to C++ source.
+
+use crate::attention::args::Args;
+use crate::mla::{self, MlaBlueprint, MlaScalars, MlaSlices};
+use crate::schedule::plan::{self, PLAN_THREADS, PlanScalars, PlanSlices};
+use crate::signature::Words;
+use crate::{Blueprint, pipeline};
+use attn_spec::{Error, Result};
+use cubecl::ir::settings::Dim3;
+use cubecl::ir::{DeviceIdentity, HardwareProperties, MemoryDeviceProperties};
+use cubecl::prelude::*;
+use cubecl::server::MetadataBindingInfo;
+use cubecl_cpp::shared::{CompilationOptions, CppCompiler};
+use cubecl_cpp::target::{Cuda, Hip};
+use cubecl_runtime::compiler::Compiler;
+use serde::Serialize;
+
+/// A kernel. Its arguments are its tensor maps, then its buffers, then one block of scalars.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Kernel {
+    /// Lists a batch's work items.
+    Plan,
+    /// Runs them.
+    Attend(Blueprint),
+    /// Writes tokens into an MLA cache.
+    WriteMla(MlaBlueprint),
+}
+
+/// A C++ dialect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    /// For NVRTC.
+    Cuda,
+    /// For HIPRTC.
+    Hip,
+}
+
+/// A kernel's C++ source, which needs no header on CUDA.
+#[derive(Clone, Debug)]
+pub struct Source {
+    /// The text.
+    pub text: String,
+    /// The dynamic shared memory to launch it with.
+    pub shared_bytes: usize,
+}
+
+impl Kernel {
+    /// The name of the entry point.
+    pub fn entry_point(&self) -> &'static str {
+        match self {
+            Self::Plan => "attn_plan",
+            Self::Attend(_) => "attn_attend",
+            Self::WriteMla(_) => "attn_write_mla",
+        }
+    }
+
+    /// The threads in a block.
+    pub fn threads(&self) -> u32 {
+        match self {
+            Self::Plan => PLAN_THREADS,
+            Self::Attend(bp) => bp.threads(),
+            Self::WriteMla(_) => MlaBlueprint::THREADS,
+        }
+    }
+
+    /// The type of an index into a buffer.
+    pub fn addressing(&self) -> AddressType {
+        match self {
+            Self::Attend(Blueprint { arch, .. }) | Self::WriteMla(MlaBlueprint { arch, .. })
+                if arch.has_wide_addresses() =>
+            {
+                AddressType::U64
+            }
+            _ => AddressType::U32,
+        }
+    }
+
+    /// The last argument: the scalars, then CubeCL's lengths and layouts, which these kernels never read.
+    pub fn pack(&self, scalars: &[u32], tensor_maps: usize, buffers: usize) -> MetadataBindingInfo {
+        let mut info = cubecl::InfoBuilder::default();
+        info.scalars.push_raw(bytemuck::cast_slice(scalars), ElemType::UInt(cubecl::ir::UIntKind::U32));
+        for _ in 0..tensor_maps {
+            info.metadata.register_tensor(0, [0usize; 0].into(), [0usize; 0].into(), self.addressing());
+        }
+        (0..buffers).for_each(|_| info.metadata.register_buffer(0, self.addressing()));
+        info.finish(self.addressing())
+    }
+
+    /// Generates the source, with no device or runtime.
+    pub fn source(&self, dialect: Dialect) -> Result<Source> {
+        let failed = |error| Error::Device(format!("{} did not compile: {error}", self.entry_point()));
+        let definition = define_kernel(self).map_err(failed)?;
+        let mut options = CompilationOptions::default();
+        let compiled = match dialect {
+            Dialect::Cuda => {
+                options.supports_features.grid_constants = true;
+                CppCompiler::<Cuda>::default().compile(definition, &options)
+            }
+            Dialect::Hip => CppCompiler::<Hip>::default()
+                .compile(definition, &CompilationOptions { warp_size: 64, ..options }),
+        };
+        compiled
+            .map(|kernel| Source { text: kernel.source, shared_bytes: kernel.shared_memory_size })
+            .map_err(failed)
+    }
+
+    fn dim(&self) -> Dim3 {
+        CubeDim::new_1d(self.threads()).into()
+    }
+}
+
+impl KernelMetadata for Kernel {
+    fn id(&self) -> KernelId {
+        let id = KernelId::new::<Self>().info(*self).mode(ExecutionMode::Unchecked);
+        id.cube_dim(self.dim()).address_type(self.addressing())
+    }
+
+    fn address_type(&self) -> ElemType {
+        self.addressing().unsigned_type()
+    }
+}
+
+impl CubeKernel for Kernel {
+    fn define(&self) -> KernelDefinition {
+        let settings = KernelSettings::new(self.dim(), ExecutionMode::Unchecked, self.addressing());
+        let mut builder = KernelBuilder::new(settings.kernel_name(self.entry_point()));
+        builder.device_properties(&any_device());
+        match *self {
+            Self::Plan => {
+                let (mut slices, scalars) =
+                    (PlanSlices::declare(&mut builder), PlanScalars::declare(&mut builder));
+                plan::plan::expand(&builder.scope, &mut slices, &scalars);
+            }
+            Self::Attend(bp) => {
+                let mut args = Args::declare(&mut builder, bp);
+                pipeline::attend::expand(&builder.scope, &mut args, bp);
+            }
+            Self::WriteMla(bp) => {
+                let (mut slices, scalars) =
+                    (MlaSlices::declare(&mut builder), MlaScalars::declare(&mut builder));
+                mla::write::expand(&builder.scope, &mut slices, &scalars, bp);
+            }
+        }
+        let mut definition = builder.build();
+        // Tensor maps would otherwise bring a buffer of shapes, to be uploaded for every launch.
+        definition.info.has_dynamic_meta = false;
+        definition
+    }
+}
+
+/// CubeCL asks for a device while it expands a kernel. These kernels depend on their blueprints alone.
+fn any_device() -> DeviceProperties {
+    let hardware = HardwareProperties {
+        load_width: 128,
+        vector_register_count: None,
+        plane_size_min: 1,
+        plane_size_max: 64,
+        max_bindings: u32::MAX,
+        max_shared_memory_size: usize::MAX,
+        max_cube_count: (u32::MAX, u32::MAX, u32::MAX),
+        max_units_per_cube: 1024,
+        max_cube_dim: (1024, 1, 1),
+        num_streaming_multiprocessors: None,
+        num_tensor_cores: None,
+        min_tensor_cores_dim: None,
+        num_cpu_cores: None,
+        last_level_cache_size: None,
+        max_vector_size: VectorSize::MAX,
+        cube_mma_reserved_shared_memory: 0,
+    };
+    let identity = DeviceIdentity { name: String::new(), fingerprint: String::new(), physical: None };
+    let (memory, timing) = (MemoryDeviceProperties::new(u64::MAX, 16), cubecl::profile::TimingMethod::Device);
+    let mut properties = DeviceProperties::new(Default::default(), memory, hardware, timing, identity);
+    cubecl_cpp::register_supported_types(&mut properties);
+    properties
+}

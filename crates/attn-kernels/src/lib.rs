@@ -1,0 +1,28 @@
+//! The CubeCL kernels of `attn`: one attention algorithm, of which the case, the cache format and the
+//! chip are compile-time parameters.
+//!
+//! This crate is the inside of `attn-launch`, which checks every argument before a kernel sees it. It
+//! is not a stable interface.
+
+// CubeCL's built-ins have placeholder values in Rust, and its macros know few of the standard methods.
+#![allow(arithmetic_overflow, clippy::manual_div_ceil, clippy::manual_is_multiple_of)]
+// An unrolled loop needs its index at compile time, and `if` on a compile-time value must stand alone.
+#![allow(clippy::needless_range_loop, clippy::collapsible_if)]
+
+mod arch;
+mod attention;
+mod blueprint;
+mod kernel;
+mod mla;
+mod number;
+mod pipeline;
+mod schedule;
+mod signature;
+
+pub use arch::Arch;
+pub use attention::args::{AttendBuffers, AttendScalars, Strides};
+pub use blueprint::{Blueprint, Paging, Tiles};
+pub use kernel::{Dialect, Kernel, Source};
+pub use mla::{MlaBlueprint, MlaBuffers, MlaScalars};
+pub use schedule::{ITEM_BYTES, KeyKind, PLAN_THREADS, PlanBuffers, PlanScalars, Window};
+pub use signature::IndexList;

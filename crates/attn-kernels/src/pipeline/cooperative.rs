@@ -1,0 +1,86 @@
+//! Every thread both copies and computes. Each product runs while the next operand is in flight.
+
+use crate::arch::tile::{Smem, stage_of};
+use crate::arch::{self};
+use crate::attention::source::{KeyRows, copy_queries};
+use crate::attention::{Attention, args::Args};
+use crate::blueprint::Blueprint;
+use crate::schedule::{Item, queue};
+use cubecl::prelude::*;
+
+#[cube]
+pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
+    let mut turn = 0u32;
+    loop {
+        sync_cube();
+        let item = queue::item(turn, smem, bp);
+        if item.is_end() {
+            break;
+        }
+        let mut attention = Attention::new(bp);
+        if item.tiles > 0 {
+            walk(&mut attention, &item, args, smem, bp);
+        }
+        queue::post_next(turn, args, smem, bp);
+        attention.finish(&queue::item(turn, smem, bp), args, smem, bp);
+        turn += 1;
+    }
+}
+
+/// Starts the copy of an item's `step`th keys or values. A group is closed even past the last tile, so
+/// that waits can count groups.
+#[cube]
+fn fetch(
+    item: &Item,
+    step: u32,
+    #[comptime] values: bool,
+    args: &Args,
+    smem: &mut Smem,
+    #[comptime] bp: Blueprint,
+) {
+    if step < item.tiles {
+        let rows = KeyRows::find(item, item.first_tile + step, args, bp);
+        if values {
+            rows.copy_values(stage_of(step, bp.values()), args, smem, bp);
+        } else {
+            rows.copy_keys(stage_of(step, bp.keys()), args, smem, bp);
+        }
+    }
+    arch::commit_copies(bp.arch);
+}
+
+#[cube]
+fn walk(attention: &mut Attention, item: &Item, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
+    let stages = bp.tiles.stages;
+    let separate = !bp.values_in_keys;
+    let in_flight = (stages - 1) * (1 + separate as u32);
+    let q = bp.queries().first;
+    copy_queries(item, q, args, smem, bp);
+    for step in 0..stages {
+        fetch(item, step, false, args, smem, bp);
+        if separate {
+            if step + 1 < stages {
+                fetch(item, step, true, args, smem, bp);
+            }
+        }
+    }
+
+    for step in 0..item.tiles {
+        arch::await_copies(in_flight, bp.arch);
+        if separate {
+            fetch(item, step + (stages - 1), true, args, smem, bp);
+        }
+        arch::scores(&mut attention.scores, smem, q, stage_of(step, bp.keys()), bp);
+        if separate {
+            arch::await_copies(in_flight, bp.arch);
+            fetch(item, step + stages, false, args, smem, bp);
+        }
+        attention.weigh(item, item.first_tile + step, args, smem, bp);
+        attention.prepare_values(bp);
+        arch::values(&mut attention.sums, &attention.weights, smem, stage_of(step, bp.values()), bp);
+        if !separate {
+            sync_cube();
+            fetch(item, step + stages, false, args, smem, bp);
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! From lengths to work items, and from work items to blocks.
+
+mod item;
+pub mod plan;
+pub mod queue;
+mod range;
+mod request;
+
+pub use item::{ITEM_BYTES, Item};
+pub use plan::{PLAN_THREADS, PlanBuffers, PlanScalars};
+pub use queue::MAILBOX_CHUNKS;
+pub use range::Window;
+pub use request::KeyKind;

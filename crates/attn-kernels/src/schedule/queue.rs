@@ -1,0 +1,62 @@
+//! Hands work items to persistent blocks, through a mailbox in each block's shared memory.
+//!
+//! A block starts with the item of its own number and then draws tickets. Which block runs an item never
+//! affects the result.
+
+use super::item::{ITEM_CHUNKS, Item};
+use crate::arch::tile::Smem;
+use crate::attention::args::Args;
+use crate::blueprint::Blueprint;
+use crate::signature::Chunk;
+use cubecl::prelude::*;
+
+/// Consumers may be finishing one item while producers have staged two more and post a fourth.
+const SLOTS: u32 = 4;
+pub const MAILBOX_CHUNKS: u32 = SLOTS * ITEM_CHUNKS;
+
+#[cube]
+fn slot(turn: u32, #[comptime] bp: Blueprint) -> usize {
+    (turn % SLOTS * ITEM_CHUNKS + bp.mailbox()) as usize
+}
+
+/// Whether this is the one thread that posts items.
+#[cube]
+pub fn is_postman(#[comptime] bp: Blueprint) -> bool {
+    UNIT_POS_X == bp.threads() - bp.loaders()
+}
+
+#[cube]
+fn post(index: u32, turn: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
+    // Reading an item that may not exist, and discarding it, saves a round trip to memory.
+    let first = (index.min(args.scalars.item_capacity - 1) as usize + 1) * ITEM_CHUNKS as usize;
+    let exists = index < args.slices.items[0].extract(0usize);
+    #[unroll]
+    for i in 0..ITEM_CHUNKS as usize {
+        smem.chunks[slot(turn, bp) + i] = select(exists, args.slices.items[first + i], Chunk::new(0u32));
+    }
+}
+
+#[cube]
+pub fn post_first(args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
+    if is_postman(bp) {
+        post(CUBE_POS_X, 0u32, args, smem, bp);
+    }
+}
+
+/// Posts the item after that of `turn`. Called once for each item, so the last ticket can reset the queue.
+#[cube]
+pub fn post_next(turn: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
+    if is_postman(bp) {
+        let ticket = args.slices.counters[0].fetch_add(1u32);
+        if ticket + 1 == args.slices.items[0].extract(0usize) {
+            args.slices.counters[0].store(0u32);
+        }
+        post(CUBE_COUNT_X + ticket, turn + 1, args, smem, bp);
+    }
+}
+
+/// The item of `turn`. A barrier must lie between posting and reading.
+#[cube]
+pub fn item(turn: u32, smem: &Smem, #[comptime] bp: Blueprint) -> Item {
+    Item::read(smem.chunks.as_slice(), slot(turn, bp))
+}

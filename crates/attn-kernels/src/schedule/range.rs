@@ -1,0 +1,66 @@
+//! Which keys a position sees, and so which tiles a work item visits and which of them need a mask.
+
+use crate::signature::scalars;
+use cubecl::prelude::*;
+
+scalars! {
+    /// How far a query sees to each side of its position.
+    pub struct Window {
+        /// Keys before the position.
+        left: i32,
+        /// Keys after the position: 0 if causal.
+        right: i32,
+    }
+}
+
+impl Window {
+    /// Further than any key, yet safe to add to any position.
+    pub const UNBOUNDED: i32 = 1 << 30;
+}
+
+/// The key tiles of a run of positions.
+#[derive(CubeType)]
+pub struct TileRange {
+    /// The tiles that hold a key that some position sees.
+    pub first: u32,
+    pub count: u32,
+    /// The tiles whose every key every position sees.
+    pub first_clear: u32,
+    pub end_clear: u32,
+}
+
+#[cube]
+impl Window {
+    /// The first key that `position` sees.
+    pub(crate) fn first_key(&self, position: i32) -> u32 {
+        (position - self.left).max(0) as u32
+    }
+
+    /// One past the last key that `position` sees.
+    pub(crate) fn end_key(&self, position: i32, kv_len: u32) -> u32 {
+        ((position + self.right + 1).max(0) as u32).min(kv_len)
+    }
+
+    pub(crate) fn tiles(
+        &self,
+        first_position: i32,
+        last_position: i32,
+        kv_len: u32,
+        tile_keys: u32,
+    ) -> TileRange {
+        let first_key = self.first_key(first_position);
+        let end_key = self.end_key(last_position, kv_len);
+        let first = first_key / tile_keys;
+        TileRange {
+            first,
+            count: select(first_key < end_key, div_ceil(end_key, tile_keys) - first, 0u32),
+            first_clear: div_ceil(self.first_key(last_position), tile_keys),
+            end_clear: self.end_key(first_position, kv_len) / tile_keys,
+        }
+    }
+}
+
+#[cube]
+pub fn div_ceil(x: u32, by: u32) -> u32 {
+    (x + by - 1) / by
+}

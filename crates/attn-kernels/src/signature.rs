@@ -1,0 +1,137 @@
+//! Kernel arguments, declared once for both the host that packs them and the kernel that reads them.
+
+use cubecl::prelude::*;
+
+/// Sixteen bytes: the unit in which tiles move.
+pub type Chunk = Vector<u32, Const<4>>;
+
+/// Stands for an index that points nowhere: it fails every range check.
+pub const NOWHERE: u32 = u32::MAX;
+
+/// A value that reaches a kernel as 32-bit words, in the order of its bytes.
+pub trait Words: CubeType {
+    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType;
+}
+
+impl Words for u32 {
+    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+        u32::expand_scalar(builder)
+    }
+}
+
+impl Words for i32 {
+    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+        let word = u32::declare(builder);
+        i32::__expand_reinterpret(&builder.scope, word)
+    }
+}
+
+impl Words for f32 {
+    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+        let word = u32::declare(builder);
+        f32::__expand_reinterpret(&builder.scope, word)
+    }
+}
+
+/// Declares a struct of [`Words`].
+macro_rules! scalars {
+    ($(#[$doc:meta])* pub struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $ty:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(CubeType, Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+        #[repr(C)]
+        pub struct $name { $($(#[$field_doc])* pub $field: $ty,)* }
+
+        impl $crate::signature::Words for $name {
+            fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+                type Expand = <$name as CubeType>::ExpandType;
+                Expand { $($field: <$ty as $crate::signature::Words>::declare(builder),)* }
+            }
+        }
+    };
+}
+pub(crate) use scalars;
+
+/// Declares a kernel's slices as `$device`, and whatever the host binds to them as `$host`.
+macro_rules! buffers {
+    ($(#[$doc:meta])* pub struct $host:ident for $device:ident { $($(#[$field_doc:meta])* $field:ident: $ty:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug)]
+        pub struct $host<B> { $($(#[$field_doc])* pub $field: B,)* }
+
+        impl<B> From<$host<B>> for Vec<B> {
+            fn from(buffers: $host<B>) -> Self {
+                vec![$(buffers.$field),*]
+            }
+        }
+
+        #[derive(CubeType)]
+        pub struct $device { $(pub $field: Box<[$ty]>,)* }
+
+        impl $device {
+            pub fn declare(builder: &mut KernelBuilder) -> <Self as CubeType>::ExpandType {
+                type Expand = <$device as CubeType>::ExpandType;
+                let own = BufferCompilationArg { inplace: None };
+                Expand { $($field: <Box<[$ty]> as LaunchArg>::expand(&own, builder),)* }
+            }
+        }
+    };
+}
+pub(crate) use buffers;
+
+/// Lets `#[cube]` code pass `&mut T` where `&T` is wanted: it converts arguments with `Into`, which does not reborrow.
+macro_rules! reborrow {
+    ($expand:ty) => {
+        impl<'a> From<&'a mut $expand> for &'a $expand {
+            fn from(value: &'a mut $expand) -> Self {
+                value
+            }
+        }
+    };
+}
+pub(crate) use reborrow;
+
+scalars! {
+    /// The layout of a list of i32 or i64 indices.
+    pub struct IndexList {
+        /// Words from one entry to the next.
+        stride: u32,
+        /// 1 if entries are i64.
+        wide: u32,
+    }
+}
+
+/// The index that starts at `word`. A negative one comes out as 2^31 or more.
+#[cube]
+pub fn index_at(words: &[u32], word: usize, wide: bool) -> u32 {
+    let low = words[word];
+    let high = words[word + wide as usize];
+    select(wide && high != 0, NOWHERE, low)
+}
+
+#[cube]
+impl IndexList {
+    pub(crate) fn entry(&self, words: &[u32], at: u32) -> u32 {
+        index_at(words, at as usize * self.stride as usize, self.wide != 0)
+    }
+
+    pub(crate) fn is_negative(&self, words: &[u32], at: u32) -> bool {
+        words[at as usize * self.stride as usize + self.wide as usize] >> 31 != 0
+    }
+}
+
+/// The chunk of four words from `words[at]`.
+#[cube]
+pub fn chunk_of(words: &Array<u32>, #[comptime] at: usize) -> Chunk {
+    let mut chunk = Chunk::empty();
+    #[unroll]
+    for i in 0..4usize {
+        chunk.insert(i, words[at + i]);
+    }
+    chunk
+}
+
+/// Sets a bit of the status word.
+#[cube]
+pub fn report(status: &[Atomic<u32>], #[comptime] fault: attn_spec::Status) {
+    status[0].fetch_or(comptime![fault.bits()]);
+}

@@ -1,0 +1,60 @@
+//! An executor with no device, for seeing what a call would launch on any GPU.
+
+use super::{Backend, Executor, Launch};
+use attn_kernels::Kernel;
+use attn_spec::{DeviceInfo, Error, Result};
+use std::cell::RefCell;
+
+/// Records launches and runs nothing. A buffer is only its size.
+#[derive(Debug)]
+pub struct DryRun {
+    device: DeviceInfo,
+    launches: RefCell<Vec<(Kernel, [u32; 2])>>,
+}
+
+impl DryRun {
+    /// Stands for `device`.
+    pub fn new(device: DeviceInfo) -> Self {
+        Self { device, launches: RefCell::default() }
+    }
+
+    /// The kernel and grid of each launch since the last call.
+    pub fn take_launches(&self) -> Vec<(Kernel, [u32; 2])> {
+        self.launches.take()
+    }
+}
+
+impl Executor for DryRun {
+    type Buffer = usize;
+}
+
+impl Backend<usize> for DryRun {
+    fn describe(&self) -> Result<DeviceInfo> {
+        Ok(self.device.clone())
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<usize> {
+        Ok(bytes)
+    }
+
+    fn upload(&self, bytes: &[u8]) -> Result<usize> {
+        Ok(bytes.len())
+    }
+
+    fn download(&self, _: &usize) -> Result<Vec<u8>> {
+        Err(Error::Unsupported("a dry run has no results".into()))
+    }
+
+    fn clear(&self, _: &usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn size(buffer: &usize) -> usize {
+        *buffer
+    }
+
+    fn launch(&self, launch: Launch<usize>) -> Result<()> {
+        self.launches.borrow_mut().push((launch.kernel, launch.grid));
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+//! A launch as plain data, and the things that carry one out.
+
+mod client;
+#[cfg(feature = "cudarc")]
+pub mod cudarc;
+pub mod dry;
+
+use attn_kernels::Kernel;
+use attn_spec::{DeviceInfo, Error, Result};
+
+/// Owns device memory and launches kernels: a CubeCL `Client`, or a `CudaDriver`. It cannot be
+/// implemented outside this crate.
+pub trait Executor: Backend<Self::Buffer> {
+    /// A piece of device memory.
+    type Buffer;
+}
+
+/// The private half of [`Executor`].
+pub trait Backend<B> {
+    fn describe(&self) -> Result<DeviceInfo>;
+    fn allocate(&self, bytes: usize) -> Result<B>;
+    fn upload(&self, bytes: &[u8]) -> Result<B>;
+    /// Waits for all earlier launches.
+    fn download(&self, buffer: &B) -> Result<Vec<u8>>;
+    fn clear(&self, buffer: &B) -> Result<()>;
+    fn size(buffer: &B) -> usize;
+
+    /// How far the buffer starts into an allocation, which is itself aligned to 16 bytes or more.
+    fn start(_buffer: &B) -> usize {
+        0
+    }
+
+    /// Queues a launch that this crate has checked.
+    fn launch(&self, launch: Launch<'_, B>) -> Result<()>;
+}
+
+/// One run of a kernel.
+pub struct Launch<'a, B> {
+    pub kernel: Kernel,
+    pub grid: [u32; 2],
+    pub maps: Vec<TensorMap<'a, B>>,
+    pub buffers: Vec<Binding<'a, B>>,
+    pub scalars: &'a [u32],
+}
+
+/// A buffer from the byte `offset` on.
+pub struct Binding<'a, B> {
+    pub buffer: &'a B,
+    pub offset: usize,
+}
+
+/// A view of 16-bit elements as `[pages, heads, slots, size]`, which the copy engine reads in boxes of
+/// `box_keys` slots by [`Self::BOX_WIDTH`] elements, with the 128-byte swizzle.
+pub struct TensorMap<'a, B> {
+    pub data: Binding<'a, B>,
+    pub shape: [usize; 4],
+    pub strides: [usize; 4],
+    pub box_keys: usize,
+}
+
+impl<B> TensorMap<'_, B> {
+    pub const BOX_WIDTH: usize = 64;
+}
+
+/// A driver's or compiler's complaint, on one line.
+fn device_error(error: impl std::fmt::Display) -> Error {
+    let words: Vec<_> = error.to_string().split_whitespace().take(80).map(str::to_owned).collect();
+    Error::Device(words.join(" "))
+}
+
+#[cfg(any(feature = "cuda", feature = "cudarc"))]
+fn require_nvrtc() -> Result<()> {
+    // SAFETY: this only tries to open the library.
+    let present = unsafe { ::cudarc::nvrtc::sys::is_culib_present() };
+    present.then_some(()).ok_or_else(|| Error::Unsupported("no NVRTC: libnvrtc.so was not found".into()))
+}

@@ -1,0 +1,154 @@
+//! The launch that lists a batch's work items.
+
+use crate::executor::{Binding, Executor, Launch};
+use crate::strategy::Strategy;
+use crate::{Attention, Gpu};
+use attn_kernels::{Kernel, KeyKind, PLAN_THREADS, PlanBuffers, PlanScalars, Window};
+use attn_spec::{Batch, Config, Error, Keys, MAX_LENGTH, Queries, Result, Tensor};
+
+/// A batch's work items, in the workspace that it borrows. One plan serves every layer of a step, as long
+/// as its runs are queued one after another.
+pub struct Plan<'a, E: Executor> {
+    pub(crate) gpu: &'a Gpu<E>,
+    pub(crate) config: Config,
+    pub(crate) batch: Batch<&'a E::Buffer>,
+    pub(crate) strategy: Strategy,
+    workspace: &'a E::Buffer,
+}
+
+pub(crate) fn window(config: &Config) -> Window {
+    Window {
+        left: config.window_left.unwrap_or(usize::MAX).min(Window::UNBOUNDED as usize) as i32,
+        right: if config.causal { 0 } else { Window::UNBOUNDED },
+    }
+}
+
+pub(crate) fn unknown(argument: &str) -> Error {
+    Error::Unsupported(format!("this version of attn-launch does not know that kind of {argument}"))
+}
+
+impl<'a, E: Executor> Plan<'a, E> {
+    pub(crate) fn launch(
+        attention: &Attention<'a, E>,
+        batch: &Batch<&'a E::Buffer>,
+        workspace: &'a E::Buffer,
+    ) -> Result<Self> {
+        let (gpu, strategy) = (attention.gpu, attention.strategy(batch)?);
+        let [.., needed] = strategy.workspace_layout();
+        let (size, start) = (E::size(workspace), E::start(workspace));
+        if size < needed || !start.is_multiple_of(16) {
+            let given = format_args!("{size} bytes from byte {start}");
+            return Err(Error::invalid(
+                "workspace",
+                given,
+                format_args!("{needed} bytes from a multiple of 16"),
+            ));
+        }
+        let plan = Self { gpu, config: attention.config.clone(), batch: batch.clone(), strategy, workspace };
+        let (buffers, scalars) = plan.arguments()?;
+        gpu.executor().launch(Launch {
+            kernel: Kernel::Plan,
+            grid: [strategy.item_capacity.div_ceil(PLAN_THREADS).min(gpu.device().multiprocessors.max(1)), 1],
+            maps: Vec::new(),
+            buffers: buffers.into(),
+            scalars: bytemuck::cast_slice(&[scalars]),
+        })?;
+        Ok(plan)
+    }
+
+    /// The items, counters, partial outputs and partial log-sum-exps.
+    pub(crate) fn workspace(&self) -> [Binding<'a, E::Buffer>; 4] {
+        let layout = self.strategy.workspace_layout();
+        std::array::from_fn(|region| Binding { buffer: self.workspace, offset: layout[region] })
+    }
+
+    /// The page ids, if the keys are paged.
+    pub(crate) fn page_ids(&self) -> Option<(&'static str, &Tensor<&'a E::Buffer>)> {
+        match &self.batch.keys {
+            Keys::Table { table, .. } => Some(("page table", table)),
+            Keys::Csr { indices, .. } => Some(("page indices", indices)),
+            _ => None,
+        }
+    }
+
+    /// The distance from one row of page ids to the next.
+    fn table_stride(&self) -> Result<u32> {
+        let Some((name, ids)) = self.page_ids() else { return Ok(0) };
+        let strides = self.gpu.bind_indices(name, Some(ids))?.0.strides;
+        let last = ids.shape.len() - 1;
+        if strides[last] != u32::from(ids.shape[last] > 1 && !ids.is_empty()) {
+            return Err(Error::invalid(
+                name,
+                format_args!("strides {:?}", ids.strides),
+                "a last stride of 1",
+            ));
+        }
+        Ok(strides[0])
+    }
+
+    fn arguments(&self) -> Result<(PlanBuffers<Binding<'a, E::Buffer>>, PlanScalars)> {
+        let Self { gpu, config, batch, strategy, .. } = self;
+        let (tokens, indptr) = match &batch.queries {
+            Queries::Uniform { len } => (*len, None),
+            Queries::Ragged { indptr, tokens } => (*tokens, Some(indptr)),
+            _ => return Err(unknown("queries")),
+        };
+        let (key_kind, key_limit, table_rows, names, index, extra) = match &batch.keys {
+            Keys::Dense { len } => (KeyKind::DENSE, *len, 0, ["", ""], None, &None),
+            Keys::Table { table, lens, rows } => {
+                let capacity = table.shape[1].saturating_mul(config.page_size).min(MAX_LENGTH);
+                (KeyKind::TABLE, capacity, table.shape[0], ["key lengths", "table rows"], Some(lens), rows)
+            }
+            Keys::Csr { indptr, indices, last_page_lens } => (
+                KeyKind::CSR,
+                indices.len(),
+                0,
+                ["key indptr", "last page lengths"],
+                Some(indptr),
+                last_page_lens,
+            ),
+            _ => return Err(unknown("keys")),
+        };
+        let query_indptr = gpu.bind_indices("query indptr", indptr)?;
+        let key_index = gpu.bind_indices(names[0], index)?;
+        let key_extra = gpu.bind_indices(names[1], extra.as_ref())?;
+
+        let scalars = PlanScalars {
+            requests: batch.requests as u32,
+            ragged: indptr.is_some().into(),
+            tokens: tokens as u32,
+            query_indptr: query_indptr.1,
+            key_kind,
+            key_limit: key_limit as u32,
+            key_index: key_index.1,
+            has_key_extra: extra.is_some().into(),
+            key_extra: key_extra.1,
+            table_rows: table_rows.min(i32::MAX as usize) as u32,
+            table_stride: self.table_stride()?,
+            page_size: config.page_size as u32,
+            has_offset: batch.causal_offset.is_some().into(),
+            causal_offset: batch.causal_offset.unwrap_or(0) as i32,
+            window: window(config),
+            kv_heads: config.kv_heads as u32,
+            group: (config.heads / config.kv_heads) as u32,
+            tile_rows: strategy.tiles.rows,
+            tile_keys: strategy.tiles.keys,
+            target_items: strategy.target_items,
+            max_splits: strategy.max_splits,
+            merge_cost: strategy.merge_cost,
+            cached_keys: strategy.cached_keys,
+            item_capacity: strategy.item_capacity,
+            partial_capacity: strategy.partial_capacity,
+        };
+        let [items, counters, ..] = self.workspace();
+        let buffers = PlanBuffers {
+            query_indptr: query_indptr.0.binding,
+            key_index: key_index.0.binding,
+            key_extra: key_extra.0.binding,
+            items,
+            counters,
+            status: gpu.status_word(),
+        };
+        Ok((buffers, scalars))
+    }
+}

@@ -1,0 +1,214 @@
+//! The choice of instructions, tiles and splits: pure functions of a problem and a device's description.
+//!
+//! Public for tests and tools only.
+
+pub use attn_kernels::Tiles;
+use attn_kernels::{Arch, Blueprint, ITEM_BYTES};
+use attn_spec::{Batch, Chip, Config, DType, DeviceInfo, Error, Queries, Result, Target};
+use serde::Serialize;
+
+/// The most times that splitting fills the device. More would balance a little better, for more scratch.
+const MAX_WAVES: usize = 4;
+const MAX_SPLITS: usize = 128;
+/// A share of any current GPU's last-level cache that keys and values can count on.
+const CACHED_BYTES: usize = 16 << 20;
+const MAX_ITEMS: usize = 1 << 28;
+
+/// The instructions of `target` on this chip.
+pub fn arch(device: &DeviceInfo, target: Target) -> Arch {
+    match target {
+        Target::Hopper => Arch::Hopper,
+        Target::Sm80 if matches!(device.chip, Chip::Nvidia(89..)) => Arch::Sm89,
+        Target::Sm80 => Arch::Sm80,
+        Target::Gfx950 => Arch::Gfx950,
+        _ => Arch::Portable,
+    }
+}
+
+/// The kernel of a checked config, with no paging, mask, bias or log-sum-exp.
+pub(crate) fn blueprint(config: &Config, arch: Arch, tiles: Tiles) -> Blueprint {
+    Blueprint {
+        arch,
+        tiles,
+        query_type: config.query_type,
+        cache_type: config.cache_type,
+        out_type: DType::BF16,
+        group: (config.heads / config.kv_heads) as u32,
+        head_size: config.head_size as u32,
+        value_size: config.value_size as u32,
+        values_in_keys: config.values_in_keys,
+        paging: None,
+        bulk_keys: None,
+        windowed: config.window_left.is_some(),
+        capped: config.soft_cap.is_some(),
+        bias_type: None,
+        masked: false,
+        lse: false,
+    }
+}
+
+/// The tiles for requests of about `rows` rows, if shared memory were no object. Registers set the limits.
+fn ideal_tiles(arch: Arch, value_size: usize, rows: usize) -> Tiles {
+    let tiles = |rows, warp_rows, column_warps, keys, stages| Tiles {
+        rows,
+        warp_rows,
+        column_warps,
+        keys,
+        stages,
+        query_stages: 1,
+    };
+    // With few rows, warps can only divide the columns, 32 at a time.
+    let column_warps = if value_size.div_ceil(64).is_multiple_of(2) || value_size > 256 { 4 } else { 2 };
+    match arch {
+        Arch::Hopper => Tiles {
+            query_stages: 2,
+            ..match (rows, value_size) {
+                (_, 257..) => tiles(64, 16, 2, 64, 4),
+                (..=64, 129..) => tiles(64, 16, 1, 64, 4),
+                (..=64, _) => tiles(64, 16, 1, 128, 4),
+                (_, ..=64) => tiles(192, 16, 1, 128, 4),
+                (_, ..=128) => tiles(128, 16, 1, 128, 2),
+                (_, ..=192) => tiles(128, 16, 1, 96, 2),
+                _ => tiles(128, 16, 1, 80, 2),
+            }
+        },
+        Arch::Sm80 | Arch::Sm89 => match (rows, value_size) {
+            (..=16, ..=128) => tiles(16, 16, column_warps, 64, 2),
+            (..=16, _) => tiles(16, 16, column_warps, 32, 2),
+            (_, 257..) => tiles(32, 16, 4, 32, 2),
+            (_, 129..) => tiles(64, 16, 1, 32, 1),
+            (..=64, _) => tiles(64, 16, 1, 64, 2),
+            _ => tiles(128, 32, 1, 64, 1),
+        },
+        Arch::Gfx950 | Arch::Portable => {
+            let keys = if arch == Arch::Gfx950 && value_size <= 256 { 64 } else { 32 };
+            if rows <= 16 || value_size > 256 {
+                tiles(16, 16, column_warps, keys, 1)
+            } else {
+                tiles(64, 16, 1, keys, 1)
+            }
+        }
+    }
+}
+
+/// The ideal tiles, cut down until they fit: first stages, then keys, then rows.
+pub(crate) fn tiles(device: &DeviceInfo, arch: Arch, config: &Config, rows: usize) -> Result<Tiles> {
+    let ideal = ideal_tiles(arch, config.value_size, rows);
+    let (least_rows, least_stages, key_step) = match arch {
+        Arch::Hopper => (64, 2, 16),
+        Arch::Sm80 | Arch::Sm89 => (ideal.warp_rows, 1, 16),
+        Arch::Gfx950 | Arch::Portable => (ideal.warp_rows, 1, 32),
+    };
+    let mut needed = 0;
+    for rows in (least_rows..=ideal.rows).rev().step_by(least_rows as usize) {
+        for keys in (32..=ideal.keys).rev().step_by(key_step) {
+            for stages in (least_stages..=ideal.stages).rev() {
+                for query_stages in (1..=ideal.query_stages).rev() {
+                    let tiles = Tiles { rows, keys, stages, query_stages, ..ideal };
+                    needed = blueprint(config, arch, tiles).shared_bytes();
+                    if needed <= device.shared_memory {
+                        return Ok(tiles);
+                    }
+                }
+            }
+        }
+    }
+    let (Config { head_size, value_size, .. }, DeviceInfo { name, shared_memory, .. }) = (config, device);
+    Err(Error::Unsupported(format!(
+        "heads of {head_size}/{value_size} need {needed} bytes of shared memory: {name} has {shared_memory}"
+    )))
+}
+
+/// How a batch is run. It depends on the batch's capacities, never on lengths that the device holds.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Strategy {
+    /// The division of a block's work.
+    pub tiles: Tiles,
+    /// Persistent blocks.
+    pub blocks: u32,
+    /// The number of equal items that splitting aims for.
+    pub target_items: u32,
+    /// The most splits of one request.
+    pub max_splits: u32,
+    /// The time that merging one split takes, in key tiles.
+    pub merge_cost: f32,
+    /// The keys, over all heads, that stay in the last-level cache.
+    pub cached_keys: u32,
+    /// The most work items that any lengths can make.
+    pub item_capacity: u32,
+    /// The most rows of partial results that any lengths can make.
+    pub partial_capacity: u32,
+    /// The bytes in a row of partial output.
+    partial_bytes: u32,
+}
+
+/// The rows of an average request.
+pub(crate) fn typical_rows<B>(config: &Config, batch: &Batch<B>) -> usize {
+    batch.tokens().div_ceil(batch.requests.max(1)) * (config.heads / config.kv_heads)
+}
+
+/// The fewest waves of items that keep most of the device busy, if all requests were equally long.
+fn waves(units: usize, blocks: usize) -> usize {
+    let busy = |waves: usize| 100 * (waves * blocks / units * units) / (waves * blocks);
+    let best = (1..=MAX_WAVES).max_by_key(|&waves| busy(waves)).unwrap_or(MAX_WAVES);
+    (1..=MAX_WAVES).find(|&waves| busy(waves) >= 85).unwrap_or(best)
+}
+
+impl Strategy {
+    pub(crate) fn new<B>(
+        device: &DeviceInfo,
+        bp: Blueprint,
+        config: &Config,
+        batch: &Batch<B>,
+    ) -> Result<Self> {
+        let tile_rows = bp.tiles.rows as usize;
+        let (rows, all_rows) = (typical_rows(config, batch), batch.tokens() * config.heads);
+        let units = batch.requests * config.kv_heads * rows.div_ceil(tile_rows);
+        let (most_units, most_rows) = match batch.queries {
+            Queries::Uniform { .. } => (units, rows),
+            // Each request, and the padding at either end, may leave one tile partly full.
+            _ => (all_rows / tile_rows + (batch.requests + 2) * config.kv_heads, all_rows / config.kv_heads),
+        };
+        if most_units > MAX_ITEMS {
+            return Err(Error::invalid(
+                "batch",
+                format_args!("{most_units} row tiles"),
+                format_args!("at most {MAX_ITEMS}"),
+            ));
+        }
+
+        // A thread may take 256 of a multiprocessor's 65536 registers.
+        let resident = (device.shared_memory / (bp.shared_bytes() + 1024)).min(256 / bp.threads()).max(1);
+        let blocks = (device.multiprocessors.max(1) * resident) as usize;
+        let target_items = blocks * waves(units.max(1), blocks);
+        let item_capacity = most_units + target_items;
+
+        let key_bytes = 2 * (config.head_size + if config.values_in_keys { 0 } else { config.value_size });
+        let partial_bytes = 4 * config.value_size;
+        // Prefill's tiles come from cache, so each is quicker than its bytes suggest and a merge weighs more.
+        let merged_bytes = rows.clamp(1, tile_rows) * partial_bytes * if tile_rows > 64 { 3 } else { 1 };
+        Ok(Self {
+            tiles: bp.tiles,
+            blocks: blocks as u32,
+            target_items: target_items as u32,
+            max_splits: MAX_SPLITS as u32,
+            merge_cost: merged_bytes as f32 / (bp.tiles.keys as usize * key_bytes) as f32,
+            cached_keys: (CACHED_BYTES / key_bytes) as u32,
+            item_capacity: item_capacity as u32,
+            partial_capacity: (target_items * most_rows.min(tile_rows)).min(all_rows * MAX_SPLITS) as u32,
+            partial_bytes: partial_bytes as u32,
+        })
+    }
+
+    /// Where the workspace's items, counters, partial outputs and partial log-sum-exps start, and its size.
+    pub(crate) fn workspace_layout(&self) -> [usize; 5] {
+        let (items, partials) = (self.item_capacity as usize + 1, self.partial_capacity.max(1) as usize);
+        let mut end = 0;
+        [0, items * ITEM_BYTES, items * 4, partials * self.partial_bytes as usize, partials * 4].map(
+            |bytes: usize| {
+                end += bytes.next_multiple_of(256);
+                end
+            },
+        )
+    }
+}

@@ -1,0 +1,141 @@
+use crate::error::{require, require_at_most};
+use crate::{Config, DType, MAX_LENGTH, Result, Tensor};
+
+/// The most (token, head) pairs in a batch, so that a row's number fits a signed word.
+const MAX_ROWS: usize = 1 << 30;
+
+/// Which query tokens belong to which request.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Queries<B> {
+    /// Every request has `len` tokens.
+    Uniform {
+        /// Tokens a request.
+        len: usize,
+    },
+    /// Request `r` owns tokens `indptr[r] .. indptr[r + 1]`. Tokens that no request owns are padding.
+    Ragged {
+        /// `[requests + 1]`, rising.
+        indptr: Tensor<B>,
+        /// The tokens that the query tensor holds, padding included.
+        tokens: usize,
+    },
+}
+
+/// Where each request's keys lie. Index tensors are i32 or i64.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Keys<B> {
+    /// K and V are `[requests, len, kv_heads, size]`.
+    Dense {
+        /// Keys a request.
+        len: usize,
+    },
+    /// Key `j` of request `r` is in page `table[r, j / page_size]`.
+    Table {
+        /// `[requests, max_pages]` page ids: a block table, or a token table when pages hold one token.
+        table: Tensor<B>,
+        /// `[requests]` key counts.
+        lens: Tensor<B>,
+        /// `[requests]`: the table's row for each request, if that is not row `r`.
+        rows: Option<Tensor<B>>,
+    },
+    /// Request `r` owns the pages `indices[indptr[r] .. indptr[r + 1]]`.
+    Csr {
+        /// `[requests + 1]`, rising.
+        indptr: Tensor<B>,
+        /// Page ids.
+        indices: Tensor<B>,
+        /// `[requests]`: the keys in each request's last page, if that page may be partly full.
+        last_page_lens: Option<Tensor<B>>,
+    },
+}
+
+/// The requests of one step: the same for every layer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Batch<B> {
+    /// How many requests there are.
+    pub requests: usize,
+    /// Their queries.
+    pub queries: Queries<B>,
+    /// Their keys.
+    pub keys: Keys<B>,
+    /// The position of each request's first query, if that is not `kv_len - q_len`.
+    pub causal_offset: Option<i64>,
+}
+
+impl<B> Batch<B> {
+    /// A batch whose queries are the last tokens of their requests.
+    pub fn new(requests: usize, queries: Queries<B>, keys: Keys<B>) -> Self {
+        Self { requests, queries, keys, causal_offset: None }
+    }
+
+    /// Puts query `i` of every request at position `i + offset`.
+    pub fn with_causal_offset(self, offset: i64) -> Self {
+        Self { causal_offset: Some(offset), ..self }
+    }
+
+    /// The query tokens in all, padding included.
+    pub fn tokens(&self) -> usize {
+        match self.queries {
+            Queries::Uniform { len } => self.requests.saturating_mul(len),
+            Queries::Ragged { tokens, .. } => tokens,
+        }
+    }
+
+    /// The same batch in other buffers.
+    pub fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> Batch<C> {
+        let moved = |tensor: &'a Tensor<B>| tensor.map(&buffer);
+        let queries = match &self.queries {
+            Queries::Uniform { len } => Queries::Uniform { len: *len },
+            Queries::Ragged { indptr, tokens } => Queries::Ragged { indptr: moved(indptr), tokens: *tokens },
+        };
+        let keys = match &self.keys {
+            Keys::Dense { len } => Keys::Dense { len: *len },
+            Keys::Table { table, lens, rows } => {
+                Keys::Table { table: moved(table), lens: moved(lens), rows: rows.as_ref().map(moved) }
+            }
+            Keys::Csr { indptr, indices, last_page_lens } => Keys::Csr {
+                indptr: moved(indptr),
+                indices: moved(indices),
+                last_page_lens: last_page_lens.as_ref().map(moved),
+            },
+        };
+        Batch { requests: self.requests, queries, keys, causal_offset: self.causal_offset }
+    }
+
+    /// Checks types, shapes and limits, reading no element. `bytes` gives a buffer's size.
+    pub fn check(&self, config: &Config, bytes: impl Fn(&B) -> usize) -> Result<()> {
+        require_at_most("requests", self.requests, MAX_LENGTH)?;
+        require_at_most("query tokens", self.tokens(), MAX_LENGTH.min(MAX_ROWS / config.heads.max(1)))?;
+        if let Some(offset) = self.causal_offset {
+            let holds = offset.unsigned_abs() <= MAX_LENGTH as u64;
+            require(holds, "causal_offset", offset, format_args!("-{MAX_LENGTH} to {MAX_LENGTH}"))?;
+        }
+
+        let index = |name, tensor: &Tensor<B>, shape: &[Option<usize>]| {
+            tensor.require_type(name, DType::INDICES)?;
+            tensor.require_shape(name, shape)?;
+            tensor.require_inside(name, bytes(&tensor.buffer))
+        };
+        let (each, bounds) = (Some(self.requests), Some(self.requests + 1));
+        match &self.queries {
+            Queries::Uniform { len } => require_at_most("query length", *len, MAX_LENGTH)?,
+            Queries::Ragged { indptr, .. } => index("query indptr", indptr, &[bounds])?,
+        }
+        match &self.keys {
+            Keys::Dense { len } => require_at_most("key length", *len, MAX_LENGTH),
+            Keys::Table { table, lens, rows } => {
+                index("page table", table, &[each.filter(|_| rows.is_none()), None])?;
+                index("key lengths", lens, &[each])?;
+                rows.as_ref().map_or(Ok(()), |rows| index("table rows", rows, &[each]))
+            }
+            Keys::Csr { indptr, indices, last_page_lens } => {
+                index("key indptr", indptr, &[bounds])?;
+                index("page indices", indices, &[None])?;
+                last_page_lens.as_ref().map_or(Ok(()), |lens| index("last page lengths", lens, &[each]))
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+use crate::{Error, Result};
+use serde::{Deserialize, Serialize};
+use std::{fmt, str::FromStr};
+
+/// The instruction set that kernels are built from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Target {
+    /// NVIDIA sm_90: `wgmma` and TMA.
+    Hopper,
+    /// NVIDIA sm_80 and later: `mma.sync` and `cp.async`.
+    Sm80,
+    /// AMD gfx950: MFMA on waves of 64.
+    Gfx950,
+    /// Plain CubeCL, for any chip.
+    Portable,
+}
+
+impl Target {
+    const FASTEST_FIRST: [Self; 4] = [Self::Hopper, Self::Sm80, Self::Gfx950, Self::Portable];
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl FromStr for Target {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found = Self::FASTEST_FIRST.into_iter().find(|target| target.to_string() == name);
+        found.ok_or_else(|| Error::invalid("target", name, "hopper, sm80, gfx950 or portable"))
+    }
+}
+
+/// A GPU's family.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Chip {
+    /// An NVIDIA chip by compute capability: 90 for an H100.
+    Nvidia(u32),
+    /// An AMD chip by name: `gfx950` for an MI355X.
+    Amd(String),
+    /// Anything else that CubeCL runs on.
+    Other,
+}
+
+impl fmt::Display for Chip {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Nvidia(capability) => write!(f, "sm_{capability}"),
+            Self::Amd(name) => f.write_str(name),
+            Self::Other => f.write_str("unknown chip"),
+        }
+    }
+}
+
+/// All that planning knows of a GPU, so that a plan can be made without one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The product name.
+    pub name: String,
+    /// The family.
+    pub chip: Chip,
+    /// Streaming multiprocessors or compute units.
+    pub multiprocessors: u32,
+    /// The most shared memory that one block may use, in bytes.
+    pub shared_memory: u32,
+}
+
+impl DeviceInfo {
+    /// Describes a GPU.
+    pub fn new(name: impl Into<String>, chip: Chip, multiprocessors: u32, shared_memory: u32) -> Self {
+        Self { name: name.into(), chip, multiprocessors, shared_memory }
+    }
+
+    /// Whether this chip has the instructions of `target`.
+    pub fn supports(&self, target: Target) -> bool {
+        match target {
+            Target::Hopper => self.chip == Chip::Nvidia(90),
+            Target::Sm80 => matches!(self.chip, Chip::Nvidia(80..)),
+            Target::Gfx950 => matches!(&self.chip, Chip::Amd(name) if name == "gfx950"),
+            Target::Portable => true,
+        }
+    }
+
+    /// The fastest target that this chip supports.
+    pub fn best_target(&self) -> Target {
+        Target::FASTEST_FIRST.into_iter().find(|&target| self.supports(target)).unwrap_or(Target::Portable)
+    }
+}

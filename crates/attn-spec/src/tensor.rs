@@ -1,0 +1,121 @@
+use crate::error::require;
+use crate::{DType, Result};
+
+/// A typed, strided view of a buffer. Offsets and strides count elements.
+///
+/// Making a view never fails: the call that receives it checks it against its buffer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tensor<B> {
+    /// The memory.
+    pub buffer: B,
+    /// The element type.
+    pub dtype: DType,
+    /// The length of each axis.
+    pub shape: Vec<usize>,
+    /// The distance between neighbours on each axis.
+    pub strides: Vec<usize>,
+    /// Where the first element lies.
+    pub offset: usize,
+}
+
+impl<B> Tensor<B> {
+    /// A contiguous, row-major view from the start of `buffer`.
+    pub fn new(buffer: B, dtype: DType, shape: impl Into<Vec<usize>>) -> Self {
+        let shape = shape.into();
+        let strides = (1..=shape.len()).map(|axis| product(&shape[axis..])).collect();
+        Self { buffer, dtype, shape, strides, offset: 0 }
+    }
+
+    /// The same shape with other strides.
+    pub fn with_strides(self, strides: impl Into<Vec<usize>>) -> Self {
+        Self { strides: strides.into(), ..self }
+    }
+
+    /// The same view, starting `offset` elements into the buffer.
+    pub fn with_offset(self, offset: usize) -> Self {
+        Self { offset, ..self }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        product(&self.shape)
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// The same view of another buffer.
+    pub fn map<'a, C>(&'a self, buffer: impl FnOnce(&'a B) -> C) -> Tensor<C> {
+        let Self { dtype, offset, .. } = *self;
+        Tensor {
+            buffer: buffer(&self.buffer),
+            dtype,
+            shape: self.shape.clone(),
+            strides: self.strides.clone(),
+            offset,
+        }
+    }
+
+    /// Refuses a view that reaches past its buffer of `buffer_bytes`.
+    pub(crate) fn require_inside(&self, name: &str, buffer_bytes: usize) -> Result<()> {
+        let (rank, strides) = (self.shape.len(), &self.strides);
+        require(
+            strides.len() == rank,
+            name,
+            format_args!("strides {strides:?}"),
+            format_args!("{rank} strides"),
+        )?;
+        if self.is_empty() {
+            return Ok(());
+        }
+        let spans = self.shape.iter().zip(strides).map(|(len, stride)| (len - 1).saturating_mul(*stride));
+        let last = spans.fold(self.offset, usize::saturating_add);
+        let needed = last.saturating_add(1).saturating_mul(self.dtype.bytes());
+        let given = format_args!("a buffer of {buffer_bytes} bytes");
+        require(
+            needed <= buffer_bytes,
+            name,
+            given,
+            format_args!("{needed} bytes for shape {:?}", self.shape),
+        )
+    }
+
+    pub(crate) fn require_type(&self, name: &str, accepted: &[DType]) -> Result<()> {
+        let names = fmt_list(accepted, " or ", ToString::to_string);
+        require(accepted.contains(&self.dtype), name, format_args!("type {}", self.dtype), names)
+    }
+
+    /// `None` stands for an axis of any length.
+    pub(crate) fn require_shape(&self, name: &str, accepted: &[Option<usize>]) -> Result<()> {
+        let fits = |(len, wanted): (&usize, &Option<usize>)| wanted.is_none_or(|wanted| wanted == *len);
+        let holds = self.shape.len() == accepted.len() && self.shape.iter().zip(accepted).all(fits);
+        let axes = fmt_list(accepted, ", ", |len| len.map_or("_".into(), |len| len.to_string()));
+        require(holds, name, format_args!("shape {:?}", self.shape), format_args!("[{axes}]"))
+    }
+
+    /// Refuses an output whose elements could share an address.
+    pub(crate) fn require_disjoint(&self, name: &str) -> Result<()> {
+        let mut axes: Vec<_> = self.strides.iter().zip(&self.shape).filter(|(_, len)| **len > 1).collect();
+        axes.sort();
+        let mut span = 0usize;
+        let disjoint = axes.into_iter().all(|(stride, len)| {
+            let clears = *stride > span;
+            span = span.saturating_add(stride.saturating_mul(len - 1));
+            clears
+        });
+        let given = format_args!("strides {:?}", self.strides);
+        require(disjoint || self.is_empty(), name, given, "strides that give each element its own place")
+    }
+}
+
+fn product(lengths: &[usize]) -> usize {
+    lengths.iter().fold(1, |total, len| total.saturating_mul(*len))
+}
+
+/// Formats only when an error is really made.
+fn fmt_list<T>(items: &[T], separator: &str, name: impl Fn(&T) -> String) -> impl std::fmt::Display {
+    std::fmt::from_fn(move |f| f.write_str(&items.iter().map(&name).collect::<Vec<_>>().join(separator)))
+}

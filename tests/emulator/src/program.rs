@@ -1,0 +1,164 @@
+//! Compiling a kernel into a host library, and launching it. A program's "code" is that library's path.
+
+use crate::SUCCESS;
+use libloading::Library;
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+use std::{env, fs, io};
+
+const LANES: &str = include_str!("lanes.h");
+const COMPILER: &str = "clang++-22";
+// Contraction is off so that results do not depend on the host's instruction set.
+const FLAGS: &str =
+    "-x c++ -std=c++17 -O1 -march=native -ffp-contract=off -fno-strict-aliasing -fPIC -shared -w";
+const COMPILATION_FAILED: i32 = 6;
+const INVALID_IMAGE: i32 = 200;
+
+type Entry = unsafe extern "C" fn(
+    grid: *const [u32; 3],
+    threads: u32,
+    shared_bytes: u32,
+    arguments: *const *mut c_void,
+);
+
+pub struct Program {
+    source: String,
+    log: CString,
+    code: CString,
+}
+
+/// The kernel over `lanes.h`, with an entry point that unpacks its arguments.
+fn host_source(source: &str) -> Option<String> {
+    let mut text = String::from(LANES);
+    for line in source.lines().filter(|line| !line.starts_with("#include")) {
+        // `extern __shared__ __align__(n) char name[];` becomes a pointer to the block's memory.
+        match line.split_once("extern __shared__ ") {
+            Some((before, declaration)) => {
+                let (name, after) = declaration.split_once(" char ")?.1.split_once("[];")?;
+                text += &format!("{before}char* const {name} = emulator::shared;{after}\n");
+            }
+            None => text += &format!("{line}\n"),
+        }
+    }
+    let name = source.split_once("__launch_bounds__(")?.1.split_once(')')?.1.split_once('(')?.0.trim();
+    Some(format!("{text}EMULATOR_ENTRY({name})\n"))
+}
+
+/// Compiles into the `cache` folder of `ROCM_PATH`, unless the same source is already there.
+fn compile(source: &str) -> io::Result<PathBuf> {
+    let source = host_source(source).ok_or_else(|| io::Error::other("the source has no kernel"))?;
+    let mut hasher = DefaultHasher::new();
+    (COMPILER, FLAGS, &source).hash(&mut hasher);
+    let cache = env::var_os("ROCM_PATH").map_or_else(env::temp_dir, PathBuf::from).join("cache");
+    let library = cache.join(format!("{:016x}.so", hasher.finish()));
+    if !library.exists() {
+        fs::create_dir_all(&cache)?;
+        let scratch = tempfile::tempdir_in(&cache)?;
+        let (input, output) = (scratch.path().join("kernel.cpp"), scratch.path().join("kernel.so"));
+        fs::write(&input, source)?;
+        let compiled =
+            Command::new(COMPILER).args(FLAGS.split(' ')).arg(&input).arg("-o").arg(&output).output()?;
+        if !compiled.status.success() {
+            return Err(io::Error::other(String::from_utf8_lossy(&compiled.stderr).into_owned()));
+        }
+        fs::rename(output, &library)?;
+    }
+    Ok(library)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hiprtcCreateProgram(out: *mut *mut Program, source: *const c_char) -> i32 {
+    // SAFETY: the caller passes a C string, and room for the handle.
+    unsafe {
+        let source = CStr::from_ptr(source).to_string_lossy().into_owned();
+        out.write(Box::into_raw(Box::new(Program {
+            source,
+            log: CString::default(),
+            code: CString::default(),
+        })));
+    }
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hiprtcDestroyProgram(program: *mut *mut Program) -> i32 {
+    // SAFETY: the handle is one that `hiprtcCreateProgram` boxed, and is not used again.
+    drop(unsafe { Box::from_raw(program.read()) });
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hiprtcCompileProgram(program: &mut Program) -> i32 {
+    let c_string = |text: String| CString::new(text).unwrap_or_default();
+    match compile(&program.source) {
+        Ok(library) => program.code = c_string(library.display().to_string()),
+        Err(error) => program.log = c_string(format!("{COMPILER}: {error}")),
+    }
+    if program.code.is_empty() { COMPILATION_FAILED } else { SUCCESS }
+}
+
+macro_rules! getters {
+    ($($field:ident: $size:ident, $get:ident;)*) => {$(
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $size(program: &Program, out: *mut usize) -> i32 {
+            // SAFETY: the caller passes room for the size.
+            unsafe { out.write(program.$field.count_bytes() + 1) };
+            SUCCESS
+        }
+
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $get(program: &Program, out: *mut c_char) -> i32 {
+            // SAFETY: the caller passes room for as many bytes as it was told.
+            unsafe { out.copy_from(program.$field.as_ptr(), program.$field.count_bytes() + 1) };
+            SUCCESS
+        }
+    )*};
+}
+
+getters! {
+    log: hiprtcGetProgramLogSize, hiprtcGetProgramLog;
+    code: hiprtcGetCodeSize, hiprtcGetCode;
+}
+
+/// A module has one kernel, so its entry point is the handle of both.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipModuleLoadData(out: *mut Entry, code: *const c_char) -> i32 {
+    // SAFETY: `code` is the path of a library that `compile` made, whose entry point has this type. The
+    // library is never unloaded, and the caller passes room for the handle.
+    let loaded = unsafe {
+        Library::new(&*CStr::from_ptr(code).to_string_lossy())
+            .and_then(|library| Box::leak(Box::new(library)).get::<Entry>("emulator_entry"))
+            .map(|entry| out.write(*entry))
+    };
+    loaded.map_or(INVALID_IMAGE, |()| SUCCESS)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipModuleGetFunction(out: *mut Entry, module: Entry) -> i32 {
+    // SAFETY: the caller passes room for the handle.
+    unsafe { out.write(module) };
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipModuleLaunchKernel(
+    entry: Entry,
+    grid_x: u32,
+    grid_y: u32,
+    grid_z: u32,
+    block_x: u32,
+    block_y: u32,
+    block_z: u32,
+    shared_bytes: u32,
+    _stream: *mut c_void,
+    arguments: *const *mut c_void,
+) -> i32 {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _running = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    // SAFETY: the caller passes the kernel's arguments, and the lock guards the library's globals.
+    unsafe { entry(&[grid_x, grid_y, grid_z], block_x * block_y * block_z, shared_bytes, arguments) };
+    SUCCESS
+}

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# gpu-tests.sh [FILTER]: runs the packed tests that need an NVIDIA GPU, in a process each, since most of
+# their time goes to compiling kernels. With the filter `memcheck`, runs the vectors under compute-sanitizer.
+set -uo pipefail
+cd "$(dirname "$0")"
+export ATTN_TEST_FULL=1 filter=${1:-} wrapper=
+if [ "$filter" = memcheck ]; then
+  filter='vectors::\|driver::' wrapper='compute-sanitizer --tool memcheck --error-exitcode 1'
+fi
+
+run_one() {
+  if log=$(timeout 300 $wrapper ./suite --ignored --exact "$1" 2>&1); then
+    echo "ok $1"
+  else
+    echo "FAILED $1"
+    echo "$log" | tail -n 20 | cut -c 1-2000 | sed 's/^/    /'
+  fi
+}
+export -f run_one
+
+report=$(mktemp)
+./suite --ignored --list | sed -n 's/: test$//p' | grep cuda_ | grep -e "$filter" |
+  xargs -r -P "$(nproc)" -n 1 bash -c 'run_one "$0"' | tee "$report"
+passed=$(grep -c '^ok' "$report") failed=$(grep -c '^FAILED' "$report")
+rm "$report"
+echo "$passed passed, $failed failed"
+[ "$passed" -gt 0 ] && [ "$failed" -eq 0 ]

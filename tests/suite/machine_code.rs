@@ -1,0 +1,113 @@
+//! The NVIDIA kernels through NVRTC and ptxas, with no GPU: are the right instructions there, and no spills?
+
+use crate::generate;
+use crate::support::{described, is_full_run, outline};
+use attn_cases::Workload;
+use attn_kernels::{Dialect, Kernel};
+use attn_launch::{Chip, Target};
+use rayon::prelude::*;
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::process::Command;
+
+/// Runs a program of the toolkit, and gives all that it printed.
+fn tool(name: &str, arguments: &[&str]) -> String {
+    let toolkit = PathBuf::from(std::env::var_os("CUDA_PATH").expect("CUDA_PATH names the toolkit"));
+    let output = Command::new(toolkit.join("bin").join(name)).args(arguments).output().unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(output.status.success(), "{name} failed: {text}");
+    text
+}
+
+/// ptxas's report and the machine code. With `ATTN_KEEP_SASS`, each stage's file stays in that folder.
+fn compile(name: &str, kernel: &Kernel, architecture: &str) -> (String, String) {
+    let scratch = tempfile::tempdir().unwrap();
+    let folder = std::env::var_os("ATTN_KEEP_SASS").map_or(scratch.path().into(), PathBuf::from);
+    let path = |extension| format!("{}/{name}.{architecture}.{extension}", folder.display());
+    let source = kernel.source(Dialect::Cuda).unwrap();
+    if let Kernel::Attend(bp) = kernel {
+        assert!(
+            source.shared_bytes <= bp.shared_bytes() as usize,
+            "{name} takes more shared memory than planned"
+        );
+    }
+    std::fs::write(path("cu"), &source.text).unwrap();
+    let options = vec![format!("--gpu-architecture={architecture}")];
+    let ptx = cudarc::nvrtc::compile_ptx_with_opts(
+        source.text,
+        cudarc::nvrtc::CompileOptions { options, ..Default::default() },
+    );
+    std::fs::write(path("ptx"), ptx.unwrap_or_else(|error| panic!("{name}: {error}")).to_src()).unwrap();
+    let report = tool("ptxas", &["-v", "-arch", architecture, &path("ptx"), "-o", &path("cubin")]);
+    let sass = tool("nvdisasm", &["-c", &path("cubin")]);
+    std::fs::write(path("sass"), format!("{report}{sass}")).unwrap();
+    (report, sass)
+}
+
+/// What is wrong with a kernel's machine code. Only the benchmark's shapes must be free of spills.
+fn faults(name: &str, kernel: &Kernel, architecture: &str, target: Target) -> Vec<String> {
+    let (report, sass) = compile(name, kernel, architecture);
+    let mut required = vec![];
+    if let Kernel::Attend(bp) = kernel {
+        required.push(if target == Target::Hopper { "HGMMA" } else { "HMMA" });
+        required.extend(bp.bulk_keys.map(|_| "UTMALDG"));
+        required.extend((!bp.query_type.is_fp8()).then_some("LDGSTS"));
+    }
+    let mut faults: Vec<_> =
+        required.iter().filter(|op| !sass.contains(*op)).map(|op| format!("no {op}")).collect();
+    let spills = !report.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads");
+    // Serialised `wgmma` and an ignored `setmaxnreg` are both reported as a loss of performance.
+    if (spills && !name.starts_with("seed"))
+        || report.contains("Performance Loss")
+        || report.contains("serialized")
+    {
+        faults.push(report);
+    }
+    faults.into_iter().map(|fault| format!("{name} for {architecture}: {fault}")).collect()
+}
+
+fn assert_sound(device: &str, target: Target) {
+    let gpu = described(device).with_target(target).unwrap();
+    let Chip::Nvidia(capability) = gpu.device().chip else { panic!("{device} is not NVIDIA's") };
+    let architecture = format!("sm_{capability}{}", if capability == 90 { "a" } else { "" });
+    let workloads =
+        Workload::all().into_iter().map(|workload| (workload.name.to_owned(), outline(&workload)));
+    let random = (0..if is_full_run() { 24 } else { 3 }).map(|seed| {
+        let case = generate::attention(seed);
+        (format!("seed{seed}"), (case.operation, case.buffers.0.iter().map(Vec::len).collect()))
+    });
+
+    let (mut seen, mut kernels) = (HashSet::new(), Vec::new());
+    for (name, (operation, sizes)) in workloads.chain(random) {
+        operation.launch(&gpu, &sizes).unwrap();
+        let fresh = gpu
+            .executor()
+            .take_launches()
+            .into_iter()
+            .map(|launch| launch.0)
+            .filter(|kernel| seen.insert(*kernel));
+        kernels.extend(
+            fresh.map(|kernel| (if kernel == Kernel::Plan { "plan".into() } else { name.clone() }, kernel)),
+        );
+    }
+    let faults: Vec<_> =
+        kernels.par_iter().flat_map(|(name, kernel)| faults(name, kernel, &architecture, target)).collect();
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+macro_rules! architectures {
+    ($($name:ident = $device:literal, $target:ident;)*) => {$(
+        #[test]
+        #[ignore = "needs NVRTC and ptxas: cargo xtask test"]
+        fn $name() {
+            assert_sound($device, Target::$target);
+        }
+    )*};
+}
+
+architectures! {
+    toolkit_sm_80 = "A100", Sm80;
+    toolkit_sm_89 = "RTX 4090", Sm80;
+    toolkit_sm_90a = "H100", Hopper;
+    toolkit_sm_120 = "RTX 5090", Sm80;
+}

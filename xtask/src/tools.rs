@@ -1,0 +1,62 @@
+//! The tools that tests need beyond Rust. All but clang are kept in `target/tools`.
+
+use crate::target_dir;
+use anyhow::{Context, Result};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use xshell::{Shell, cmd};
+
+const CUDA_PACKAGES: [&str; 3] =
+    ["nvidia-cuda-nvrtc==13.0.*", "nvidia-cuda-nvcc==13.0.*", "nvidia-cuda-nvdisasm==13.5.*"];
+const LINT_PACKAGES: [&str; 2] = ["ruff==0.14.*", "mypy==1.18.*"];
+
+/// A folder of Python packages, which exists only once all are in it.
+fn pip_install(sh: &Shell, name: &str, flags: &[&str], packages: &[&str]) -> Result<PathBuf> {
+    let folder = target_dir().join("tools").join(name);
+    if !folder.exists() {
+        let partial = folder.with_extension("partial");
+        sh.remove_path(&partial)?;
+        let quiet = ["--quiet", "--disable-pip-version-check", "--root-user-action=ignore"];
+        cmd!(sh, "python3 -m pip install {quiet...} {flags...} --target {partial} {packages...}")
+            .run()
+            .context("the tests' tools are installed with python3 and pip")?;
+        std::fs::rename(partial, &folder)?;
+    }
+    Ok(folder)
+}
+
+/// The root of a toolkit with NVRTC, ptxas and nvdisasm.
+pub fn cuda_toolkit(sh: &Shell) -> Result<PathBuf> {
+    Ok(pip_install(sh, "cuda", &["--no-deps"], &CUDA_PACKAGES)?.join("nvidia/cu13"))
+}
+
+/// A folder that holds ruff and mypy.
+pub fn python_linters(sh: &Shell) -> Result<PathBuf> {
+    pip_install(sh, "lint", &[], &LINT_PACKAGES)
+}
+
+fn require_clang(sh: &Shell) -> Result<()> {
+    if cmd!(sh, "clang++-22 --version").quiet().read().is_ok() {
+        return Ok(());
+    }
+    let sudo = (cmd!(sh, "id -u").quiet().read()? != "0").then_some("sudo");
+    let apt = |arguments: &[&str]| cmd!(sh, "env {sudo...} apt-get {arguments...}").run();
+    apt(&["update", "-qq"])
+        .and_then(|()| apt(&["install", "-qq", "-y", "--no-install-recommends", "clang-22"]))
+        .context("the emulator needs clang++-22 on the PATH, and apt could not install it")
+}
+
+/// The root of a ROCm installation whose libraries are the emulator, which must have been built.
+pub fn emulated_rocm(sh: &Shell) -> Result<PathBuf> {
+    require_clang(sh)?;
+    let rocm = target_dir().join("tools/rocm");
+    let libraries = sh.create_dir(rocm.join("lib"))?;
+    for name in ["libamdhip64.so", "libhiprtc.so"] {
+        sh.remove_path(libraries.join(name))?;
+        std::os::unix::fs::symlink(target_dir().join("release/libattn_emulator.so"), libraries.join(name))?;
+    }
+    let hipconfig = rocm.join("bin/hipconfig");
+    sh.write_file(&hipconfig, "#!/bin/sh\necho \"$ROCM_PATH\"\n")?;
+    std::fs::set_permissions(hipconfig, PermissionsExt::from_mode(0o755))?;
+    Ok(rocm)
+}
