@@ -215,7 +215,7 @@ impl Generator {
         if self.one_in(4) {
             let (dtype, extent) =
                 (self.pick(&[DType::BF16, DType::F16, DType::F32]), self.pick(&[0, 1, 33, 200]));
-            let bias = self.tensor(dtype, &rows(&[extent]), leading + 1, 1, POISON);
+            let bias = self.tensor(dtype, &rows(&[extent]), leading, 1, POISON);
             self.fill(&bias, &[], 3.0);
             operands.relative_bias = Some(bias);
         }

@@ -112,7 +112,7 @@ impl<'g, E: Executor> Attention<'g, E> {
         let v = gpu.bind("v", operands.v.as_ref(), EIGHT)?;
         let out = rows("out", Some(&operands.out), 1, EIGHT)?;
         let lse = rows("lse", operands.lse.as_ref(), 0, Step::Element)?;
-        let bound_bias = rows("relative_bias", bias.as_ref(), 1, Step::Element)?;
+        let bound_bias = rows("relative_bias", bias.as_ref(), 1, Step::Run(1))?;
         let bound_mask = gpu.bind("mask", mask.as_ref(), Step::Element)?;
         let table = gpu.bind("page ids", plan.page_ids().map(|(_, ids)| ids), Step::Element)?;
 
@@ -141,7 +141,6 @@ impl<'g, E: Executor> Attention<'g, E> {
                 .as_ref()
                 .and_then(|bias| bias.shape.last())
                 .map_or(0, |extent| saturated(*extent)),
-            bias_stride: bound_bias.strides[3],
             pages: saturated(operands.k.shape[0]),
             item_capacity: plan.strategy.item_capacity,
             window: window(config),
@@ -196,7 +195,7 @@ fn bulk_keys<B>(bp: &Blueprint, cache: [&Tensor<B>; 2]) -> Option<u32> {
         let steps = |(len, stride): (&usize, &usize)| *len == 1 || (*stride > 0 && *len <= i32::MAX as usize);
         !tensor.is_empty() && tensor.shape.iter().zip(&tensor.strides).all(steps)
     };
-    let usable = bp.arch == Arch::Hopper && !bp.cache_type.is_fp8() && cache.iter().all(mappable);
+    let usable = std::env::var_os("NOTMA").is_none() && bp.arch == Arch::Hopper && !bp.cache_type.is_fp8() && cache.iter().all(mappable);
     // A box is whole periods of the swizzle, inside one page.
     (8..=bp.tiles.keys).rev().filter(|keys| usable && keys.is_multiple_of(8)).find(divides)
 }

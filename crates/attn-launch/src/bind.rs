@@ -35,7 +35,7 @@ impl<E: Executor> Gpu<E> {
             |accepted: String| Error::invalid(name, format_args!("strides {:?}", tensor.strides), accepted);
         let (run, stepped_axes) = match step {
             Step::Element => (1, tensor.shape.len()),
-            Step::Run(_) if tensor.strides.last() != Some(&1) => {
+            Step::Run(_) if tensor.strides.last() != Some(&1) && tensor.shape.last() != Some(&1) => {
                 return Err(bad_strides("a last stride of 1".into()));
             }
             Step::Run(run) => (run, tensor.shape.len() - 1),

@@ -201,7 +201,7 @@ EMULATOR_ATOMIC(atomicAnd, old & x)
 EMULATOR_ATOMIC(atomicOr, old | x)
 EMULATOR_ATOMIC(atomicExch, x)
 
-static float abs(float x) { return __builtin_fabsf(x); }
+static float fabs(float x) { return __builtin_fabsf(x); }
 static float exp(float x) { return __builtin_expf(x); }
 static float log(float x) { return __builtin_logf(x); }
 static float sqrt(float x) { return __builtin_sqrtf(x); }

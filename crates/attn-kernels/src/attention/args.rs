@@ -79,8 +79,6 @@ scalars! {
         mask_keys: u32,
         /// The distances that the bias covers.
         bias_extent: u32,
-        /// Elements from one distance of the bias to the next.
-        bias_stride: u32,
         /// Pages in the cache.
         pages: u32,
         /// The items that the workspace holds.

@@ -79,18 +79,19 @@ fn hide_out_of_range(
 fn add_bias(scores: &mut Array<f32>, item: &Item, first_key: u32, args: &Args, #[comptime] bp: Blueprint) {
     let fragment = bp.fragment();
     let dtype = bp.bias_type.unwrap();
-    let per_word = 4 / dtype.bytes();
+    let per_word = 4 / dtype.bytes() as u32;
     #[unroll]
     for row in 0..fragment.rows {
         let start = args.scalars.bias.row(item, lane_row(row, bp), bp.group);
+        let (first_word, skipped) = (start / per_word as usize, start as u32 % per_word);
         let farthest = position_of(item, row, bp) - first_key as i32;
         #[unroll]
         for n in 0..scores.len().comptime() / fragment.rows {
             let distance = (farthest - fragment.column(n) as i32) as u32;
             let covered = distance < args.scalars.bias_extent;
             // A load that always happens can be issued with its neighbours, ahead of its use.
-            let at = start + select(covered, distance, 0u32) as usize * args.scalars.bias_stride as usize;
-            let bias = element(args.slices.bias[at / per_word], (at % per_word) as u32, dtype);
+            let at = skipped + select(covered, distance, 0u32);
+            let bias = element(args.slices.bias[first_word + (at / per_word) as usize], at % per_word, dtype);
             scores[fragment.register(row, n)] += select(covered, bias * args.scalars.scores_per_one, 0.0f32);
         }
     }

@@ -204,6 +204,11 @@ impl Walk {
             await_products(&mut attention.scores, 1u32);
             rings.k.release(self.first_step + n);
             attention.weigh(item, item.first_tile + n, args, smem, bp);
+            if comptime![!crate::x(1)] {
+            // ptxas would hoist the next wait above the softmax. It cannot cross this one, which passes at once.
+            hopper::pin_scores(&mut attention.scores);
+            rings.v.acquire(self.first_step + n - 1);
+            }
             await_products(&mut attention.sums, 0u32);
             rings.v.release(self.first_step + n - 1);
             attention.prepare_values(bp);

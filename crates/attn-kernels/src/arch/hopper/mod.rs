@@ -9,4 +9,4 @@ pub use roles::{
     WARPGROUP, become_consumer, become_producer, one_block_per_multiprocessor, pass_turn, start_turns,
     sync_producers, sync_workers, take_turn, uniform,
 };
-pub use wgmma::{await_products, scores, values};
+pub use wgmma::{await_products, pin_scores, scores, values};

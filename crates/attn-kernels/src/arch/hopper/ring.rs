@@ -34,7 +34,7 @@ native! {
     Ptx fn sync_warp() { "bar.warp.sync -1;" }
 
     /// Lets the tensor cores read what threads, rather than the copy engine, wrote.
-    pub Ptx fn fence_copies() { "fence.proxy.async.shared::cta;" }
+    pub Ptx fn fence_copies() { if crate::x(2) {""} else {"fence.proxy.async.shared::cta;"} }
 
     Ptx fn copy_box(to: u32, map: u64, column: u32, slot: u32, head: u32, page: u32, barrier: u32) {
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes \

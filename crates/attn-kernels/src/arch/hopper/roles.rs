@@ -15,7 +15,8 @@ const FIRST_TURN: u32 = 3;
 fn register_shares(bp: Blueprint) -> Option<(u32, u32)> {
     match bp.workers() / WARPGROUP {
         1 => None,
-        2 => Some((40, 232)),
+        2 if bp.bulk_keys.is_some() && bp.paging.is_none() && !bp.windowed => Some((40, 232)),
+        2 => Some((56, 224)),
         _ => Some((32, 160)),
     }
 }
@@ -84,14 +85,14 @@ pub fn start_turns(#[comptime] bp: Blueprint) {
 
 #[cube]
 pub fn take_turn(#[comptime] bp: Blueprint) {
-    if bp.workers() > WARPGROUP {
+    if comptime![bp.workers() > WARPGROUP && !crate::x(4)] {
         sync(uniform(UNIT_POS_X / WARPGROUP) + FIRST_TURN, 2 * WARPGROUP);
     }
 }
 
 #[cube]
 pub fn pass_turn(#[comptime] bp: Blueprint) {
-    if bp.workers() > WARPGROUP {
+    if comptime![bp.workers() > WARPGROUP && !crate::x(4)] {
         arrive(
             (uniform(UNIT_POS_X / WARPGROUP) + 1) % (bp.workers() / WARPGROUP) + FIRST_TURN,
             2 * WARPGROUP,

@@ -92,6 +92,13 @@ pub fn values(sums: &mut Array<f32>, weights: &Array<u32>, smem: &Smem, v: u32, 
     commit();
 }
 
+/// Makes the compiler finish computing `scores` here.
+#[cube]
+pub fn pin_scores(scores: &mut Array<f32>) {
+    let registers = scores.len().comptime();
+    pin(scores, registers);
+}
+
 /// Waits for all products but the `pending` latest, after which `result` may be read.
 #[cube]
 pub fn await_products(result: &mut Array<f32>, #[comptime] pending: u32) {

@@ -1,0 +1,116 @@
+"""The workloads of `attn bench`, as PyTorch tensors, and the check of a peer's result."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+LATENT, ROPE = 512, 64
+
+
+@dataclass(frozen=True)
+class Workload:
+    q_lens: list[int]
+    kv_lens: list[int]
+    heads: int = 32
+    kv_heads: int = 8
+    size: int = 128
+    page: int = 0  # 0: keys are contiguous
+    causal: bool = True
+    fp8: bool = False
+
+    @property
+    def mla(self) -> bool:
+        return self.size == LATENT + ROPE
+
+    @property
+    def input_bytes(self) -> int:
+        key_bytes = self.kv_heads * self.size * (1 if self.mla else 2) * (1 if self.fp8 else 2)
+        return sum(self.kv_lens) * key_bytes + 2 * sum(self.q_lens) * self.heads * self.size
+
+
+RAMP = [128 * i for i in range(1, 17)]
+WORKLOADS = {
+    "P1": Workload([4096] * 4, [4096] * 4),
+    "P2": Workload([4096] * 4, [4096] * 4, causal=False),
+    "P3": Workload([16384], [16384]),
+    "P4": Workload([4096] * 4, [4096] * 4, size=64),
+    "P5": Workload([4096] * 4, [4096] * 4, heads=16, size=256),
+    "P6": Workload(RAMP, RAMP, page=1),
+    "P7": Workload([512] * 8, [8192] * 8, page=16),
+    "D1": Workload([1] * 64, [4096] * 64, page=16),
+    "D2": Workload([1], [32768], page=16),
+    "D3": Workload([1] * 8, [1024] * 8, page=16),
+    "D4": Workload([1] * 64, [4096] * 64, page=1),
+    "D5": Workload([1] * 32, [65536] + [512] * 31, page=16),
+    "D6": Workload([1] * 64, [4096] * 64, page=16, fp8=True),
+    "D7": Workload([4] * 64, [4096] * 64, page=16),
+    "M1": Workload([1] * 64, [4096] * 64, heads=16, kv_heads=1, size=LATENT + ROPE, page=64),
+    "M2": Workload([1] * 64, [4096] * 64, heads=128, kv_heads=1, size=LATENT + ROPE, page=64),
+    "X1": Workload([2048] + [1] * 63, [2048] + [4096] * 63, page=16),
+}
+
+
+def indices(values: Iterable[int]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.int32, device="cuda")
+
+
+def starts(lengths: list[int]) -> list[int]:
+    return [0, *itertools.accumulate(lengths)]
+
+
+class Batch:
+    """A workload's lengths and its table of shuffled pages."""
+
+    def __init__(self, work: Workload) -> None:
+        self.work = work
+        self.q_starts, self.kv_starts = indices(starts(work.q_lens)), indices(starts(work.kv_lens))
+        self.kv_lens = indices(work.kv_lens)
+        counts = [length // (work.page or length) for length in work.kv_lens]
+        self.pages = torch.randperm(sum(counts), device="cuda").int()
+        self.table = torch.nn.utils.rnn.pad_sequence(self.pages.split(counts), batch_first=True)
+
+
+class Inputs:
+    """One set of normal inputs, with keys and values both in order and in pages."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.work = work = batch.work
+        stored = torch.float8_e4m3fn if work.fp8 else torch.bfloat16
+
+        def normal(tokens: int, heads: int) -> Tensor:
+            return torch.randn(tokens, heads, work.size, dtype=torch.bfloat16, device="cuda")
+
+        def paged(x: Tensor) -> Tensor:
+            return x.view(torch.uint8).unflatten(0, (-1, work.page))[batch.pages.argsort()].view(stored)
+
+        self.q = normal(sum(work.q_lens), work.heads)
+        self.stored_q = self.q.to(stored)
+        self.k = normal(sum(work.kv_lens), work.kv_heads).to(stored)
+        self.v = self.k[..., :LATENT] if work.mla else normal(len(self.k), work.kv_heads).to(stored)
+        if work.page:
+            self.k_pages = paged(self.k)
+            self.v_pages = self.k_pages[..., :LATENT] if work.mla else paged(self.v)
+
+    def error(self, out: Tensor) -> float:
+        """The worst |out - reference| / |reference| of a token, on up to eight tokens of three requests."""
+        work = self.work
+        out = out.reshape(len(self.q), -1).float()
+        if not out.isfinite().all():
+            return math.inf
+        q_at, kv_at, worst = starts(work.q_lens), starts(work.kv_lens), 0.0
+        for r in {0, len(work.q_lens) // 2, len(work.q_lens) - 1}:
+            q_len, kv_len = work.q_lens[r], work.kv_lens[r]
+            rows = torch.linspace(0, q_len - 1, min(q_len, 8), device="cuda").long()
+            q = self.q[q_at[r] + rows].float().unflatten(1, (work.kv_heads, -1))
+            k, v = (x[kv_at[r] : kv_at[r + 1]].float() for x in (self.k, self.v))
+            scores = torch.einsum("qhgd,khd->qhgk", q, k) * work.size**-0.5
+            if work.causal:
+                hidden = torch.arange(kv_len, device="cuda") > (kv_len - q_len + rows)[:, None, None, None]
+                scores.masked_fill_(hidden, -math.inf)
+            exact = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), v).flatten(1)
+            worst = max(worst, ((out[q_at[r] + rows] - exact).norm(dim=1) / exact.norm(dim=1)).max().item())
+        return worst
