@@ -86,9 +86,9 @@ fn assert_sound(device: &str, target: Target) {
             .into_iter()
             .map(|launch| launch.0)
             .filter(|kernel| seen.insert(*kernel));
-        kernels.extend(
-            fresh.map(|kernel| (if kernel == Kernel::Plan { "plan".into() } else { name.clone() }, kernel)),
-        );
+        kernels.extend(fresh.map(|kernel| {
+            (if matches!(kernel, Kernel::Plan(_)) { "plan".into() } else { name.clone() }, kernel)
+        }));
     }
     let faults: Vec<_> =
         kernels.par_iter().flat_map(|(name, kernel)| faults(name, kernel, &architecture, target)).collect();

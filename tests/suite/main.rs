@@ -14,4 +14,5 @@ mod machine_code;
 mod plans;
 mod random;
 mod refusals;
+mod simple;
 mod vectors;

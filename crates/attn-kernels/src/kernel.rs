@@ -4,7 +4,7 @@ use crate::attention::args::Args;
 use crate::mla::{self, MlaBlueprint, MlaScalars, MlaSlices};
 use crate::schedule::plan::{self, PLAN_THREADS, PlanScalars, PlanSlices};
 use crate::signature::Words;
-use crate::{Blueprint, pipeline};
+use crate::{Arch, Blueprint, pipeline};
 use attn_spec::{Error, Result};
 use cubecl::ir::settings::Dim3;
 use cubecl::ir::{DeviceIdentity, HardwareProperties, MemoryDeviceProperties};
@@ -19,7 +19,7 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Kernel {
     /// Lists a batch's work items.
-    Plan,
+    Plan(Arch),
     /// Runs them.
     Attend(Blueprint),
     /// Writes tokens into an MLA cache.
@@ -48,7 +48,7 @@ impl Kernel {
     /// The name of the entry point.
     pub fn entry_point(&self) -> &'static str {
         match self {
-            Self::Plan => "attn_plan",
+            Self::Plan(_) => "attn_plan",
             Self::Attend(_) => "attn_attend",
             Self::WriteMla(_) => "attn_write_mla",
         }
@@ -57,7 +57,7 @@ impl Kernel {
     /// The threads in a block.
     pub fn threads(&self) -> u32 {
         match self {
-            Self::Plan => PLAN_THREADS,
+            Self::Plan(_) => PLAN_THREADS,
             Self::Attend(bp) => bp.threads(),
             Self::WriteMla(_) => MlaBlueprint::THREADS,
         }
@@ -126,10 +126,10 @@ impl CubeKernel for Kernel {
         let mut builder = KernelBuilder::new(settings.kernel_name(self.entry_point()));
         builder.device_properties(&any_device());
         match *self {
-            Self::Plan => {
+            Self::Plan(arch) => {
                 let (mut slices, scalars) =
                     (PlanSlices::declare(&mut builder), PlanScalars::declare(&mut builder));
-                plan::plan::expand(&builder.scope, &mut slices, &scalars);
+                plan::plan::expand(&builder.scope, &mut slices, &scalars, arch);
             }
             Self::Attend(bp) => {
                 let mut args = Args::declare(&mut builder, bp);

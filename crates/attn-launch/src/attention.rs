@@ -103,9 +103,12 @@ impl<'g, E: Executor> Attention<'g, E> {
     ) -> Result<(AttendBuffers<Binding<'a, E::Buffer>>, AttendScalars)> {
         let Self { gpu, config, .. } = self;
         let Operands { mask, relative_bias: bias, .. } = operands;
-        let rows = |name, tensor: Option<&Tensor<&'a E::Buffer>>, trailing, step| {
-            let split = tensor.map(|tensor| split_tokens(tensor, trailing, &plan.batch));
-            gpu.bind(name, split.as_ref(), step)
+        let rows = |name, tensor: Option<&Tensor<&'a E::Buffer>>, trailing: usize, step| {
+            let mut bound = gpu.bind(name, tensor, step)?;
+            if tensor.is_some_and(|tensor| tensor.shape.len() == trailing + 2) {
+                bound.strides = with_request_axis(name, bound.strides, &plan.batch)?;
+            }
+            Ok::<_, Error>(bound)
         };
         let q = rows("q", Some(&operands.q), 1, EIGHT)?;
         let k = gpu.bind("k", Some(&operands.k), EIGHT)?;
@@ -170,19 +173,16 @@ impl<'g, E: Executor> Attention<'g, E> {
     }
 }
 
-/// A checked tensor of `[tokens, heads]` and `trailing` more axes, with the request axis that kernels expect.
-fn split_tokens<B: Clone, C>(tensor: &Tensor<B>, trailing: usize, batch: &Batch<C>) -> Tensor<B> {
-    let mut split = tensor.clone();
-    if tensor.shape.len() == trailing + 2 {
-        // Ragged requests all index one run of tokens.
-        let (requests, len) = match batch.queries {
-            Queries::Uniform { len } => (batch.requests, len),
-            _ => (1, batch.tokens()),
-        };
-        split.shape.splice(..1, [requests, len]);
-        split.strides.insert(0, tensor.strides[0].saturating_mul(len));
-    }
-    split
+/// The strides of a tensor whose tokens are one axis, with the request axis that kernels expect.
+fn with_request_axis<B>(name: &str, [token, head, last, _]: [u32; 4], batch: &Batch<B>) -> Result<[u32; 4]> {
+    // Ragged requests all index one run of tokens.
+    let len = match batch.queries {
+        Queries::Uniform { len } if batch.requests > 1 => len as u32,
+        _ => 0,
+    };
+    let too_far =
+        || Error::invalid(name, format_args!("requests of {len} x {token} steps"), "fewer than 2^32");
+    Ok([token.checked_mul(len).ok_or_else(too_far)?, token, head, last])
 }
 
 /// The keys that one copy of the copy engine can move, if it can serve this cache at all.
@@ -195,7 +195,10 @@ fn bulk_keys<B>(bp: &Blueprint, cache: [&Tensor<B>; 2]) -> Option<u32> {
         let steps = |(len, stride): (&usize, &usize)| *len == 1 || (*stride > 0 && *len <= i32::MAX as usize);
         !tensor.is_empty() && tensor.shape.iter().zip(&tensor.strides).all(steps)
     };
-    let usable = std::env::var_os("NOTMA").is_none() && bp.arch == Arch::Hopper && !bp.cache_type.is_fp8() && cache.iter().all(mappable);
+    let usable = std::env::var_os("NOTMA").is_none()
+        && bp.arch == Arch::Hopper
+        && !bp.cache_type.is_fp8()
+        && cache.iter().all(mappable);
     // A box is whole periods of the swizzle, inside one page.
     (8..=bp.tiles.keys).rev().filter(|keys| usable && keys.is_multiple_of(8)).find(divides)
 }

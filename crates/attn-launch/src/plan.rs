@@ -47,7 +47,7 @@ impl<'a, E: Executor> Plan<'a, E> {
         let plan = Self { gpu, config: attention.config.clone(), batch: batch.clone(), strategy, workspace };
         let (buffers, scalars) = plan.arguments()?;
         gpu.executor().launch(Launch {
-            kernel: Kernel::Plan,
+            kernel: Kernel::Plan(gpu.arch()),
             grid: [strategy.item_capacity.div_ceil(PLAN_THREADS).min(gpu.device().multiprocessors.max(1)), 1],
             maps: Vec::new(),
             buffers: buffers.into(),

@@ -78,7 +78,8 @@ fn ideal_tiles(arch: Arch, value_size: usize, rows: usize) -> Tiles {
             (_, 257..) => tiles(32, 16, 4, 32, 2),
             (_, 129..) => tiles(64, 16, 1, 32, 1),
             (..=64, _) => tiles(64, 16, 1, 64, 2),
-            _ => tiles(128, 32, 1, 64, 1),
+            (_, ..=64) => tiles(128, 32, 1, 64, 1),
+            _ => tiles(128, 32, 1, 48, 1),
         },
         Arch::Gfx950 | Arch::Portable => {
             let keys = if arch == Arch::Gfx950 && value_size <= 256 { 64 } else { 32 };

@@ -81,6 +81,14 @@ impl Arch {
     }
 }
 
+/// Tells the compiler not to trade registers for more resident blocks.
+#[cube]
+pub fn allow_all_registers(#[comptime] arch: Arch) {
+    if arch.is_nvidia() {
+        nvidia::allow_all_registers();
+    }
+}
+
 /// `scores = Q K^T` for this warp's rows. On Hopper the product is only started.
 #[cube]
 pub fn scores(scores: &mut Array<f32>, smem: &Smem, q: u32, k: u32, #[comptime] bp: Blueprint) {

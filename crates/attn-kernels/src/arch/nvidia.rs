@@ -1,11 +1,11 @@
 //! What every NVIDIA chip from sm_80 has in common.
 
 use super::fragment::Fragment;
-use super::native::native;
+use super::native::{native, preamble};
 use super::tile::Smem;
 use crate::signature::Chunk;
 use attn_spec::DType;
-use cubecl::prelude::*;
+use cubecl::{intrinsic, prelude::*};
 
 /// The accumulator of `mma.sync` and `wgmma`: a quad of lanes shares every eighth row.
 pub fn fragment(warp_rows: u32) -> Fragment {
@@ -48,6 +48,18 @@ native! {
     }
 
     PurePtx fn f16_to_f32(word: u32) -> f32 { "{ .reg .b16 h; cvt.u16.u32 h, $word; cvt.f32.f16 $out, h; }" }
+}
+
+/// Without a second launch bound, which CubeCL does not print, ptxas spills to fit more blocks and ignores
+/// `setmaxnreg`.
+#[cube]
+pub fn allow_all_registers() {
+    intrinsic!(|scope| {
+        preamble(
+            scope,
+            "#undef __launch_bounds__\n#define __launch_bounds__(n) __attribute__((launch_bounds(n, 1)))",
+        )
+    })
 }
 
 /// The shared-memory address of a chunk.

@@ -12,6 +12,9 @@ use crate::signature::report;
 use attn_spec::Status;
 use cubecl::prelude::*;
 
+/// The loads of bias that a lane has in flight together. More would spill.
+const BIAS_BATCH: usize = 16;
+
 #[cube]
 pub fn apply(scores: &mut Array<f32>, item: &Item, tile: u32, args: &Args, #[comptime] bp: Blueprint) {
     let first_key = tile * bp.tiles.keys + part(bp) * bp.fragment().run as u32;
@@ -22,11 +25,7 @@ pub fn apply(scores: &mut Array<f32>, item: &Item, tile: u32, args: &Args, #[com
         }
     }
     if bp.bias_type.is_some() {
-        let nearest =
-            item.position + (item.first_row / bp.group) as i32 - ((tile + 1) * bp.tiles.keys - 1) as i32;
-        if nearest < args.scalars.bias_extent as i32 {
-            add_bias(scores, item, first_key, args, bp);
-        }
+        add_bias(scores, item, first_key, args, bp);
     }
     if bp.masked {
         hide_masked(scores, item, first_key, args, bp);
@@ -80,19 +79,31 @@ fn add_bias(scores: &mut Array<f32>, item: &Item, first_key: u32, args: &Args, #
     let fragment = bp.fragment();
     let dtype = bp.bias_type.unwrap();
     let per_word = 4 / dtype.bytes() as u32;
+    let count = scores.len().comptime() / fragment.rows;
     #[unroll]
     for row in 0..fragment.rows {
-        let start = args.scalars.bias.row(item, lane_row(row, bp), bp.group);
-        let (first_word, skipped) = (start / per_word as usize, start as u32 % per_word);
         let farthest = position_of(item, row, bp) - first_key as i32;
         #[unroll]
-        for n in 0..scores.len().comptime() / fragment.rows {
-            let distance = (farthest - fragment.column(n) as i32) as u32;
-            let covered = distance < args.scalars.bias_extent;
-            // A load that always happens can be issued with its neighbours, ahead of its use.
-            let at = skipped + select(covered, distance, 0u32);
-            let bias = element(args.slices.bias[first_word + (at / per_word) as usize], at % per_word, dtype);
-            scores[fragment.register(row, n)] += select(covered, bias * args.scalars.scores_per_one, 0.0f32);
+        for batch in 0..count.div_ceil(BIAS_BATCH) {
+            let end = count.min((batch + 1) * BIAS_BATCH);
+            let nearest = farthest - fragment.column(end - 1) as i32;
+            if nearest < args.scalars.bias_extent as i32 && lane_row(row, bp) < item.rows {
+                let start = args.scalars.bias.row(item, lane_row(row, bp), bp.group);
+                let (first_word, skipped) = (start / per_word as usize, start as u32 % per_word);
+                #[unroll]
+                for n in batch * BIAS_BATCH..end {
+                    let distance = (farthest - fragment.column(n) as i32) as u32;
+                    let covered = distance < args.scalars.bias_extent;
+                    let at = skipped + select(covered, distance, 0u32);
+                    let bias = element(
+                        args.slices.bias[first_word + (at / per_word) as usize],
+                        at % per_word,
+                        dtype,
+                    );
+                    scores[fragment.register(row, n)] +=
+                        select(covered, bias * args.scalars.scores_per_one, 0.0f32);
+                }
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use crate::arch::{self};
 use crate::attention::source::{KeyRows, copy_queries};
 use crate::attention::{Attention, args::Args};
 use crate::blueprint::Blueprint;
-use crate::schedule::{Item, queue};
+use crate::schedule::queue;
 use cubecl::prelude::*;
 
 #[cube]
@@ -19,7 +19,7 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
         }
         let mut attention = Attention::new(bp);
         if item.tiles > 0 {
-            walk(&mut attention, &item, args, smem, bp);
+            walk(&mut attention, turn, args, smem, bp);
         }
         queue::post_next(turn, args, smem, bp);
         attention.finish(&queue::item(turn, smem, bp), args, smem, bp);
@@ -31,15 +31,16 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
 /// that waits can count groups.
 #[cube]
 fn fetch(
-    item: &Item,
+    turn: u32,
     step: u32,
     #[comptime] values: bool,
     args: &Args,
     smem: &mut Smem,
     #[comptime] bp: Blueprint,
 ) {
+    let item = queue::item(turn, smem, bp);
     if step < item.tiles {
-        let rows = KeyRows::find(item, item.first_tile + step, args, bp);
+        let rows = KeyRows::find(&item, item.first_tile + step, args, bp);
         if values {
             rows.copy_values(stage_of(step, bp.values()), args, smem, bp);
         } else {
@@ -50,17 +51,18 @@ fn fetch(
 }
 
 #[cube]
-fn walk(attention: &mut Attention, item: &Item, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
+fn walk(attention: &mut Attention, turn: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
     let stages = bp.tiles.stages;
     let separate = !bp.values_in_keys;
     let in_flight = (stages - 1) * (1 + separate as u32);
     let q = bp.queries().first;
-    copy_queries(item, q, args, smem, bp);
+    let item = queue::item(turn, smem, bp);
+    copy_queries(&item, q, args, smem, bp);
     for step in 0..stages {
-        fetch(item, step, false, args, smem, bp);
+        fetch(turn, step, false, args, smem, bp);
         if separate {
             if step + 1 < stages {
-                fetch(item, step, true, args, smem, bp);
+                fetch(turn, step, true, args, smem, bp);
             }
         }
     }
@@ -68,19 +70,21 @@ fn walk(attention: &mut Attention, item: &Item, args: &Args, smem: &mut Smem, #[
     for step in 0..item.tiles {
         arch::await_copies(in_flight, bp.arch);
         if separate {
-            fetch(item, step + (stages - 1), true, args, smem, bp);
+            fetch(turn, step + (stages - 1), true, args, smem, bp);
         }
         arch::scores(&mut attention.scores, smem, q, stage_of(step, bp.keys()), bp);
         if separate {
             arch::await_copies(in_flight, bp.arch);
-            fetch(item, step + stages, false, args, smem, bp);
+            fetch(turn, step + stages, false, args, smem, bp);
         }
-        attention.weigh(item, item.first_tile + step, args, smem, bp);
+        // Reading the item again is cheaper than the registers that would keep it.
+        let item = queue::item(turn, smem, bp);
+        attention.weigh(&item, item.first_tile + step, args, smem, bp);
         attention.prepare_values(bp);
         arch::values(&mut attention.sums, &attention.weights, smem, stage_of(step, bp.values()), bp);
         if !separate {
             sync_cube();
-            fetch(item, step + stages, false, args, smem, bp);
+            fetch(turn, step + stages, false, args, smem, bp);
         }
     }
 }

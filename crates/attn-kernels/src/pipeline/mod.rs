@@ -3,7 +3,7 @@
 mod cooperative;
 mod specialised;
 
-use crate::arch::tile::Smem;
+use crate::arch::{self, tile::Smem};
 use crate::attention::args::Args;
 use crate::blueprint::Blueprint;
 use crate::schedule::queue;
@@ -12,6 +12,7 @@ use cubecl::prelude::*;
 /// The attention kernel: a persistent block that runs work items until none is left.
 #[cube]
 pub fn attend(args: &mut Args, #[comptime] bp: Blueprint) {
+    arch::allow_all_registers(bp.arch);
     let mut smem = Smem::new(bp);
     queue::post_first(args, &mut smem, bp);
     if bp.arch.producers() > 0 {

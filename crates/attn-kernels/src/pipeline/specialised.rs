@@ -17,7 +17,6 @@ struct Rings {
 
 #[cube]
 pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
-    hopper::one_block_per_multiprocessor();
     let (q, k, v) = Ring::all(smem, bp);
     if UNIT_POS_X == 0 {
         q.init(bp);
@@ -66,6 +65,7 @@ fn produce(rings: &Rings, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprin
         hopper::sync_producers();
         turn += 1;
     }
+    hopper::finish_copies();
 }
 
 /// The copy engine moves the tiles that are readable throughout; threads gather the others row by row.
@@ -205,9 +205,9 @@ impl Walk {
             rings.k.release(self.first_step + n);
             attention.weigh(item, item.first_tile + n, args, smem, bp);
             if comptime![!crate::x(1)] {
-            // ptxas would hoist the next wait above the softmax. It cannot cross this one, which passes at once.
-            hopper::pin_scores(&mut attention.scores);
-            rings.v.acquire(self.first_step + n - 1);
+                // ptxas would hoist the next wait above the softmax. It cannot cross this one, which passes at once.
+                hopper::pin_scores(&mut attention.scores);
+                rings.v.acquire(self.first_step + n - 1);
             }
             await_products(&mut attention.sums, 0u32);
             rings.v.release(self.first_step + n - 1);

@@ -7,6 +7,7 @@
 use super::item::{ITEM_CHUNKS, Item};
 use super::range::{Window, div_ceil};
 use super::request::Request;
+use crate::arch::{self, Arch};
 use crate::signature::{Chunk, IndexList, buffers, reborrow, scalars};
 use cubecl::prelude::*;
 
@@ -182,7 +183,8 @@ fn column() -> Shared<[u32]> {
 }
 
 #[cube]
-pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars) {
+pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Arch) {
+    arch::allow_all_registers(arch);
     let work = total_work(slices, scalars);
     let mut item_tiles = column();
     let mut item_counts = column();

@@ -31,6 +31,9 @@ native! {
         "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$barrier], $parity; @!done bra AGAIN; }"
     }
 
+    /// A thread must outlive its `cp.async` copies.
+    pub Ptx fn finish_copies() { "cp.async.wait_all;" }
+
     Ptx fn sync_warp() { "bar.warp.sync -1;" }
 
     /// Lets the tensor cores read what threads, rather than the copy engine, wrote.

@@ -1,8 +1,8 @@
 //! The warpgroups' roles: their registers, and the named barriers at which they meet.
 
-use crate::arch::native::{native, preamble};
+use crate::arch::native::native;
 use crate::blueprint::Blueprint;
-use cubecl::{intrinsic, prelude::*};
+use cubecl::prelude::*;
 
 pub const WARPGROUP: u32 = 128;
 
@@ -34,17 +34,6 @@ native! {
 
     /// Tells the compiler that all lanes have the same `x`, so that it can live in a uniform register.
     pub PurePtx fn uniform(x: u32) -> u32 { "shfl.sync.idx.b32 $out, $x, 0, 31, -1;" }
-}
-
-/// `setmaxnreg` is ignored without a second launch bound, which CubeCL does not print.
-#[cube]
-pub fn one_block_per_multiprocessor() {
-    intrinsic!(|scope| {
-        preamble(
-            scope,
-            "#undef __launch_bounds__\n#define __launch_bounds__(n) __attribute__((launch_bounds(n, 1)))",
-        )
-    })
 }
 
 #[cube]

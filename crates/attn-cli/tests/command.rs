@@ -1,0 +1,209 @@
+//! The `attn` command as a user meets it.
+
+use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use tempfile::TempDir;
+
+/// (exit code, standard output, standard error), run in `folder`.
+fn attn(folder: &Path, arguments: &[&str]) -> (i32, String, String) {
+    let output =
+        Command::new(env!("CARGO_BIN_EXE_attn")).args(arguments).current_dir(folder).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+}
+
+fn vector(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/vectors/{name}.safetensors"))
+}
+
+/// A case file, open for editing.
+struct File {
+    tensors: BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>,
+    metadata: HashMap<String, String>,
+}
+
+impl File {
+    fn read(path: &Path) -> Self {
+        let bytes = std::fs::read(path).unwrap();
+        let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
+        Self {
+            tensors: tensors
+                .map(|(name, view)| (name, (view.dtype(), view.shape().into(), view.data().into())))
+                .collect(),
+            metadata: SafeTensors::read_metadata(&bytes).unwrap().1.metadata().clone().unwrap_or_default(),
+        }
+    }
+
+    fn tensor(&mut self, name: &str) -> &mut (Dtype, Vec<usize>, Vec<u8>) {
+        self.tensors.get_mut(name).unwrap()
+    }
+
+    /// Sets the low word of an index.
+    fn set_index(&mut self, name: &str, at: usize, value: i32) {
+        let (dtype, _, bytes) = self.tensor(name);
+        bytes[at * dtype.bitsize() / 8..][..4].copy_from_slice(&value.to_le_bytes());
+    }
+
+    fn set(&mut self, key: &str, value: &str) {
+        self.metadata.insert(key.into(), value.into());
+    }
+
+    /// A folder in which this file is `case`.
+    fn save(&self) -> TempDir {
+        let views = self.tensors.iter().map(|(name, (dtype, shape, bytes))| {
+            (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
+        });
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(
+            folder.path().join("case"),
+            safetensors::serialize(views, Some(self.metadata.clone())).unwrap(),
+        )
+        .unwrap();
+        folder
+    }
+}
+
+const DENSE: &str = "dense_prefill_d128_mask_g1";
+const PAGED: &str = "paged_prefill_ragged";
+const REL: &str = "rel_decode_fp8_scales_window";
+const TOKEN: &str = "token_decode_mla_576_512";
+const WRITE: &str = "mla_cache_write_shuffled_fp8";
+
+fn outputs_round_trip(device: &str) {
+    for name in [DENSE, PAGED, REL, TOKEN, WRITE] {
+        let mut file = File::read(&vector(name));
+        let names = file.metadata.remove("expected").unwrap();
+        let expected: BTreeMap<_, _> =
+            names.split(',').map(|name| file.tensors.remove_entry(name).unwrap()).collect();
+        let folder = file.save();
+        let (code, report, _) = attn(folder.path(), &["run", "case", "--device", device, "--out", "out"]);
+        assert_eq!((code, report.lines().last()), (0, Some("ran case: no expected tensors")));
+
+        let written = File::read(&folder.path().join("out")).tensors;
+        assert!(written.keys().eq(expected.keys()));
+        file.tensors.extend(written);
+        let (code, report, _) = attn(file.save().path(), &["run", "case", "--device", "ref"]);
+        assert!(code == 0 && report.contains("\nok case"), "{report}");
+    }
+}
+
+#[test]
+fn out_writes_what_a_file_would_expect() {
+    outputs_round_trip("ref");
+}
+
+#[test]
+#[ignore = "needs the emulator: cargo xtask test"]
+fn emulated_gpu_is_found_and_used() {
+    outputs_round_trip("hip");
+    let (code, listing, _) = attn(Path::new("."), &["devices"]);
+    assert!(
+        code == 0 && listing.contains("hip 0: attn emulator (gfx942") && listing.contains("target portable"),
+        "{listing}"
+    );
+    let (code, report, _) = attn(Path::new("."), &["run", vector(PAGED).to_str().unwrap()]);
+    assert!(code == 0 && !report.contains("reference"), "{report}");
+}
+
+#[test]
+fn a_mismatch_exits_with_1_and_later_cases_still_run() {
+    let mut file = File::read(&vector(PAGED));
+    file.tensor("lse").2[8..12].copy_from_slice(&f32::NEG_INFINITY.to_le_bytes());
+    let folder = file.save();
+    std::fs::copy(vector(WRITE), folder.path().join("sound")).unwrap();
+    let (code, report, _) = attn(folder.path(), &["run", "--device", "ref", "case", "sound"]);
+    assert_eq!(code, 1);
+    insta::assert_snapshot!(report);
+    assert_eq!(attn(folder.path(), &["run", "--device", "ref", "absent", "case"]).0, 2);
+}
+
+/// Runs a command that must be refused, and gives its one line.
+fn refusal(folder: &TempDir, arguments: &[&str]) -> String {
+    let (code, _, complaint) = attn(folder.path(), arguments);
+    assert_eq!((code, complaint.lines().count()), (2, 1), "{complaint}");
+    assert_eq!(std::fs::read_dir(folder).unwrap().count(), 1, "something was written");
+    complaint
+}
+
+const RUN: [&str; 6] = ["run", "case", "--device", "ref", "--out", "out"];
+
+#[test]
+fn bad_cases() {
+    type Damage = fn(&mut File);
+    let damages: [(&str, Damage); _] = [
+        (DENSE, |file| file.metadata.clear()),
+        (DENSE, |file| file.set("op", "softmax")),
+        (DENSE, |file| file.set("Hq", "3")),
+        (DENSE, |file| file.set("is_causal", "yes")),
+        (DENSE, |file| drop(file.tensors.remove("mask"))),
+        (DENSE, |file| file.tensor("K").0 = Dtype::F16),
+        (DENSE, |file| file.tensor("O").1.reverse()),
+        (PAGED, |file| drop(file.tensors.remove("k_cache"))),
+        (PAGED, |file| file.tensor("q").1.insert(0, 1)),
+        (PAGED, |file| file.tensor("kv_indices").0 = Dtype::F32),
+        (PAGED, |file| file.tensor("kv_indices").0 = Dtype::U32),
+        (PAGED, |file| file.set_index("kv_indices", 3, 1 << 20)),
+        (PAGED, |file| file.set_index("qo_indptr", 2, 0)),
+        (PAGED, |file| file.set_index("kv_indptr", 3, 1 << 20)),
+        (PAGED, |file| file.set("sm_scale", "nan")),
+        (REL, |file| file.set_index("cache_seqlens", 0, -1)),
+        (REL, |file| file.set_index("cu_seqlens_q", 1, 9)),
+        (REL, |file| file.tensor("page_table").2.fill(0xff)),
+        (REL, |file| file.set("window_left", "-2")),
+        (TOKEN, |file| file.set_index("req_pool_indices", 0, 99)),
+        (TOKEN, |file| file.set_index("seq_lens", 0, 1 << 20)),
+        (TOKEN, |file| file.tensor("v_buffer").2[0] ^= 1),
+        (WRITE, |file| file.set_index("slot_mapping", 0, 1 << 20)),
+        (WRITE, |file| file.tensor("slot_mapping").2.fill(0)),
+        (WRITE, |file| file.set("cache_format", "fp8_e4m3fnuz")),
+        (WRITE, |file| file.set("block_size", "16")),
+    ];
+    let messages = damages.map(|(name, damage)| {
+        let mut file = File::read(&vector(name));
+        damage(&mut file);
+        refusal(&file.save(), &RUN)
+    });
+    insta::assert_snapshot!(messages.concat());
+}
+
+#[test]
+fn bad_files_and_arguments() {
+    let folder = File::read(&vector(REL)).save();
+    let mut messages = vec![
+        refusal(&folder, &["run", "absent", "--device", "ref"]),
+        refusal(&folder, &["run", "case", "case", "--out", "out"]),
+        refusal(&folder, &["run", "case", "--out", "./case"]),
+        refusal(&folder, &["run", "case", "--device", "ref", "--out", "absent/out"]),
+        refusal(&folder, &["run", "case", "--device", "ref", "--target", "sm80"]),
+        refusal(&folder, &["bench", "--workloads", "P1,Z9"]),
+        refusal(&folder, &["bench", "--json", "absent/out"]),
+        refusal(&folder, &["bench", "--device", "ref"]),
+    ];
+    let whole = std::fs::read(folder.path().join("case")).unwrap();
+    let (len, header) = (whole.len(), u64::from_le_bytes(*whole.first_chunk().unwrap()) as usize);
+    let fnuz = String::from_utf8_lossy(&whole[8..8 + header]).replace("F8_E4M3", "F8_E4M3FNUZ");
+    let fnuz = [&(fnuz.len() as u64).to_le_bytes(), fnuz.as_bytes(), &whole[8 + header..]].concat();
+    for bytes in [&whole[..0], &whole[..100], &whole[..len - 1], b"a text file, not a case", &fnuz] {
+        std::fs::write(folder.path().join("case"), bytes).unwrap();
+        // The header's order, and so a column in it, varies from run to run.
+        messages.push(refusal(&folder, &RUN).split(" at line").next().unwrap().trim_end().to_owned() + "\n");
+    }
+    insta::assert_snapshot!(messages.concat());
+}
+
+/// Holds with or without a GPU: the listing says which.
+#[test]
+fn a_device_is_used_exactly_if_it_is_listed() {
+    let folder = File::read(&vector(WRITE)).save();
+    let (code, listing, _) = attn(folder.path(), &["devices"]);
+    assert!(code == 0 && listing.ends_with("ref: the f64 reference on the CPU\n"), "{listing}");
+    for runtime in ["cuda", "hip"] {
+        let arguments = ["run", "case", "--device", runtime];
+        match listing.lines().find_map(|line| line.strip_prefix(&format!("{runtime}: "))) {
+            Some(cause) => assert_eq!(refusal(&folder, &arguments), format!("attn: {cause}\n")),
+            None => assert_eq!(attn(folder.path(), &arguments).0, 0),
+        }
+    }
+}
