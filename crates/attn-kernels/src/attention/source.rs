@@ -18,10 +18,6 @@ fn loader_row(pass: u32, #[comptime] bp: Blueprint) -> u32 {
     UNIT_POS_X % bp.loaders() / 8 + pass * (bp.loaders() / 8)
 }
 
-fn passes(rows: u32, bp: Blueprint) -> u32 {
-    rows.div_ceil(bp.loaders() / 8)
-}
-
 /// A row of an operand in global memory. One that is not `live` must still have an `offset` in range.
 #[derive(CubeType)]
 struct Row {
@@ -62,9 +58,10 @@ fn copy_row<N: Size>(
     }
 }
 
+/// Rows past the item's keep whatever they held: no row affects another, and theirs are never written.
 #[cube]
 pub fn copy_queries(item: &Item, tile: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
-    for pass in 0..comptime![passes(bp.tiles.rows, bp)] {
+    for pass in 0..(item.rows - 1) / (bp.loaders() / 8) + 1 {
         let row = loader_row(pass, bp);
         let from = Row { offset: args.scalars.q.row(item, row, bp.group), live: row < item.rows };
         copy_row::<QueryWords>(&args.slices.q, from, smem, tile, row, bp.queries(), bp);
@@ -135,7 +132,7 @@ pub struct KeyRows {
 impl KeyRows {
     pub fn find(item: &Item, tile: u32, args: &Args, #[comptime] bp: Blueprint) -> KeyRows {
         let first_key = tile * bp.tiles.keys;
-        let passes = comptime![passes(bp.tiles.keys, bp)];
+        let passes = bp.tiles.keys.div_ceil(bp.loaders() / 8);
         let pages = find_pages(item, first_key + loader_row(0u32, bp), passes, bp.loaders() / 8, args, bp);
         KeyRows { pages, first_key, kv_head: item.kv_head }
     }
