@@ -152,6 +152,33 @@ impl Generator {
         (keys, order.len(), slots)
     }
 
+    /// The required tensors, with only `slots` of the cache filled.
+    fn operands(
+        &mut self,
+        config: &Config,
+        token_axes: &[usize],
+        pages: [usize; 2],
+        slots: &[[usize; 2]],
+    ) -> Operands<usize> {
+        let mut cache = |size: usize| {
+            let cache =
+                self.tensor(config.cache_type, &[pages[0], pages[1], config.kv_heads, size], 3, 8, POISON);
+            slots.iter().for_each(|slot| self.fill(&cache, slot, 1.5));
+            cache
+        };
+        let (k, v) = (cache(config.head_size), (!config.values_in_keys).then(|| cache(config.value_size)));
+        let mut rows = |dtype, size, filler| {
+            self.tensor(dtype, &[token_axes, &[config.heads, size]].concat(), token_axes.len() + 1, 8, filler)
+        };
+        let out_type = if config.query_type.is_fp8() { DType::BF16 } else { config.query_type };
+        let (q, out) =
+            (rows(config.query_type, config.head_size, POISON), rows(out_type, config.value_size, UNWRITTEN));
+        self.fill(&q, &[], 2.0);
+        let mut operands = Operands::latent(q, k, out);
+        operands.v = v;
+        operands
+    }
+
     fn attention(&mut self) -> Operation {
         let config = self.config();
         let requests = self.rng.usize(1..=4);
@@ -192,22 +219,10 @@ impl Generator {
         let mut batch = Batch::new(requests, queries, keys);
         batch.causal_offset = offset;
 
-        let mut cache = |size: usize, limit: f64| {
-            let shape = [pages, if dense { kv_lens[0] } else { config.page_size }, config.kv_heads, size];
-            let cache = self.tensor(config.cache_type, &shape, 3, 8, POISON);
-            slots.iter().for_each(|slot| self.fill(&cache, slot, limit));
-            cache
-        };
-        let (k, v) =
-            (cache(config.head_size, 1.5), (!config.values_in_keys).then(|| cache(config.value_size, 1.5)));
+        let pages = [pages, if dense { kv_lens[0] } else { config.page_size }];
+        let mut operands = self.operands(&config, &token_axes, pages, &slots);
         let rows = |row: &[usize]| [&token_axes[..], &[config.heads], row].concat();
         let leading = token_axes.len() + 1;
-        let q = self.tensor(config.query_type, &rows(&[config.head_size]), leading, 8, POISON);
-        self.fill(&q, &[], 2.0);
-        let out_type = if config.query_type.is_fp8() { DType::BF16 } else { config.query_type };
-        let mut operands =
-            Operands::latent(q, k, self.tensor(out_type, &rows(&[config.value_size]), leading, 8, UNWRITTEN));
-        operands.v = v;
         operands.lse = self.rng.bool().then(|| self.tensor(DType::F32, &rows(&[]), leading, 1, UNWRITTEN));
         if config.cache_type.is_fp8() {
             operands = operands.with_scales(1.25, 0.6, 0.8);
@@ -276,7 +291,7 @@ impl Generator {
     }
 }
 
-fn case(seed: u64, operation: fn(&mut Generator) -> Operation) -> Case {
+fn case(seed: u64, operation: impl FnOnce(&mut Generator) -> Operation) -> Case {
     let mut generator = Generator { rng: Rng::with_seed(seed), buffers: Buffers::default() };
     let operation = operation(&mut generator);
     Case { buffers: generator.buffers, operation }
@@ -284,6 +299,16 @@ fn case(seed: u64, operation: fn(&mut Generator) -> Operation) -> Case {
 
 pub fn attention(seed: u64) -> Case {
     case(seed, Generator::attention)
+}
+
+/// Two paged requests under `config`, with no other option.
+pub fn plain(config: Config, q_len: usize, kv_len: usize) -> Case {
+    case(0, |generator| {
+        let (keys, pages, slots) = generator.pages(config.page_size, &[kv_len, kv_len / 3], &[0, 0]);
+        let batch = Batch::new(2, Queries::Uniform { len: q_len }, keys);
+        let operands = generator.operands(&config, &[2 * q_len], [pages, config.page_size], &slots);
+        Operation::Attend { config, batch, operands }
+    })
 }
 
 pub fn mla_write(seed: u64) -> Case {

@@ -1,13 +1,14 @@
 //! The tests that cross crates.
 //!
-//! Those that need more than Rust are ignored by default, and their names say what they need: `emulated_`
-//! the HIP emulator, `toolkit_` NVRTC and ptxas, and `cuda_` an H100. `cargo xtask` provides the first two.
+//! Those that need more than Rust are ignored by default, and their names say what they need: `hip_` a gfx950
+//! or its emulator, `emulator_` the latter, `toolkit_` the vendors' compilers, and `cuda_` an H100.
 
 #[macro_use]
 mod support;
 
 mod bad_entries;
 mod driver;
+mod emulator;
 mod generate;
 mod hard_cases;
 mod machine_code;
@@ -15,4 +16,5 @@ mod plans;
 mod random;
 mod refusals;
 mod simple;
+mod tile_classes;
 mod vectors;

@@ -8,7 +8,8 @@ use std::path::PathBuf;
 /// A target and what runs it.
 #[derive(Clone, Copy, Debug)]
 pub enum On {
-    Emulator(Target),
+    /// The emulator, or a real card.
+    Hip(Target),
     Cuda(Target),
 }
 
@@ -20,13 +21,10 @@ impl On {
     /// Opens the device as `edit` describes it, to reach the plans of other GPUs.
     pub fn open_with(self, edit: impl FnOnce(&mut DeviceInfo)) -> Gpu<Client> {
         let (gpu, target) = match self {
-            Self::Emulator(target) => (Gpu::hip(0).unwrap(), target),
+            Self::Hip(target) => (Gpu::hip(0).unwrap(), target),
             Self::Cuda(target) => (Gpu::cuda(0).unwrap(), target),
         };
         let mut device = gpu.device().clone();
-        if target == Target::Gfx950 {
-            device.chip = Chip::Amd("gfx950".into());
-        }
         edit(&mut device);
         Gpu::described_as(gpu.executor().clone(), device).unwrap().with_target(target).unwrap()
     }
@@ -35,8 +33,8 @@ impl On {
 /// Makes a test of each `name = function` for every target that executes. The function takes an [`On`].
 macro_rules! on_every_target {
     ($($name:ident = $body:expr;)*) => {
-        on_every_target!(@ emulated_portable, Emulator, Portable, "needs the emulator: cargo xtask test", $($name = $body;)*);
-        on_every_target!(@ emulated_gfx950, Emulator, Gfx950, "needs the emulator: cargo xtask test", $($name = $body;)*);
+        on_every_target!(@ hip_portable, Hip, Portable, "needs the emulator: cargo xtask test", $($name = $body;)*);
+        on_every_target!(@ hip_gfx950, Hip, Gfx950, "needs the emulator: cargo xtask test", $($name = $body;)*);
         on_every_target!(@ cuda_hopper, Cuda, Hopper, "needs an H100: cargo xtask pack", $($name = $body;)*);
         on_every_target!(@ cuda_sm80, Cuda, Sm80, "needs an NVIDIA GPU: cargo xtask pack", $($name = $body;)*);
     };

@@ -1,5 +1,7 @@
 //! The workspace's chores: `cargo xtask --help`.
 
+mod gfx950;
+mod lint;
 mod pack;
 mod test;
 mod tools;
@@ -9,12 +11,15 @@ use clap::Parser;
 use std::path::{Path, PathBuf};
 use xshell::Shell;
 
+/// Generating a kernel is many times slower in a debug build. One selection keeps one build of CubeCL.
+const BUILD: [&str; 3] = ["--release", "--workspace", "--locked"];
+
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Run every test that needs no GPU, installing the tools that they need.
     Test {
-        /// Run all the random problems, in both wave orders, and try the install.
+        /// Add every tile config and random problem, the other wave order, and the installs.
         #[arg(long)]
         full: bool,
         /// Run only the tests whose names contain one of these.
@@ -24,6 +29,13 @@ enum Task {
     Lint,
     /// Pack the tests and the `attn` binary for a GPU host that has no Rust.
     Pack,
+    /// Run `attn ARGS` on an emulated gfx950.
+    Gfx950 {
+        #[arg(last = true, required = true, value_name = "ARGS")]
+        arguments: Vec<std::ffi::OsString>,
+    },
+    /// On a machine with a real gfx950: test it, then time every workload with several tile shapes.
+    AmdCard,
 }
 
 fn root() -> PathBuf {
@@ -40,7 +52,9 @@ fn main() -> Result<()> {
     sh.change_dir(root());
     match task {
         Task::Test { full, filters } => test::test(&sh, full, &filters),
-        Task::Lint => test::lint(&sh),
+        Task::Lint => lint::lint(&sh),
+        Task::Gfx950 { arguments } => gfx950::emulate(&sh, &arguments),
+        Task::AmdCard => gfx950::card(&sh),
         Task::Pack => pack::pack(&sh),
     }
 }

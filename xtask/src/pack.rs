@@ -1,7 +1,6 @@
 //! `cargo xtask pack`.
 
-use crate::target_dir;
-use crate::test::BUILD;
+use crate::{BUILD, target_dir};
 use anyhow::{Context, Result};
 use serde_json::Value;
 use xshell::{Shell, cmd};

@@ -1,40 +1,44 @@
-//! `cargo xtask test` and `cargo xtask lint`.
+//! `cargo xtask test`.
 
-use crate::{target_dir, tools};
-use anyhow::Result;
-use std::env;
+use crate::tools::{self, CARGO_GFX950};
+use crate::{BUILD, root, target_dir};
+use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-/// Generating a kernel is many times slower in a debug build. One selection keeps one build of CubeCL.
-pub const BUILD: [&str; 3] = ["--release", "--workspace", "--locked"];
+/// Runs, with `cargo` and under `runner`, the ignored tests that `filters` select and `skipped` does not.
+pub fn run_ignored(
+    sh: &Shell,
+    cargo: &str,
+    runner: &str,
+    skipped: &[&str],
+    filters: &[String],
+) -> Result<()> {
+    let (build, skips) = (BUILD, skipped.iter().flat_map(|name| ["--skip", name]));
+    let tests =
+        cmd!(sh, "{cargo} test {build...} --tests --config {runner} -- --ignored {skips...} {filters...}");
+    Ok(tests.quiet().run()?)
+}
 
 pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
     let build = BUILD;
     cmd!(sh, "cargo build {build...} --all-targets").run()?;
-    let (cuda, rocm) = (tools::cuda_toolkit(sh)?, tools::emulated_rocm(sh)?);
-    cmd!(sh, "cargo test {build...} -- {filters...}").run()?;
+    let mut environment = [tools::cuda_toolkit(sh)?, tools::emulated_rocm(sh)?].concat();
+    environment.extend(full.then(|| "ATTN_TEST_FULL=1".into()));
 
-    // Only the tests may see these: the GPU crates' build scripts would start over.
-    let mut runner = vec![
-        "env".to_owned(),
-        format!("CUDA_PATH={}", cuda.display()),
-        format!("LD_LIBRARY_PATH={}/lib", cuda.display()),
-        format!("ROCM_PATH={}", rocm.display()),
-        format!("PATH={}/bin:{}", rocm.display(), env::var("PATH")?),
-    ];
-    runner.extend(full.then(|| "ATTN_TEST_FULL=1".into()));
-    let run_ignored = |runner: &[String], skipped: &[&str]| {
-        let config = format!("target.'cfg(all())'.runner={runner:?}");
-        let skips = skipped.iter().flat_map(|name| ["--skip", name]);
-        cmd!(sh, "cargo test {build...} --tests --config {config} -- --ignored {skips...} {filters...}")
-            .quiet()
-            .run()
-    };
-    run_ignored(&runner, &["cuda_"])?;
+    cmd!(sh, "cargo test {build...} -- {filters...}").run()?;
+    run_ignored(sh, "cargo", &tools::runner(&environment), &[], &["unpatched_".into()])?;
+    run_ignored(sh, CARGO_GFX950, &tools::runner(&environment), &["cuda_", "unpatched_"], filters)?;
     if full {
-        runner.push("ATTN_EMULATOR_REVERSE=1".into());
-        run_ignored(&runner, &["cuda_", "toolkit_"])?;
+        environment.push("ATTN_EMULATOR_REVERSE=1".into());
+        run_ignored(
+            sh,
+            CARGO_GFX950,
+            &tools::runner(&environment),
+            &["cuda_", "unpatched_", "toolkit_"],
+            filters,
+        )?;
         install(sh)?;
+        depend(sh, &tools::runner(&environment))?;
     }
     eprintln!("The tests named cuda_* need a GPU and did not run: see `cargo xtask pack`.");
     Ok(())
@@ -48,15 +52,20 @@ fn install(sh: &Shell) -> Result<()> {
     Ok(cmd!(sh, "{prefix}/bin/attn run tests/vectors/paged_prefill_ragged.safetensors").run()?)
 }
 
-pub fn lint(sh: &Shell) -> Result<()> {
-    cmd!(sh, "cargo fmt --all --check").run()?;
-    cmd!(sh, "cargo clippy --workspace --all-targets --locked -- -D warnings").run()?;
-    cmd!(sh, "cargo doc --workspace --no-deps --locked").env("RUSTDOCFLAGS", "-D warnings").run()?;
+/// Builds a project outside the checkout for gfx950, and runs it on the emulator.
+fn depend(sh: &Shell, runner: &str) -> Result<()> {
+    let (project, root) = (sh.create_temp_dir()?, root());
+    let manifest =
+        sh.read_file("tests/dependent/Cargo.toml")?.replace("\"ATTN/", &format!("\"{}", root.display()));
+    cmd!(sh, "cp -r tests/dependent/src Cargo.lock").arg(project.path()).run()?;
+    let _inside = sh.push_dir(project.path());
+    let _kept_between_runs = sh.push_env("CARGO_TARGET_DIR", target_dir().join("dependent"));
+    sh.write_file("Cargo.toml", &manifest)?;
 
-    let linters = tools::python_linters(sh)?;
-    let cache = target_dir().join("mypy");
-    cmd!(sh, "{linters}/bin/ruff check --no-cache bench").run()?;
-    cmd!(sh, "{linters}/bin/ruff format --no-cache --check bench").run()?;
-    let mypy = cmd!(sh, "python3 -m mypy --config-file bench/pyproject.toml --cache-dir {cache} bench");
-    Ok(mypy.env("PYTHONPATH", &linters).run()?)
+    cmd!(sh, "cargo fetch").run()?;
+    let (lock, cargo) = (sh.read_file("Cargo.lock")?, root.join(CARGO_GFX950));
+    cmd!(sh, "{cargo} run --config {runner}").run()?;
+    let unchanged = sh.read_file("Cargo.lock")? == lock && sh.read_file("Cargo.toml")? == manifest;
+    ensure!(unchanged, "{CARGO_GFX950} changed the project's manifest or lock file");
+    Ok(())
 }

@@ -6,6 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use xshell::{Shell, cmd};
 
+/// Cargo, for a build that starts on a gfx950.
+pub const CARGO_GFX950: &str = "scripts/cargo-gfx950";
+
 const CUDA_PACKAGES: [&str; 3] =
     ["nvidia-cuda-nvrtc==13.0.*", "nvidia-cuda-nvcc==13.0.*", "nvidia-cuda-nvdisasm==13.5.*"];
 const LINT_PACKAGES: [&str; 2] = ["ruff==0.14.*", "mypy==1.18.*"];
@@ -25,9 +28,16 @@ fn pip_install(sh: &Shell, name: &str, flags: &[&str], packages: &[&str]) -> Res
     Ok(folder)
 }
 
-/// The root of a toolkit with NVRTC, ptxas and nvdisasm.
-pub fn cuda_toolkit(sh: &Shell) -> Result<PathBuf> {
-    Ok(pip_install(sh, "cuda", &["--no-deps"], &CUDA_PACKAGES)?.join("nvidia/cu13"))
+/// The environment of a toolkit with NVRTC, ptxas and nvdisasm.
+pub fn cuda_toolkit(sh: &Shell) -> Result<Vec<String>> {
+    let cuda = pip_install(sh, "cuda", &["--no-deps"], &CUDA_PACKAGES)?.join("nvidia/cu13");
+    Ok(vec![format!("CUDA_PATH={}", cuda.display()), format!("LD_LIBRARY_PATH={}/lib", cuda.display())])
+}
+
+/// The cargo setting that gives `environment` to programs alone: the GPU crates' build scripts would start
+/// over if they saw it.
+pub fn runner(environment: &[String]) -> String {
+    format!("target.'cfg(all())'.runner={:?}", [&["env".to_owned()], environment].concat())
 }
 
 /// A folder that holds ruff and mypy.
@@ -36,18 +46,21 @@ pub fn python_linters(sh: &Shell) -> Result<PathBuf> {
 }
 
 fn require_clang(sh: &Shell) -> Result<()> {
-    if cmd!(sh, "clang++-22 --version").quiet().read().is_ok() {
+    let present = |tool: &&str| cmd!(sh, "{tool} --version").quiet().read().is_ok();
+    if ["clang++-22", "ld.lld-22", "llvm-objdump-22"].iter().all(present) {
         return Ok(());
     }
     let sudo = (cmd!(sh, "id -u").quiet().read()? != "0").then_some("sudo");
     let apt = |arguments: &[&str]| cmd!(sh, "env {sudo...} apt-get {arguments...}").run();
     apt(&["update", "-qq"])
-        .and_then(|()| apt(&["install", "-qq", "-y", "--no-install-recommends", "clang-22"]))
-        .context("the emulator needs clang++-22 on the PATH, and apt could not install it")
+        .and_then(|()| {
+            apt(&["install", "-qq", "-y", "--no-install-recommends", "clang-22", "lld-22", "llvm-22"])
+        })
+        .context("the gfx950 tests need clang, lld and llvm 22 on the PATH, and apt could not install them")
 }
 
-/// The root of a ROCm installation whose libraries are the emulator, which must have been built.
-pub fn emulated_rocm(sh: &Shell) -> Result<PathBuf> {
+/// The environment of a ROCm installation whose libraries are the emulator, which must have been built.
+pub fn emulated_rocm(sh: &Shell) -> Result<Vec<String>> {
     require_clang(sh)?;
     let rocm = target_dir().join("tools/rocm");
     let libraries = sh.create_dir(rocm.join("lib"))?;
@@ -58,5 +71,6 @@ pub fn emulated_rocm(sh: &Shell) -> Result<PathBuf> {
     let hipconfig = rocm.join("bin/hipconfig");
     sh.write_file(&hipconfig, "#!/bin/sh\necho \"$ROCM_PATH\"\n")?;
     std::fs::set_permissions(hipconfig, PermissionsExt::from_mode(0o755))?;
-    Ok(rocm)
+    let (rocm, path) = (rocm.display(), std::env::var("PATH")?);
+    Ok(vec![format!("ROCM_PATH={rocm}"), format!("PATH={rocm}/bin:{path}")])
 }

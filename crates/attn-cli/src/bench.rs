@@ -29,14 +29,20 @@ pub struct Args {
     rounds: u16,
     #[command(flatten)]
     choice: Choice,
-    /// For kernel work: tiles to use instead of the chosen ones, as JSON. They are not checked.
-    #[arg(long, hide = true, value_parser = |json: &str| serde_json::from_str::<Tiles>(json))]
-    tiles: Option<Tiles>,
+    /// Also time other tile shapes, and show each under the chosen one.
+    #[arg(long)]
+    sweep: bool,
 }
 
 #[derive(Serialize)]
 struct Measurement {
     workload: &'static str,
+    us: f64,
+    error: f64,
+}
+
+#[derive(Clone, Copy)]
+struct Timing {
     us: f64,
     error: f64,
 }
@@ -85,17 +91,12 @@ pub fn main(args: &Args) -> Result<Outcome> {
         if stderr().is_terminal() {
             eprint!("{label} ...\r");
         }
-        let measurement @ Measurement { us, error, .. } =
-            measure(&gpu, workload, args).context(workload.name)?;
-        let right = if matches!(workload.job, Job::Write(..)) { error == 0.0 } else { error < TOLERANCE };
-        let (tflops, gbs) = (workload.flops() as f64 / us / 1e6, workload.bytes() as f64 / us / 1e3);
-        writeln!(
-            stdout(),
-            "{label} {us:9.1} {tflops:8.0} {gbs:6.0} {error:8.1e}{}",
-            if right { "" } else { " WRONG" }
-        )?;
-        outcome = outcome.max(if right { Outcome::Success } else { Outcome::WrongResult });
-        measurements.push(measurement);
+        let (timing, alternatives) = measure(&gpu, workload, args).context(workload.name)?;
+        outcome = outcome.max(show(&label, workload, timing, "")?);
+        for (tiles, timing) in alternatives {
+            outcome = outcome.max(show("", workload, timing, &format!("  {tiles}"))?);
+        }
+        measurements.push(Measurement { workload: workload.name, us: timing.us, error: timing.error });
         if let Some(json) = &args.json {
             write_whole(json, &serde_json::to_vec_pretty(&measurements)?)?;
         }
@@ -103,7 +104,16 @@ pub fn main(args: &Args) -> Result<Outcome> {
     Ok(outcome)
 }
 
-fn measure(gpu: &Gpu, workload: &Workload, args: &Args) -> Result<Measurement> {
+fn show(label: &str, workload: &Workload, Timing { us, error }: Timing, note: &str) -> Result<Outcome> {
+    let right = if matches!(workload.job, Job::Write(..)) { error == 0.0 } else { error < TOLERANCE };
+    let (tflops, gbs) = (workload.flops() as f64 / us / 1e6, workload.bytes() as f64 / us / 1e3);
+    let verdict = if right { "" } else { " WRONG" };
+    writeln!(stdout(), "{label:24} {us:9.1} {tflops:8.0} {gbs:6.0} {error:8.1e}{verdict}{note}")?;
+    Ok(if right { Outcome::Success } else { Outcome::WrongResult })
+}
+
+/// The timing with the chosen tiles, and with each alternative if those are asked for.
+fn measure(gpu: &Gpu, workload: &Workload, args: &Args) -> Result<(Timing, Vec<(Tiles, Timing)>)> {
     let case = workload.random_case();
     let query_bytes = match &case.operation {
         Operation::Attend { operands, .. } => case.bytes(&operands.q.buffer).len(),
@@ -115,27 +125,29 @@ fn measure(gpu: &Gpu, workload: &Workload, args: &Args) -> Result<Measurement> {
         check_and_time(gpu, &case, &sets, launch, args.rounds)
     };
 
-    let (us, error) = match &case.operation {
-        Operation::Attend { config, batch, operands } => {
-            let attention = Attention::new(gpu, config.clone())?.with_tiles(args.tiles);
-            let batch = batch.map(|id| &sets[0][*id]);
-            let mut workspace = gpu.allocate(attention.workspace_bytes(&batch)?)?;
-            let plan = attention.plan(&batch, &mut workspace)?;
-            result(&|set| attention.run(&plan, &operands.map(|id| &set[*id])))?
-        }
-        write => result(&|set| write.launch(gpu, set))?,
+    let Operation::Attend { config, batch, operands } = &case.operation else {
+        return Ok((result(&|set| case.operation.launch(gpu, set))?, Vec::new()));
     };
-    Ok(Measurement { workload: workload.name, us, error })
+    let (attention, batch) = (|| Attention::new(gpu, config.clone()), batch.map(|id| &sets[0][*id]));
+    let with_tiles = |tiles| {
+        let attention = attention()?.with_tiles(tiles);
+        let mut workspace = gpu.allocate(attention.workspace_bytes(&batch)?)?;
+        let plan = attention.plan(&batch, &mut workspace)?;
+        result(&|set| attention.run(&plan, &operands.map(|id| &set[*id])))
+    };
+    let chosen = with_tiles(None)?;
+    let alternatives = if args.sweep { attention()?.alternative_tiles(&batch)? } else { Vec::new() };
+    let timed = alternatives.into_iter().map(|tiles| Ok((tiles, with_tiles(Some(tiles))?)));
+    Ok((chosen, timed.collect::<Result<_>>()?))
 }
 
-/// (µs a launch, error).
 fn check_and_time(
     gpu: &Gpu,
     case: &Case,
     sets: &[Vec<Handle>],
     launch: &dyn Fn(&[Handle]) -> attn_launch::Result<()>,
     rounds: u16,
-) -> Result<(f64, f64)> {
+) -> Result<Timing> {
     let output = |set: &[Handle]| gpu.download(&set[case.operation.outputs()[0].buffer]);
     launch(&sets[0])?;
     let checked = output(&sets[0])?;
@@ -148,5 +160,5 @@ fn check_and_time(
         output(&sets[sets.len() - 1])? == checked,
         "the timed launches gave other bits than the checked one"
     );
-    Ok((1e6 * seconds / launches as f64, error))
+    Ok(Timing { us: 1e6 * seconds / launches as f64, error })
 }

@@ -96,11 +96,11 @@ fn out_writes_what_a_file_would_expect() {
 
 #[test]
 #[ignore = "needs the emulator: cargo xtask test"]
-fn emulated_gpu_is_found_and_used() {
+fn emulator_is_found_and_used() {
     outputs_round_trip("hip");
     let (code, listing, _) = attn(Path::new("."), &["devices"]);
     assert!(
-        code == 0 && listing.contains("hip 0: attn emulator (gfx942") && listing.contains("target portable"),
+        code == 0 && listing.contains("hip 0: attn emulator (gfx950") && listing.contains("target gfx950"),
         "{listing}"
     );
     let (code, report, _) = attn(Path::new("."), &["run", vector(PAGED).to_str().unwrap()]);
@@ -125,6 +125,16 @@ fn refusal(folder: &TempDir, arguments: &[&str]) -> String {
     assert_eq!((code, complaint.lines().count()), (2, 1), "{complaint}");
     assert_eq!(std::fs::read_dir(folder).unwrap().count(), 1, "something was written");
     complaint
+}
+
+#[test]
+#[ignore = "needs the emulator: cargo xtask test"]
+fn unpatched_build_names_the_command_for_gfx950() {
+    let folder = File::read(&vector(WRITE)).save();
+    assert!(
+        refusal(&folder, &["run", "case", "--device", "hip"])
+            .contains("`scripts/cargo-gfx950 build --release`")
+    );
 }
 
 const RUN: [&str; 6] = ["run", "case", "--device", "ref", "--out", "out"];

@@ -3,13 +3,13 @@
 use crate::arch::{Arch, Fragment};
 use crate::schedule::MAILBOX_CHUNKS;
 use attn_spec::DType;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 /// Elements in a panel: tiles lie in shared memory as panels of 128 bytes a row.
 pub const PANEL: u32 = 64;
 
 /// How a block divides its work. Warps form a grid of `rows / warp_rows` by `column_warps`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Tiles {
     /// (token, head) pairs in a work item.
     pub rows: u32,
@@ -23,6 +23,17 @@ pub struct Tiles {
     pub stages: u32,
     /// Query tiles in shared memory.
     pub query_stages: u32,
+}
+
+impl std::fmt::Display for Tiles {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { rows, warp_rows, column_warps, keys, stages, query_stages } = self;
+        write!(
+            f,
+            "{rows} rows x {keys} keys, {} x {column_warps} warps, {stages} + {query_stages} stages",
+            rows / warp_rows
+        )
+    }
 }
 
 /// How a paged cache is addressed.
@@ -74,6 +85,7 @@ pub struct Blueprint {
 /// The stages of one operand in shared memory. Places and sizes count chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Stages {
+    pub arch: Arch,
     pub first: u32,
     pub count: u32,
     pub rows: u32,
@@ -107,6 +119,14 @@ impl Blueprint {
     /// The shared memory that a block uses, in bytes.
     pub fn shared_bytes(self) -> u32 {
         16 * self.shared_chunks() + 4 * self.shared_words()
+    }
+
+    /// The blocks that a multiprocessor with `shared_memory` is sure to hold.
+    pub fn resident_blocks(self, shared_memory: u32) -> u32 {
+        // NVIDIA reserves 1 KiB a block.
+        (shared_memory / (self.shared_bytes() + 1024))
+            .min(self.arch.resident_threads() / self.threads())
+            .max(1)
     }
 
     /// The 16-bit type that tiles and weights have. It holds every fp8 value exactly.
@@ -143,6 +163,7 @@ impl Blueprint {
 
     pub(crate) fn queries(self) -> Stages {
         Stages {
+            arch: self.arch,
             first: 0,
             count: self.tiles.query_stages,
             rows: self.tiles.rows,
@@ -159,8 +180,8 @@ impl Blueprint {
             count: self.tiles.stages,
             rows: self.tiles.keys,
             panels: queries.panels.max(if self.values_in_keys { self.value_panels() } else { 0 }),
-            filled: queries.filled,
             stored: self.cache_type,
+            ..queries
         }
     }
 

@@ -75,14 +75,19 @@ impl Kernel {
         }
     }
 
-    /// The last argument: the scalars, then CubeCL's lengths and layouts, which these kernels never read.
-    pub fn pack(&self, scalars: &[u32], tensor_maps: usize, buffers: usize) -> MetadataBindingInfo {
+    /// The last argument: the scalars, then the buffers' lengths, which only a checking runtime reads.
+    pub fn pack(
+        &self,
+        scalars: &[u32],
+        tensor_maps: usize,
+        lengths: impl Iterator<Item = usize>,
+    ) -> MetadataBindingInfo {
         let mut info = cubecl::InfoBuilder::default();
         info.scalars.push_raw(bytemuck::cast_slice(scalars), ElemType::UInt(cubecl::ir::UIntKind::U32));
         for _ in 0..tensor_maps {
             info.metadata.register_tensor(0, [0usize; 0].into(), [0usize; 0].into(), self.addressing());
         }
-        (0..buffers).for_each(|_| info.metadata.register_buffer(0, self.addressing()));
+        lengths.for_each(|len| info.metadata.register_buffer(len as u64, self.addressing()));
         info.finish(self.addressing())
     }
 

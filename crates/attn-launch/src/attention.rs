@@ -23,7 +23,7 @@ impl<'g, E: Executor> Attention<'g, E> {
     /// Checks the config, and that its tiles fit the GPU.
     pub fn new(gpu: &'g Gpu<E>, config: Config) -> Result<Self> {
         config.check()?;
-        strategy::tiles(gpu.device(), gpu.arch(), &config, 1)?;
+        strategy::tiles::choose(gpu.device(), gpu.arch(), &config, 1)?;
         Ok(Self { gpu, config, tiles: None })
     }
 
@@ -33,13 +33,21 @@ impl<'g, E: Executor> Attention<'g, E> {
         Self { tiles, ..self }
     }
 
+    /// Other tiles that could run `batch`.
+    #[doc(hidden)]
+    pub fn alternative_tiles(&self, batch: &Batch<&E::Buffer>) -> Result<Vec<Tiles>> {
+        let Self { gpu, config, .. } = self;
+        Ok(strategy::tiles::alternatives(gpu.device(), gpu.arch(), config, self.strategy(batch)?.tiles))
+    }
+
     /// How `batch` would be run.
     #[doc(hidden)]
     pub fn strategy(&self, batch: &Batch<&E::Buffer>) -> Result<Strategy> {
         let Self { gpu, config, .. } = self;
         batch.check(config, |buffer| E::size(buffer))?;
-        let chosen =
-            || strategy::tiles(gpu.device(), gpu.arch(), config, strategy::typical_rows(config, batch));
+        let chosen = || {
+            strategy::tiles::choose(gpu.device(), gpu.arch(), config, strategy::typical_rows(config, batch))
+        };
         let tiles = self.tiles.map_or_else(chosen, Ok)?;
         Strategy::new(gpu.device(), strategy::blueprint(config, gpu.arch(), tiles), config, batch)
     }
@@ -206,7 +214,7 @@ fn bulk_keys<B>(bp: &Blueprint, cache: [&Tensor<B>; 2]) -> Option<u32> {
 fn tensor_map<'a, B>(cache: &Tensor<&'a B>, box_keys: u32) -> TensorMap<'a, B> {
     let order = [0, 2, 1, 3];
     TensorMap {
-        data: Binding { buffer: cache.buffer, offset: cache.offset * cache.dtype.bytes() },
+        data: Binding { buffer: cache.buffer, offset: cache.offset * cache.dtype.bytes(), len: 0 },
         shape: order.map(|axis| cache.shape[axis]),
         // The stride of an axis of length 1 was never checked, yet the driver wants it aligned.
         strides: order.map(|axis| if cache.shape[axis] == 1 { cache.shape[3] } else { cache.strides[axis] }),

@@ -49,7 +49,8 @@ impl<E: Executor> Gpu<E> {
                 steps.ok_or_else(|| bad_strides(format!("multiples of {run}, below {run} x 2^32")))?;
         }
         let offset = tensor.offset * tensor.dtype.bytes();
-        let (start, alignment) = (E::start(tensor.buffer) + offset, (run * tensor.dtype.bytes()).max(4));
+        let (start, alignment) =
+            (E::start(tensor.buffer) + offset, if run == 1 { 4 } else { run * tensor.dtype.bytes() });
         if !start.is_multiple_of(alignment) {
             return Err(Error::invalid(
                 name,
@@ -60,7 +61,8 @@ impl<E: Executor> Gpu<E> {
         if !self.arch().has_wide_addresses() {
             require_addressable(name, tensor, run)?;
         }
-        Ok(Bound { binding: Binding { buffer: tensor.buffer, offset }, strides })
+        let len = (span(tensor) * tensor.dtype.bytes()).div_ceil(alignment);
+        Ok(Bound { binding: Binding { buffer: tensor.buffer, offset, len }, strides })
     }
 
     /// Index tensors are addressed in 32-bit words on every target.

@@ -93,11 +93,11 @@ impl<E: Executor> Gpu<E> {
     }
 
     pub(crate) fn status_word(&self) -> Binding<'_, E::Buffer> {
-        Binding { buffer: &self.status, offset: 0 }
+        Binding { buffer: &self.status, offset: 0, len: 1 }
     }
 
     /// What stands in for a tensor that is absent or empty.
     pub(crate) fn spare(&self) -> Binding<'_, E::Buffer> {
-        Binding { buffer: &self.spare, offset: 0 }
+        Binding { buffer: &self.spare, offset: 0, len: SPARE_BYTES / 16 }
     }
 }

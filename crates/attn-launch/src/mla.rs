@@ -64,7 +64,7 @@ impl<E: Executor> Gpu<E> {
             latent: latent.binding,
             rope: rope.binding,
             slots: slots.binding,
-            scales: Binding { ..cache.binding },
+            scales: Binding { len: 4 * cache.binding.len, ..cache.binding },
             cache: cache.binding,
             status: self.status_word(),
         };

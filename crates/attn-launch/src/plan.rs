@@ -59,7 +59,11 @@ impl<'a, E: Executor> Plan<'a, E> {
     /// The items, counters, partial outputs and partial log-sum-exps.
     pub(crate) fn workspace(&self) -> [Binding<'a, E::Buffer>; 4] {
         let layout = self.strategy.workspace_layout();
-        std::array::from_fn(|region| Binding { buffer: self.workspace, offset: layout[region] })
+        let element_bytes = [16, 4, 16, 4];
+        std::array::from_fn(|region| {
+            let len = (layout[region + 1] - layout[region]) / element_bytes[region];
+            Binding { buffer: self.workspace, offset: layout[region], len }
+        })
     }
 
     /// The page ids, if the keys are paged.

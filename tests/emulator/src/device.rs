@@ -17,7 +17,7 @@ fn set_text(field: &mut [c_char], text: &str) {
     field.iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
 }
 
-/// An MI355X's sizes, under the name of the newest chip of its family that `cubecl-hip` knows.
+/// An MI355X.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hipGetDevicePropertiesR0600(out: *mut hipDeviceProp_tR0600, _device: i32) -> i32 {
     // SAFETY: the caller passes room for the struct, which is plain C data that zeros are valid for.
@@ -26,7 +26,7 @@ pub unsafe extern "C" fn hipGetDevicePropertiesR0600(out: *mut hipDeviceProp_tR0
         &mut *out
     };
     set_text(&mut properties.name, "attn emulator");
-    set_text(&mut properties.gcnArchName, "gfx942:sramecc+:xnack-");
+    set_text(&mut properties.gcnArchName, "gfx950:sramecc+:xnack-");
     properties.warpSize = 64;
     properties.multiProcessorCount = 256;
     properties.sharedMemPerBlock = 160 << 10;

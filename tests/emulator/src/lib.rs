@@ -1,13 +1,14 @@
 //! A stand-in for `libamdhip64` and `libhiprtc` that compiles each kernel for the host and runs it there, so
 //! that the real `cubecl-hip` executes the real generated source with no GPU.
 //!
-//! Device memory is host memory, and every call finishes before it returns. `lanes.h` models the block.
+//! Device memory is host memory, and every call finishes before it returns. `host/` models the chip.
 
 #![allow(non_snake_case, missing_docs, reason = "the names and their meanings are HIP's")]
 #![allow(clippy::missing_safety_doc, reason = "each function's contract is that of its namesake")]
 
 mod device;
 mod program;
+mod translate;
 
 /// HIP's and HIPRTC's status for success.
 const SUCCESS: i32 = 0;

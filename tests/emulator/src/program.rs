@@ -1,6 +1,6 @@
 //! Compiling a kernel into a host library, and launching it. A program's "code" is that library's path.
 
-use crate::SUCCESS;
+use crate::{SUCCESS, translate};
 use libloading::Library;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -9,11 +9,10 @@ use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 use std::{env, fs, io};
 
-const LANES: &str = include_str!("lanes.h");
 const COMPILER: &str = "clang++-22";
-// Contraction is off so that results do not depend on the host's instruction set.
-const FLAGS: &str =
-    "-x c++ -std=c++17 -O1 -march=native -ffp-contract=off -fno-strict-aliasing -fPIC -shared -w";
+// Contraction and x86's bf16 conversions, which flush subnormals, would make results depend on the host.
+const FLAGS: &str = "-x c++ -std=c++20 -O1 -march=native -mno-avx512bf16 -mno-avxneconvert -ffp-contract=off \
+                     -fno-strict-aliasing -fPIC -shared -w";
 const COMPILATION_FAILED: i32 = 6;
 const INVALID_IMAGE: i32 = 200;
 
@@ -30,26 +29,9 @@ pub struct Program {
     code: CString,
 }
 
-/// The kernel over `lanes.h`, with an entry point that unpacks its arguments.
-fn host_source(source: &str) -> Option<String> {
-    let mut text = String::from(LANES);
-    for line in source.lines().filter(|line| !line.starts_with("#include")) {
-        // `extern __shared__ __align__(n) char name[];` becomes a pointer to the block's memory.
-        match line.split_once("extern __shared__ ") {
-            Some((before, declaration)) => {
-                let (name, after) = declaration.split_once(" char ")?.1.split_once("[];")?;
-                text += &format!("{before}char* const {name} = emulator::shared;{after}\n");
-            }
-            None => text += &format!("{line}\n"),
-        }
-    }
-    let name = source.split_once("__launch_bounds__(")?.1.split_once(')')?.1.split_once('(')?.0.trim();
-    Some(format!("{text}EMULATOR_ENTRY({name})\n"))
-}
-
 /// Compiles into the `cache` folder of `ROCM_PATH`, unless the same source is already there.
 fn compile(source: &str) -> io::Result<PathBuf> {
-    let source = host_source(source).ok_or_else(|| io::Error::other("the source has no kernel"))?;
+    let source = translate::to_host(source).map_err(io::Error::other)?;
     let mut hasher = DefaultHasher::new();
     (COMPILER, FLAGS, &source).hash(&mut hasher);
     let cache = env::var_os("ROCM_PATH").map_or_else(env::temp_dir, PathBuf::from).join("cache");

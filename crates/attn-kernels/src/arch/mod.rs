@@ -41,7 +41,7 @@ impl Arch {
         matches!(self, Self::Hopper | Self::Sm80 | Self::Sm89)
     }
 
-    fn converts_fp8(self) -> bool {
+    fn is_nvidia_with_fp8(self) -> bool {
         matches!(self, Self::Hopper | Self::Sm89)
     }
 
@@ -55,6 +55,11 @@ impl Arch {
         if self == Self::Hopper { hopper::WARPGROUP } else { 0 }
     }
 
+    /// The threads that a multiprocessor holds when each has 256 registers.
+    pub(crate) fn resident_threads(self) -> u32 {
+        if self == Self::Gfx950 { 512 } else { 256 }
+    }
+
     /// What the value columns of a warp are a multiple of.
     pub(crate) fn column_step(self) -> u32 {
         if self == Self::Hopper { crate::blueprint::PANEL } else { 32 }
@@ -63,7 +68,7 @@ impl Arch {
     pub(crate) fn fragment(self, warp_rows: u32) -> Fragment {
         match self {
             Self::Hopper | Self::Sm80 | Self::Sm89 => nvidia::fragment(warp_rows),
-            Self::Gfx950 => gfx950::FRAGMENT,
+            Self::Gfx950 => gfx950::layout::fragment(warp_rows),
             Self::Portable => portable::FRAGMENT,
         }
     }
@@ -86,6 +91,15 @@ impl Arch {
 pub fn allow_all_registers(#[comptime] arch: Arch) {
     if arch.is_nvidia() {
         nvidia::allow_all_registers();
+    }
+}
+
+/// Says what the chip's compiler must know ahead of the attention kernel.
+#[cube]
+pub fn declare_attention(#[comptime] bp: Blueprint) {
+    allow_all_registers(bp.arch);
+    if bp.arch == Arch::Gfx950 {
+        gfx950::declare_attention(bp);
     }
 }
 
@@ -119,7 +133,8 @@ pub fn values(
     }
 }
 
-/// Starts a copy of `source[at]`, or of zeros, to shared memory. `at` must be in range either way.
+/// Starts a copy of `source[at]`, or of zeros, to shared memory. `at` must be in range either way,
+/// and neighbouring lanes must copy to neighbouring chunks.
 #[cube]
 pub fn copy<N: Size>(
     smem: &mut Smem,
@@ -131,6 +146,8 @@ pub fn copy<N: Size>(
 ) {
     if arch.is_nvidia() {
         nvidia::copy::<N>(smem, to, source, at, live);
+    } else if arch == Arch::Gfx950 {
+        gfx950::copy::<N>(smem, to, source, at, live);
     } else {
         smem.chunks[to as usize] = select(live, Chunk::reinterpret(source[at]), Chunk::new(0u32));
     }
@@ -144,13 +161,23 @@ pub fn commit_copies(#[comptime] arch: Arch) {
     }
 }
 
-/// Waits for all of the block's groups of copies but the `pending` latest.
+/// Waits for the block's oldest tile, leaving in flight the key and value tiles of all other stages. Where an
+/// item has run out of tiles, some of those groups are empty.
 #[cube]
-pub fn await_copies(#[comptime] pending: u32, #[comptime] arch: Arch) {
-    if arch.is_nvidia() {
-        nvidia::await_copies(pending);
+pub fn await_copies(all_stages_in_flight: bool, #[comptime] bp: Blueprint) {
+    if bp.arch.is_nvidia() {
+        nvidia::await_copies((bp.tiles.stages - 1) * (2 - bp.values_in_keys as u32));
+    } else if bp.arch == Arch::Gfx950 {
+        gfx950::await_copies(all_stages_in_flight, bp);
     }
     sync_cube();
+}
+
+/// `x`, which is the same for all loaders of eight aligned rows. On gfx950 those are a wave, and a load at
+/// such an index is a scalar one, which does not wait for the copies ahead of it.
+#[cube]
+pub fn same_for_eight_rows(x: u32, #[comptime] arch: Arch) -> u32 {
+    if arch == Arch::Gfx950 { gfx950::uniform(x) } else { x }
 }
 
 /// A barrier for the workers that also orders their global accesses for other blocks.
@@ -185,8 +212,10 @@ pub fn exp2(x: f32, #[comptime] arch: Arch) -> f32 {
 /// Two `dtype` elements in the low bits of a word, rounded to nearest even. e4m3 saturates.
 #[cube]
 pub fn pair(low: f32, high: f32, #[comptime] dtype: DType, #[comptime] arch: Arch) -> u32 {
-    if arch.converts_fp8() || (arch.is_nvidia() && !dtype.is_fp8()) {
+    if arch.is_nvidia_with_fp8() || (arch.is_nvidia() && !dtype.is_fp8()) {
         nvidia::pair(low, high, dtype)
+    } else if arch == Arch::Gfx950 {
+        gfx950::pair(low, high, dtype)
     } else {
         number::pair(low, high, dtype)
     }
@@ -195,8 +224,10 @@ pub fn pair(low: f32, high: f32, #[comptime] dtype: DType, #[comptime] arch: Arc
 /// The two fp8 elements in the low half of `word`, as 16-bit ones.
 #[cube]
 pub fn widen(word: u32, #[comptime] from: DType, #[comptime] to: DType, #[comptime] arch: Arch) -> u32 {
-    if arch.converts_fp8() {
+    if arch.is_nvidia_with_fp8() {
         nvidia::widen(word, from, to)
+    } else if arch == Arch::Gfx950 {
+        gfx950::widen(word, from, to)
     } else {
         pair(number::element(word, 0u32, from), number::element(word, 1u32, from), to, arch)
     }

@@ -77,8 +77,8 @@ impl OpToCPP<Shared> for NativeOp {
         for (i, piece) in text.as_str().split('$').enumerate() {
             match piece.parse() {
                 _ if i % 2 == 0 => cpp += piece,
-                Ok(operand) => cpp += &op.get_operand(operand).name(ctx).to_string(),
-                Err(_) => cpp += &op.get_result(0).name(ctx).to_string(),
+                Ok(operand) => cpp += op.get_operand(operand).name(ctx).as_ref(),
+                Err(_) => cpp += op.get_result(0).name(ctx).as_ref(),
             }
         }
         cpp + "\n"

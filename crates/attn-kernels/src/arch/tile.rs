@@ -1,5 +1,6 @@
 //! A block's shared memory, and where a tile's elements lie in it.
 
+use super::{Arch, gfx950};
 use crate::blueprint::{Blueprint, Stages};
 use crate::signature::{Chunk, reborrow};
 use cubecl::prelude::*;
@@ -28,8 +29,14 @@ pub fn stage_of(step: u32, #[comptime] stages: Stages) -> u32 {
     step % stages.count * stages.size() + stages.first
 }
 
-/// Where elements `8 * chunk ..` of a row lie. Eight rows' copies of one chunk fall in different banks.
+/// A row's chunk `c` lies at place `c ^ swizzle` of its panel, which keeps reads free of bank conflicts.
+#[cube]
+pub fn swizzle(row: u32, #[comptime] arch: Arch) -> u32 {
+    if arch == Arch::Gfx950 { gfx950::layout::swizzle(row) } else { row % 8 }
+}
+
+/// Where elements `8 * chunk ..` of a row lie.
 #[cube]
 pub fn chunk_at(tile: u32, row: u32, chunk: u32, #[comptime] stages: Stages) -> u32 {
-    tile + ((chunk % 8) ^ (row % 8)) + row * 8 + chunk / 8 * stages.panel_size()
+    tile + ((chunk % 8) ^ swizzle(row, stages.arch)) + row * 8 + chunk / 8 * stages.panel_size()
 }

@@ -4,7 +4,7 @@
 //! not enough, since 0 x NaN is NaN.
 
 use super::args::{Args, CacheWords, QueryWords, Strides};
-use crate::arch::tile::{Smem, chunk_at};
+use crate::arch::tile::{Smem, swizzle};
 use crate::arch::{self};
 use crate::blueprint::{Blueprint, Stages};
 use crate::schedule::Item;
@@ -35,11 +35,12 @@ fn copy_row<N: Size>(
     #[comptime] stages: Stages,
     #[comptime] bp: Blueprint,
 ) {
-    let eighth = UNIT_POS_X % 8;
+    // Loaders write in order, as gfx950's copies must, and apply the swizzle to what they read.
+    let eighth = (UNIT_POS_X % 8) ^ swizzle(row, bp.arch);
     if row < stages.rows {
         #[unroll]
         for panel in 0..stages.panels {
-            let to = chunk_at(tile, row, eighth, stages) + panel * stages.panel_size();
+            let to = tile + row * 8 + UNIT_POS_X % 8 + panel * stages.panel_size();
             let filled = eighth + panel * 8 < stages.filled;
             let at = from.offset + select(filled, eighth as usize + panel as usize * 8, 0usize);
             if stages.stored.is_fp8() {
@@ -79,9 +80,9 @@ pub fn are_readable(item: &Item, first: u32, count: u32, args: &Args, #[comptime
 /// The page that holds `key`, unchecked. Dense keys are one page a request.
 #[cube]
 fn page_of(item: &Item, key: u32, args: &Args, #[comptime] bp: Blueprint) -> u32 {
-    if bp.paging.is_some() {
-        let paging = bp.paging.unwrap();
+    if let Some(paging) = bp.paging {
         let entry = item.first_entry + key.min(item.kv_len - 1) / paging.page_size;
+        let entry = if paging.page_size % 8 == 0 { arch::same_for_eight_rows(entry, bp.arch) } else { entry };
         index_at(&args.slices.table, entry as usize * (1 + paging.wide as usize), paging.wide)
     } else {
         item.request
@@ -90,7 +91,7 @@ fn page_of(item: &Item, key: u32, args: &Args, #[comptime] bp: Blueprint) -> u32
 
 #[cube]
 pub fn slot_of(key: u32, #[comptime] bp: Blueprint) -> u32 {
-    if bp.paging.is_some() { key % bp.paging.unwrap().page_size } else { key }
+    if let Some(paging) = bp.paging { key % paging.page_size } else { key }
 }
 
 /// The pages of `count` keys, `stride` apart, with [`NOWHERE`] for a key that must not be read.

@@ -54,7 +54,6 @@ fn fetch(
 fn walk(attention: &mut Attention, turn: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
     let stages = bp.tiles.stages;
     let separate = !bp.values_in_keys;
-    let in_flight = (stages - 1) * (1 + separate as u32);
     let q = bp.queries().first;
     let item = queue::item(turn, smem, bp);
     copy_queries(&item, q, args, smem, bp);
@@ -68,13 +67,13 @@ fn walk(attention: &mut Attention, turn: u32, args: &Args, smem: &mut Smem, #[co
     }
 
     for step in 0..item.tiles {
-        arch::await_copies(in_flight, bp.arch);
+        arch::await_copies(step + stages <= item.tiles, bp);
         if separate {
             fetch(turn, step + (stages - 1), true, args, smem, bp);
         }
         arch::scores(&mut attention.scores, smem, q, stage_of(step, bp.keys()), bp);
         if separate {
-            arch::await_copies(in_flight, bp.arch);
+            arch::await_copies(step + stages <= item.tiles, bp);
             fetch(turn, step + stages, false, args, smem, bp);
         }
         // Reading the item again is cheaper than the registers that would keep it.

@@ -12,7 +12,7 @@ use cubecl::prelude::*;
 /// The attention kernel: a persistent block that runs work items until none is left.
 #[cube]
 pub fn attend(args: &mut Args, #[comptime] bp: Blueprint) {
-    arch::allow_all_registers(bp.arch);
+    arch::declare_attention(bp);
     let mut smem = Smem::new(bp);
     queue::post_first(args, &mut smem, bp);
     if bp.arch.producers() > 0 {

@@ -76,7 +76,7 @@ impl Backend<Handle> for Client {
     fn launch(&self, launch: Launch<Handle>) -> Result<()> {
         let Launch { kernel, grid: [x, y], maps, buffers, scalars } = launch;
         let arguments = KernelArguments::new()
-            .with_info(kernel.pack(scalars, maps.len(), buffers.len()))
+            .with_info(kernel.pack(scalars, maps.len(), buffers.iter().map(|binding| binding.len)))
             .with_tensor_maps(maps.iter().map(tensor_map).collect())
             .with_buffers(buffers.iter().map(|binding| handle(binding).binding()).collect());
         Client::launch(self, Box::new(kernel), CubeCount::Static(x, y, 1), arguments);
@@ -107,10 +107,8 @@ mod discovery {
         pub fn cuda(index: usize) -> Result<Self> {
             use cubecl_cuda::{CudaDevice, CudaRuntime, install::cuda_path};
             // SAFETY: this only tries to open the library.
-            require(
-                unsafe { cudarc::driver::sys::is_culib_present() },
-                "no CUDA driver: libcuda.so was not found",
-            )?;
+            let driver = unsafe { cudarc::driver::sys::is_culib_present() };
+            require(driver, "no CUDA driver: libcuda.so was not found")?;
             require_device::<CudaRuntime>("CUDA", index)?;
             crate::executor::require_nvrtc()?;
             require(cuda_path().is_some(), "no CUDA toolkit: set CUDA_PATH")?;
@@ -126,7 +124,12 @@ mod discovery {
             require_device::<HipRuntime>("HIP", index)?;
             let chip = amd_chip(index);
             let known = cubecl::ir::amd::GfxArch::parse(&chip).plane_dim().is_some();
-            require(known, &format!("cubecl-hip does not know the chip {chip}"))?;
+            if chip.starts_with("gfx950") {
+                let remedy = "this build's cubecl-hip cannot start on a gfx950: build with attn's `scripts/cargo-gfx950 build --release`";
+                require(known || option_env!("ATTN_GFX950_PATCH").is_some(), remedy)?;
+            } else {
+                require(known, &format!("cubecl-hip does not know the chip {chip}"))?;
+            }
             Self::new(HipRuntime::client(&AmdDevice { index }))
         }
     }

@@ -43,10 +43,11 @@ pub struct Launch<'a, B> {
     pub scalars: &'a [u32],
 }
 
-/// A buffer from the byte `offset` on.
+/// `len` elements of a kernel's slice, from the byte `offset` of a buffer.
 pub struct Binding<'a, B> {
     pub buffer: &'a B,
     pub offset: usize,
+    pub len: usize,
 }
 
 /// A view of 16-bit elements as `[pages, heads, slots, size]`, which the copy engine reads in boxes of

@@ -15,6 +15,7 @@ const FIRST_TURN: u32 = 3;
 fn register_shares(bp: Blueprint) -> Option<(u32, u32)> {
     match bp.workers() / WARPGROUP {
         1 => None,
+        // Only a producer that never gathers keys fits in 40.
         2 if bp.bulk_keys.is_some() && bp.paging.is_none() && !bp.windowed => Some((40, 232)),
         2 => Some((56, 224)),
         _ => Some((32, 160)),
@@ -38,17 +39,15 @@ native! {
 
 #[cube]
 pub fn become_producer(#[comptime] bp: Blueprint) {
-    let shares = comptime![register_shares(bp)];
-    if shares.is_some() {
-        set_registers(shares.unwrap().0, false);
+    if let Some((registers, _)) = comptime![register_shares(bp)] {
+        set_registers(registers, false);
     }
 }
 
 #[cube]
 pub fn become_consumer(#[comptime] bp: Blueprint) {
-    let shares = comptime![register_shares(bp)];
-    if shares.is_some() {
-        set_registers(shares.unwrap().1, true);
+    if let Some((_, registers)) = comptime![register_shares(bp)] {
+        set_registers(registers, true);
     }
 }
 

@@ -2,6 +2,8 @@
 //!
 //! Public for tests and tools only.
 
+pub(crate) mod tiles;
+
 pub use attn_kernels::Tiles;
 use attn_kernels::{Arch, Blueprint, ITEM_BYTES};
 use attn_spec::{Batch, Chip, Config, DType, DeviceInfo, Error, Queries, Result, Target};
@@ -45,79 +47,6 @@ pub(crate) fn blueprint(config: &Config, arch: Arch, tiles: Tiles) -> Blueprint 
         masked: false,
         lse: false,
     }
-}
-
-/// The tiles for requests of about `rows` rows, if shared memory were no object. Registers set the limits.
-fn ideal_tiles(arch: Arch, value_size: usize, rows: usize) -> Tiles {
-    let tiles = |rows, warp_rows, column_warps, keys, stages| Tiles {
-        rows,
-        warp_rows,
-        column_warps,
-        keys,
-        stages,
-        query_stages: 1,
-    };
-    // With few rows, warps can only divide the columns, 32 at a time.
-    let column_warps = if value_size.div_ceil(64).is_multiple_of(2) || value_size > 256 { 4 } else { 2 };
-    match arch {
-        Arch::Hopper => Tiles {
-            query_stages: 2,
-            ..match (rows, value_size) {
-                (_, 257..) => tiles(64, 16, 2, 64, 4),
-                (..=64, 129..) => tiles(64, 16, 1, 64, 4),
-                (..=64, _) => tiles(64, 16, 1, 128, 4),
-                (_, ..=64) => tiles(192, 16, 1, 128, 4),
-                (_, ..=128) => tiles(128, 16, 1, 128, 2),
-                (_, ..=192) => tiles(128, 16, 1, 96, 2),
-                _ => tiles(128, 16, 1, 80, 2),
-            }
-        },
-        Arch::Sm80 | Arch::Sm89 => match (rows, value_size) {
-            (..=16, ..=128) => tiles(16, 16, column_warps, 64, 2),
-            (..=16, _) => tiles(16, 16, column_warps, 32, 2),
-            (_, 257..) => tiles(32, 16, 4, 32, 2),
-            (_, 129..) => tiles(64, 16, 1, 32, 1),
-            (..=64, _) => tiles(64, 16, 1, 64, 2),
-            (_, ..=64) => tiles(128, 32, 1, 64, 1),
-            _ => tiles(128, 32, 1, 48, 1),
-        },
-        Arch::Gfx950 | Arch::Portable => {
-            let keys = if arch == Arch::Gfx950 && value_size <= 256 { 64 } else { 32 };
-            if rows <= 16 || value_size > 256 {
-                tiles(16, 16, column_warps, keys, 1)
-            } else {
-                tiles(64, 16, 1, keys, 1)
-            }
-        }
-    }
-}
-
-/// The ideal tiles, cut down until they fit: first stages, then keys, then rows.
-pub(crate) fn tiles(device: &DeviceInfo, arch: Arch, config: &Config, rows: usize) -> Result<Tiles> {
-    let ideal = ideal_tiles(arch, config.value_size, rows);
-    let (least_rows, least_stages, key_step) = match arch {
-        Arch::Hopper => (64, 2, 16),
-        Arch::Sm80 | Arch::Sm89 => (ideal.warp_rows, 1, 16),
-        Arch::Gfx950 | Arch::Portable => (ideal.warp_rows, 1, 32),
-    };
-    let mut needed = 0;
-    for rows in (least_rows..=ideal.rows).rev().step_by(least_rows as usize) {
-        for keys in (32..=ideal.keys).rev().step_by(key_step) {
-            for stages in (least_stages..=ideal.stages).rev() {
-                for query_stages in (1..=ideal.query_stages).rev() {
-                    let tiles = Tiles { rows, keys, stages, query_stages, ..ideal };
-                    needed = blueprint(config, arch, tiles).shared_bytes();
-                    if needed <= device.shared_memory {
-                        return Ok(tiles);
-                    }
-                }
-            }
-        }
-    }
-    let (Config { head_size, value_size, .. }, DeviceInfo { name, shared_memory, .. }) = (config, device);
-    Err(Error::Unsupported(format!(
-        "heads of {head_size}/{value_size} need {needed} bytes of shared memory: {name} has {shared_memory}"
-    )))
 }
 
 /// How a batch is run. It depends on the batch's capacities, never on lengths that the device holds.
@@ -178,9 +107,7 @@ impl Strategy {
             ));
         }
 
-        // A thread may take 256 of a multiprocessor's 65536 registers.
-        let resident = (device.shared_memory / (bp.shared_bytes() + 1024)).min(256 / bp.threads()).max(1);
-        let blocks = (device.multiprocessors.max(1) * resident) as usize;
+        let blocks = (device.multiprocessors.max(1) * bp.resident_blocks(device.shared_memory)) as usize;
         let target_items = blocks * waves(units.max(1), blocks);
         let item_capacity = most_units + target_items;
 

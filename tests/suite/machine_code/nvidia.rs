@@ -1,29 +1,22 @@
-//! The NVIDIA kernels through NVRTC and ptxas, with no GPU: are the right instructions there, and no spills?
+//! The NVIDIA kernels through NVRTC and ptxas.
 
+use super::{folder, kernels, outline, run, workloads};
 use crate::generate;
-use crate::support::{described, is_full_run, outline};
-use attn_cases::Workload;
+use crate::support::{described, is_full_run};
 use attn_kernels::{Dialect, Kernel};
 use attn_launch::{Chip, Target};
 use rayon::prelude::*;
-use std::collections::HashSet;
 use std::path::PathBuf;
-use std::process::Command;
 
-/// Runs a program of the toolkit, and gives all that it printed.
 fn tool(name: &str, arguments: &[&str]) -> String {
     let toolkit = PathBuf::from(std::env::var_os("CUDA_PATH").expect("CUDA_PATH names the toolkit"));
-    let output = Command::new(toolkit.join("bin").join(name)).args(arguments).output().unwrap();
-    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-    assert!(output.status.success(), "{name} failed: {text}");
-    text
+    run(toolkit.join("bin").join(name), arguments)
 }
 
-/// ptxas's report and the machine code. With `ATTN_KEEP_SASS`, each stage's file stays in that folder.
+/// ptxas's report and the machine code.
 fn compile(name: &str, kernel: &Kernel, architecture: &str) -> (String, String) {
     let scratch = tempfile::tempdir().unwrap();
-    let folder = std::env::var_os("ATTN_KEEP_SASS").map_or(scratch.path().into(), PathBuf::from);
-    let path = |extension| format!("{}/{name}.{architecture}.{extension}", folder.display());
+    let path = |extension| format!("{}/{name}.{architecture}.{extension}", folder(&scratch).display());
     let source = kernel.source(Dialect::Cuda).unwrap();
     if let Kernel::Attend(bp) = kernel {
         assert!(
@@ -70,26 +63,9 @@ fn assert_sound(device: &str, target: Target) {
     let gpu = described(device).with_target(target).unwrap();
     let Chip::Nvidia(capability) = gpu.device().chip else { panic!("{device} is not NVIDIA's") };
     let architecture = format!("sm_{capability}{}", if capability == 90 { "a" } else { "" });
-    let workloads =
-        Workload::all().into_iter().map(|workload| (workload.name.to_owned(), outline(&workload)));
-    let random = (0..if is_full_run() { 24 } else { 3 }).map(|seed| {
-        let case = generate::attention(seed);
-        (format!("seed{seed}"), (case.operation, case.buffers.0.iter().map(Vec::len).collect()))
-    });
-
-    let (mut seen, mut kernels) = (HashSet::new(), Vec::new());
-    for (name, (operation, sizes)) in workloads.chain(random) {
-        operation.launch(&gpu, &sizes).unwrap();
-        let fresh = gpu
-            .executor()
-            .take_launches()
-            .into_iter()
-            .map(|launch| launch.0)
-            .filter(|kernel| seen.insert(*kernel));
-        kernels.extend(fresh.map(|kernel| {
-            (if matches!(kernel, Kernel::Plan(_)) { "plan".into() } else { name.clone() }, kernel)
-        }));
-    }
+    let seeds = 0..if is_full_run() { 24 } else { 3 };
+    let random = seeds.map(|seed| outline(format!("seed{seed}"), generate::attention(seed)));
+    let kernels = kernels(&gpu, workloads().chain(random));
     let faults: Vec<_> =
         kernels.par_iter().flat_map(|(name, kernel)| faults(name, kernel, &architecture, target)).collect();
     assert!(faults.is_empty(), "{}", faults.join("\n"));

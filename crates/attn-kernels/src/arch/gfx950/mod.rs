@@ -1,0 +1,101 @@
+//! AMD gfx950: waves of 64, MFMA, and loads that go straight from global memory to LDS.
+
+pub mod layout;
+mod mfma;
+
+use super::native::{native, preamble};
+use super::tile::Smem;
+use crate::blueprint::{Blueprint, Stages};
+use crate::signature::Chunk;
+use attn_spec::DType;
+use cubecl::{intrinsic, prelude::*};
+pub use mfma::{scores, values};
+
+const LDS_BYTES: u32 = 160 << 10;
+const SIMDS: u32 = 4;
+/// The largest count that `s_waitcnt` can name.
+const MAX_VMCNT: u32 = 63;
+
+fn element_type(dtype: DType) -> &'static str {
+    if dtype == DType::BF16 { "__bf16" } else { "_Float16" }
+}
+
+native! {
+    /// Each lane's 16 bytes land after those of the lane before, from the first lane's `byte`. A lane that is
+    /// not `live` loads zeros instead of sitting out, so that every wave issues the same number of loads.
+    ///
+    /// This is assembly because, after the builtin, the compiler waits for the load before any read of LDS.
+    Cpp fn load_to_lds<T>(chunks: &Shared<[Chunk]>, byte: u32, source: &[T], at: usize, live: u32) {
+        "{ const void* from = $live ? (const void*)($source + $at) : attn_zeros; \
+         unsigned to = __builtin_amdgcn_readfirstlane((unsigned)(size_t)(__attribute__((address_space(3))) char*)$chunks + $byte); \
+         asm volatile(\"s_mov_b32 m0, %0\\n s_nop 0\\n global_load_lds_dwordx4 %1, off\" :: \"s\"(to), \"v\"(from) : \"memory\"); }"
+    }
+
+    Cpp fn await_loads(; pending: u32) { format!("asm volatile(\"s_waitcnt vmcnt({pending})\" ::: \"memory\");") }
+
+    Cpp fn permute(byte: u32, word: u32) -> u32 { "$out = __builtin_amdgcn_ds_bpermute($byte, $word);" }
+
+    /// The first lane's `x`, in a scalar register.
+    pub Cpp fn uniform(x: u32) -> u32 { "$out = __builtin_amdgcn_readfirstlane($x);" }
+
+    pub PureCpp fn exp2(x: f32) -> f32 { "$out = __builtin_amdgcn_exp2f($x);" }
+
+    pub PureCpp fn pair(low: f32, high: f32; dtype: DType) -> u32 {
+        if dtype == DType::E4M3 {
+            // The instruction turns overflow into NaN.
+            let clamped = |x| format!("__builtin_amdgcn_fmed3f({x}, 448.0f, -448.0f)");
+            format!("$out = __builtin_amdgcn_cvt_pk_fp8_f32({}, {}, 0, false);", clamped("$low"), clamped("$high"))
+        } else {
+            let element = element_type(dtype);
+            format!("{{ {element} __attribute__((ext_vector_type(2))) two = {{({element})$low, ({element})$high}}; __builtin_memcpy(&$out, &two, 4); }}")
+        }
+    }
+
+    pub PureCpp fn widen(word: u32; from: DType, to: DType) -> u32 {
+        let from = if from == DType::E4M3 { "fp8" } else { "bf8" };
+        format!("$out = __builtin_bit_cast(unsigned, __builtin_amdgcn_cvt_scalef32_pk_{to}_{from}($word, 1.0f, false));")
+    }
+}
+
+/// Declares the zeros that stand in for unreadable rows, and budgets registers for the planned occupancy.
+#[cube]
+#[allow(unused_variables)]
+pub fn declare_attention(#[comptime] bp: Blueprint) {
+    intrinsic!(|scope| {
+        let waves_per_simd = (bp.resident_blocks(LDS_BYTES) * bp.threads()).div_ceil(SIMDS * 64);
+        let bounds = format!("amdgpu_flat_work_group_size(1, n), amdgpu_waves_per_eu({waves_per_simd})");
+        preamble(scope, "alignas(16) static __device__ const unsigned attn_zeros[4] = {};");
+        preamble(
+            scope,
+            &format!("#undef __launch_bounds__\n#define __launch_bounds__(n) __attribute__(({bounds}))"),
+        );
+    })
+}
+
+#[cube]
+pub fn copy<N: Size>(smem: &Smem, to: u32, source: &[Vector<u32, N>], at: usize, live: bool) {
+    load_to_lds::<Vector<u32, N>>(&smem.chunks, to * 16, source, at, live as u32);
+}
+
+/// The loads that every wave issues for the tiles in flight. Any other load only makes a wait safer.
+fn loads_in_flight(bp: Blueprint) -> u32 {
+    let loads =
+        |tile: Stages| if tile.stored.is_fp8() { 0 } else { tile.rows * 8 / bp.loaders() * tile.panels };
+    let values = if bp.values_in_keys { 0 } else { loads(bp.values()) };
+    ((bp.tiles.stages - 1) * (loads(bp.keys()) + values)).min(MAX_VMCNT)
+}
+
+/// The chip counts loads, not groups of them, so near the end of an item it must wait for all.
+#[cube]
+pub fn await_copies(all_stages_in_flight: bool, #[comptime] bp: Blueprint) {
+    if all_stages_in_flight {
+        await_loads(comptime![loads_in_flight(bp)]);
+    } else {
+        await_loads(0u32);
+    }
+}
+
+#[cube]
+pub fn exchange(word: u32, #[comptime] mask: u32) -> u32 {
+    permute(((UNIT_POS_X % 64) ^ mask) * 4, word)
+}

@@ -1,0 +1,123 @@
+//! Tile shapes: the ideal for each chip, cut down to the shared memory at hand.
+
+use super::blueprint;
+use attn_kernels::{Arch, Tiles};
+use attn_spec::{Config, DeviceInfo, Error, Result};
+
+const fn shape(rows: u32, warp_rows: u32, column_warps: u32, keys: u32, stages: u32) -> Tiles {
+    Tiles { rows, warp_rows, column_warps, keys, stages, query_stages: 1 }
+}
+
+/// Registers set these limits. Heads of 64 are bound by the softmax, which a third warpgroup helps to hide.
+fn hopper(config: &Config, rows: usize) -> Tiles {
+    let tiles = match (rows, config.value_size) {
+        (_, 257..) => shape(64, 16, 2, 64, 4),
+        (..=64, 129..) => shape(64, 16, 1, 64, 4),
+        (..=64, _) => shape(64, 16, 1, 128, 4),
+        (_, ..=64) => shape(192, 16, 1, 128, 4),
+        (_, ..=128) => shape(128, 16, 1, 128, 2),
+        (_, ..=192) => shape(128, 16, 1, 96, 2),
+        _ => shape(128, 16, 1, 80, 2),
+    };
+    Tiles { query_stages: 2, ..tiles }
+}
+
+/// With few rows, warps can only divide the columns, 32 at a time.
+fn column_warps(value_size: usize) -> u32 {
+    if value_size.div_ceil(64).is_multiple_of(2) || value_size > 256 { 4 } else { 2 }
+}
+
+fn sm80(device: &DeviceInfo, config: &Config, rows: usize) -> Tiles {
+    // The chips with little shared memory also have slower tensor cores, which warps of 16 rows can feed.
+    let consumer = device.shared_memory < 128 << 10;
+    match (rows, config.value_size) {
+        (..=16, size @ ..=128) => shape(16, 16, column_warps(size), 64, 2),
+        (..=16, size) => shape(16, 16, column_warps(size), 32, 2),
+        (_, 257..) => shape(32, 16, 4, 32, 2),
+        (_, 129..) => shape(64, 16, 1, 32, 1),
+        (..=64, _) => shape(64, 16, 1, 64, 2),
+        (_, ..=64) => shape(128, 32, 1, 64, 1),
+        _ if consumer => shape(128, 16, 1, 64, 2),
+        _ => shape(128, 32, 1, 48, 1),
+    }
+}
+
+/// For heads up to each size: the tiles for up to 16 rows, for up to 64, and for more.
+const GFX950: [(usize, [Tiles; 3]); 5] = [
+    (64, [shape(16, 16, 2, 256, 2), shape(64, 16, 1, 128, 2), shape(256, 32, 1, 64, 2)]),
+    (128, [shape(16, 16, 4, 128, 2), shape(64, 16, 1, 128, 2), shape(256, 32, 1, 64, 2)]),
+    (192, [shape(16, 16, 2, 96, 2), shape(64, 16, 1, 64, 2), shape(128, 32, 1, 64, 2)]),
+    (256, [shape(16, 16, 4, 64, 2), shape(64, 16, 1, 32, 2), shape(128, 32, 1, 32, 2)]),
+    (usize::MAX, [shape(16, 16, 4, 32, 3), shape(64, 16, 2, 32, 2), shape(64, 16, 2, 32, 2)]),
+];
+
+fn gfx950(config: &Config, rows: usize) -> Tiles {
+    let size = config.head_size.max(config.value_size);
+    let (_, by_rows) = GFX950[GFX950.partition_point(|(limit, _)| *limit < size)];
+    let tiles = by_rows[usize::from(rows > 16) + usize::from(rows > 64)];
+    // fp8 is converted on its way through registers, so it is a second block that hides latency, not a stage.
+    if config.cache_type.is_fp8() { Tiles { keys: tiles.keys.min(64), stages: 1, ..tiles } } else { tiles }
+}
+
+fn ideal(device: &DeviceInfo, arch: Arch, config: &Config, rows: usize) -> Tiles {
+    match arch {
+        Arch::Hopper => hopper(config, rows),
+        Arch::Sm80 | Arch::Sm89 => sm80(device, config, rows),
+        Arch::Gfx950 => gfx950(config, rows),
+        Arch::Portable if rows <= 16 || config.value_size > 256 => {
+            shape(16, 16, column_warps(config.value_size), 32, 1)
+        }
+        Arch::Portable => shape(64, 16, 1, 32, 1),
+    }
+}
+
+fn key_step(arch: Arch) -> u32 {
+    if matches!(arch, Arch::Gfx950 | Arch::Portable) { 32 } else { 16 }
+}
+
+/// `ideal`, less whatever does not fit: first stages, then keys, then rows.
+fn fit(device: &DeviceInfo, arch: Arch, config: &Config, ideal: Tiles) -> Result<Tiles> {
+    let (least_rows, least_stages) = if arch == Arch::Hopper { (64, 2) } else { (ideal.warp_rows, 1) };
+    let mut needed = 0;
+    for rows in (least_rows..=ideal.rows).rev().step_by(least_rows as usize) {
+        for keys in (32..=ideal.keys).rev().step_by(key_step(arch) as usize) {
+            for stages in (least_stages..=ideal.stages).rev() {
+                for query_stages in (1..=ideal.query_stages).rev() {
+                    let tiles = Tiles { rows, keys, stages, query_stages, ..ideal };
+                    needed = blueprint(config, arch, tiles).shared_bytes();
+                    if needed <= device.shared_memory {
+                        return Ok(tiles);
+                    }
+                }
+            }
+        }
+    }
+    let (Config { head_size, value_size, .. }, DeviceInfo { name, shared_memory, .. }) = (config, device);
+    Err(Error::Unsupported(format!(
+        "heads of {head_size}/{value_size} need {needed} bytes of shared memory: {name} has {shared_memory}"
+    )))
+}
+
+/// The tiles for requests of about `rows` rows.
+pub(crate) fn choose(device: &DeviceInfo, arch: Arch, config: &Config, rows: usize) -> Result<Tiles> {
+    fit(device, arch, config, ideal(device, arch, config, rows))
+}
+
+/// Other tiles worth timing against the chosen ones: half the keys, another depth, and fewer rows.
+pub(crate) fn alternatives(device: &DeviceInfo, arch: Arch, config: &Config, chosen: Tiles) -> Vec<Tiles> {
+    let fewer_keys = (chosen.keys / 2).next_multiple_of(key_step(arch)).max(32);
+    let fewer_rows = if chosen.rows > 128 { 128 } else { chosen.rows.min(64) };
+    let ideals = [
+        Tiles { keys: fewer_keys, stages: 2 * chosen.stages, ..chosen },
+        Tiles { stages: chosen.stages + 1, ..chosen },
+        Tiles { stages: chosen.stages - 1, ..chosen },
+        Tiles { rows: fewer_rows, ..chosen },
+    ];
+    let mut found = Vec::new();
+    for tiles in ideals.into_iter().filter_map(|ideal| fit(device, arch, config, ideal).ok()) {
+        if tiles != chosen && !found.contains(&tiles) {
+            found.push(tiles);
+        }
+    }
+    found
+}

@@ -1,0 +1,140 @@
+// The instructions of gfx950. For a wave-wide one, each lane leaves its operands in its slot and finds its
+// result there.
+
+namespace emulator {
+
+template <class T, int N> using vector = T __attribute__((ext_vector_type(N)));
+
+static struct {
+  vector<float, 8> a, b;
+  float sums[16];
+  vector<short, 4> column;
+  const short *address;
+  unsigned source, word, received;
+} slots[WAVE];
+
+static unsigned permute(unsigned byte, unsigned word, int site) {
+  slots[lane()].source = byte / 4 % WAVE, slots[lane()].word = word;
+  park(site, [] {
+    for (auto &slot : slots) slot.received = slots[slot.source].word;
+  });
+  return slots[lane()].received;
+}
+
+static vector<float, 8> widen(vector<_Float16, 8> x) { return __builtin_convertvector(x, vector<float, 8>); }
+static vector<float, 8> widen(vector<__bf16, 8> x) {
+  return (vector<float, 8>)(__builtin_convertvector((vector<unsigned short, 8>)x, vector<unsigned, 8>) << 16);
+}
+
+// Lane l holds row l % SIZE of A and that column of B, at depths from 8 * (l / SIZE). Its register r of the
+// sums is in that column too, at row 8 * (r / 4) + 4 * (l / SIZE) + r % 4.
+template <unsigned SIZE, class Sums> static Sums mfma(vector<float, 8> a, vector<float, 8> b, Sums sums, int site) {
+  slots[lane()].a = a, slots[lane()].b = b;
+  __builtin_memcpy(slots[lane()].sums, &sums, sizeof sums);
+  park(site, [] {
+    for (unsigned l = 0; l < WAVE; l++)
+      for (unsigned r = 0; r < SIZE * SIZE / WAVE; r++) {
+        const unsigned row = 8 * (r / 4) + 4 * (l / SIZE) + r % 4;
+        vector<float, 8> products = 0;
+        for (unsigned deep = 0; deep < WAVE; deep += SIZE) products += slots[deep + row].a * slots[deep + l % SIZE].b;
+        for (unsigned e = 0; e < 8; e++) slots[l].sums[r] += products[e];
+      }
+  });
+  __builtin_memcpy(&sums, slots[lane()].sums, sizeof sums);
+  return sums;
+}
+
+static char *lds(size_t offset, size_t bytes) {
+  if (offset % bytes || offset > shared_bytes - bytes) fail("an access outside LDS, or misaligned");
+  return shared + offset;
+}
+
+// Element e of lane l is element l % 4 at the address of lane 16 * (l / 16) + 4 * e + l % 16 / 4.
+static vector<short, 4> read_transposed(size_t address, int site) {
+  slots[lane()].address = (const short *)lds(address - (size_t)shared, 8);
+  park(site, [] {
+    for (unsigned l = 0; l < WAVE; l++)
+      for (unsigned e = 0; e < 4; e++) slots[l].column[e] = slots[l / 16 * 16 + 4 * e + l % 16 / 4].address[l % 4];
+  });
+  return slots[lane()].column;
+}
+
+// Loads to LDS land in order and as late as they may: at a wait that counts them, never at a barrier. Until
+// then their destination holds NaN.
+constexpr unsigned MAX_LOADS = 256;
+static struct Loads {
+  struct {
+    char *to, data[16];
+  } queue[MAX_LOADS];
+  unsigned issued, landed;
+} loads[MAX_THREADS];
+
+static void load_to_lds(unsigned wave_base, const void *from) {
+  Loads &mine = loads[current - lanes];
+  if (mine.issued - mine.landed == MAX_LOADS) fail("too many loads in flight");
+  auto &load = mine.queue[mine.issued++ % MAX_LOADS];
+  load.to = lds(wave_base - (unsigned)(size_t)shared + 16 * lane(), 16);
+  __builtin_memcpy(load.data, from, 16);
+  __builtin_memset(load.to, 0xff, 16);
+}
+
+static void await_loads(unsigned pending) {
+  for (Loads &mine = loads[current - lanes]; mine.issued - mine.landed > pending; mine.landed++) {
+    auto &load = mine.queue[mine.landed % MAX_LOADS];
+    __builtin_memcpy(load.to, load.data, 16);
+  }
+}
+
+static void require_no_loads() {
+  if (loads[current - lanes].issued != loads[current - lanes].landed) fail("a lane finished with loads in flight");
+}
+
+// The OCP formats: e4m3 has no infinity, and e5m2 is the high byte of an f16.
+static float from_e4m3(unsigned char code) {
+  const int exponent = code >> 3 & 15, mantissa = code & 7;
+  const float size = exponent ? (8 + mantissa) * float(1 << exponent) / 1024 : mantissa / 512.0f;
+  return (code & 127) == 127 ? __builtin_nanf("") : code & 128 ? -size : size;
+}
+
+static float from_e5m2(unsigned char code) { return __builtin_bit_cast(_Float16, (unsigned short)(code << 8)); }
+
+// Rounds to nearest even, and overflows to NaN.
+static unsigned to_e4m3(float x) {
+  const float size = __builtin_fabsf(x);
+  unsigned code = 0;
+  for (; code < 127; code++) {
+    const float middle = code == 126 ? 464 : (from_e4m3(code) + from_e4m3(code + 1)) / 2;
+    if (size < middle || (size == middle && code % 2 == 0)) break;
+  }
+  return code | __builtin_bit_cast(unsigned, x) >> 31 << 7;
+}
+
+template <class To> static vector<To, 2> from_fp8(float (*decode)(unsigned char), unsigned word, float scale, bool high) {
+  return {To(decode(word >> 16 * high) * scale), To(decode(word >> (16 * high + 8)) * scale)};
+}
+
+} // namespace emulator
+
+// The compiler calls this for a cast to `__bf16`, and older libgcc lacks it. The result is the low half of a
+// float register; returning a `__bf16` would call this again.
+extern "C" __attribute__((visibility("hidden"))) float __truncsfbf2(float x) {
+  const unsigned bits = __builtin_bit_cast(unsigned, x);
+  return __builtin_bit_cast(float, x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+#define EMULATOR_SITE (__COUNTER__ + 1)
+#define EMULATOR_MFMA(size, a, b, sums, ...) emulator::mfma<size>(emulator::widen(a), emulator::widen(b), sums, EMULATOR_SITE)
+#define __builtin_amdgcn_mfma_f32_16x16x32_bf16(...) EMULATOR_MFMA(16, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_16x16x32_f16(...) EMULATOR_MFMA(16, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_32x32x16_bf16(...) EMULATOR_MFMA(32, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_32x32x16_f16(...) EMULATOR_MFMA(32, __VA_ARGS__)
+#define __builtin_amdgcn_ds_read_tr16_b64_v4i16(address) emulator::read_transposed((size_t)(address), EMULATOR_SITE)
+#define __builtin_amdgcn_ds_bpermute(byte, word) emulator::permute(byte, word, EMULATOR_SITE)
+#define __builtin_amdgcn_readfirstlane(word) emulator::permute(0, word, EMULATOR_SITE)
+#define __builtin_amdgcn_exp2f __builtin_exp2f
+#define __builtin_amdgcn_fmed3f(x, high, low) __builtin_fmaxf(__builtin_fminf(x, high), low)
+#define __builtin_amdgcn_cvt_pk_fp8_f32(low, high, ...) (emulator::to_e4m3(low) | emulator::to_e4m3(high) << 8)
+#define __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(...) emulator::from_fp8<__bf16>(emulator::from_e4m3, __VA_ARGS__)
+#define __builtin_amdgcn_cvt_scalef32_pk_bf16_bf8(...) emulator::from_fp8<__bf16>(emulator::from_e5m2, __VA_ARGS__)
+#define __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(...) emulator::from_fp8<_Float16>(emulator::from_e4m3, __VA_ARGS__)
+#define __builtin_amdgcn_cvt_scalef32_pk_f16_bf8(...) emulator::from_fp8<_Float16>(emulator::from_e5m2, __VA_ARGS__)

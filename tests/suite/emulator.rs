@@ -1,0 +1,57 @@
+//! The emulator is only evidence if a broken kernel fails on it. Each test here breaks one statement.
+
+use crate::generate;
+use crate::support::{On, check};
+use attn_launch::{Config, DType, Target};
+use std::process::Command;
+
+/// The kernel that the others break: several waves, several tiles an item and several items a block.
+#[test]
+#[ignore = "needs the emulator: cargo xtask test"]
+fn emulator_runs_the_intact_kernel() {
+    let gpu = On::Hip(Target::Gfx950).open_with(|device| device.multiprocessors = 1);
+    let config = Config::new(DType::BF16, 64, 8, 128).with_page_size(16);
+    check("the kernel", &generate::plain(config, 8, 600), &gpu);
+}
+
+/// Runs that test in a process of its own, with the `nth` occurrence of `old` replaced.
+#[track_caller]
+fn assert_caught(nth: usize, old: &str, new: &str, symptoms: &[&str]) {
+    let output = Command::new(std::env::current_exe().unwrap())
+        .args(["--ignored", "--exact", "emulator::emulator_runs_the_intact_kernel"])
+        .env("ATTN_EMULATOR_SABOTAGE", format!("{nth}|{old}|{new}"))
+        .output()
+        .unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(
+        !output.status.success() && symptoms.iter().any(|symptom| text.contains(symptom)),
+        "{old} number {nth}: {text}"
+    );
+}
+
+#[test]
+#[ignore = "needs the emulator: cargo xtask test"]
+fn emulator_catches_a_removed_barrier() {
+    // Between items, before the scores, and before the values.
+    for nth in 0..3 {
+        assert_caught(nth, "__syncthreads();", "", &[" differ", "emulator: "]);
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator: cargo xtask test"]
+fn emulator_catches_a_removed_or_miscounted_wait() {
+    for nth in 0..2 {
+        assert_caught(nth, r#"asm volatile("s_waitcnt vmcnt(16)" ::: "memory");"#, "", &[" differ"]);
+        assert_caught(nth, "vmcnt(16)", "vmcnt(17)", &[" differ"]);
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator: cargo xtask test"]
+fn emulator_catches_accesses_out_of_range() {
+    // The first scalar is a stride of the queries.
+    assert_caught(0, "scalars_u32[0]", "scalars_u32[0] * 100", &["outside a buffer"]);
+    assert_caught(0, "(unsigned)(size_t)(", "160 * 1024 + (unsigned)(size_t)(", &["outside LDS"]);
+    assert_caught(0, ")[v", ")[1 << 20 | v", &["outside LDS"]);
+}

@@ -1,0 +1,122 @@
+//! Every tile config as a gfx950 code object, and the table of them in the docs.
+
+use super::{folder, kernels, outline, run, workloads};
+use crate::support::{described, is_full_run};
+use crate::tile_classes;
+use attn_kernels::{Blueprint, Dialect, Kernel};
+use attn_launch::{DType, Target};
+use rayon::prelude::*;
+
+const LDS_BYTES: u32 = 160 << 10;
+const SIMDS: u32 = 4;
+const SIMD_REGISTERS: u32 = 512;
+const PAGE: &str = "../docs/gfx950.md";
+
+struct CodeObject {
+    notes: String,
+    assembly: String,
+    lds_bytes: u32,
+}
+
+impl CodeObject {
+    fn compile(name: &str, kernel: &Kernel) -> Self {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = |extension| {
+            format!("{}/{}.gfx950.{extension}", folder(&scratch).display(), name.replace([' ', '/'], "_"))
+        };
+        let source = kernel.source(Dialect::Hip).unwrap();
+        std::fs::write(path("hip"), &source.text).unwrap();
+        let lines: Vec<_> = source.text.lines().filter(|line| !line.starts_with("#include")).collect();
+        std::fs::write(path("cpp"), [include_str!("hip_prelude.h"), &lines.join("\n")].concat()).unwrap();
+        let flags = "-x hip --offload-arch=gfx950 --offload-device-only --no-gpu-bundle-output -nogpuinc -nogpulib -std=c++17 -O3";
+        let (input, object) = (path("cpp"), path("hsaco"));
+        run("clang++-22", &flags.split(' ').chain([input.as_str(), "-o", &object]).collect::<Vec<_>>());
+        let assembly = run("llvm-objdump-22", &["-d", &object]);
+        std::fs::write(path("s"), &assembly).unwrap();
+        Self {
+            notes: run("llvm-readelf-22", &["--notes", &object]),
+            assembly,
+            lds_bytes: source.shared_bytes as u32,
+        }
+    }
+
+    fn note(&self, key: &str) -> u32 {
+        self.notes.lines().find_map(|line| line.trim().strip_prefix(key)).unwrap().trim().parse().unwrap()
+    }
+
+    /// Vector and accumulation registers together.
+    fn registers(&self) -> u32 {
+        self.note(".vgpr_count:")
+    }
+
+    fn faults(&self, kernel: &Kernel) -> Vec<String> {
+        let spills = [".vgpr_spill_count:", ".private_segment_fixed_size:"]
+            .into_iter()
+            .filter(|key| self.note(key) > 0);
+        let mut faults: Vec<_> = spills.map(|key| format!("{key} {}", self.note(key))).collect();
+        let Kernel::Attend(bp) = kernel else { return faults };
+
+        let size = bp.tiles.warp_rows;
+        let copy = if bp.cache_type.is_fp8() { "v_cvt_scalef32_pk" } else { "global_load_lds_dwordx4" };
+        let required = [
+            &format!("v_mfma_f32_{size}x{size}x{}_{}", 512 / size, bp.query_type),
+            "ds_read_b64_tr_b16",
+            copy,
+        ];
+        faults.extend(required.iter().filter(|op| !self.assembly.contains(*op)).map(|op| format!("no {op}")));
+        if self.lds_bytes * bp.resident_blocks(LDS_BYTES) > LDS_BYTES {
+            faults.push(format!("{} bytes of LDS", self.lds_bytes));
+        }
+        if self.registers() * waves_per_simd(bp) > SIMD_REGISTERS {
+            faults.push(format!("{} registers", self.registers()));
+        }
+        faults
+    }
+}
+
+fn waves_per_simd(bp: &Blueprint) -> u32 {
+    (bp.resident_blocks(LDS_BYTES) * bp.threads() / 64).div_ceil(SIMDS)
+}
+
+/// A row of the docs' table, up to the registers, which vary with the compiler's release.
+fn table_row(name: &str, bp: &Blueprint) -> String {
+    let (tiles, blocks) = (bp.tiles, bp.resident_blocks(LDS_BYTES));
+    let mfma = format!("{0}x{0}x{1}", tiles.warp_rows, 512 / tiles.warp_rows);
+    let (waves, kib) = (bp.threads() / 64, bp.shared_bytes().div_ceil(1024));
+    let class = name.replace(" 300", " more").replace(' ', " | ");
+    format!(
+        "| {class} | {mfma} | {} x {} | {} | {kib} | {blocks} x {waves} |",
+        tiles.rows, tiles.keys, tiles.stages
+    )
+}
+
+#[test]
+#[ignore = "needs clang 22: cargo xtask test"]
+fn toolkit_compiles_every_config() {
+    let gpu = described("MI355X");
+    let types = if is_full_run() { &[DType::BF16, DType::E4M3, DType::F16][..] } else { &[DType::BF16] };
+    let classes =
+        types.iter().flat_map(|dtype| tile_classes::all(*dtype)).map(|(name, case)| outline(name, case));
+    let mut all = kernels(&gpu, classes.chain(workloads()));
+    all.extend(
+        kernels(&gpu.with_target(Target::Portable).unwrap(), workloads().filter(|call| call.0 == "D6")).pop(),
+    );
+
+    let compiled: Vec<_> = all.par_iter().map(|(name, kernel)| CodeObject::compile(name, kernel)).collect();
+    let (mut faults, mut table) = (Vec::new(), Vec::new());
+    // The last is the portable kernel, which only has to compile.
+    for ((name, kernel), object) in all.iter().zip(&compiled).take(all.len() - 1) {
+        faults.extend(object.faults(kernel).iter().map(|fault| format!("{name}: {fault}")));
+        match kernel {
+            Kernel::Attend(bp) if name.contains(' ') && bp.query_type == DType::BF16 => {
+                table.push((table_row(name, bp), object.registers()));
+            }
+            _ => {}
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+
+    let page = std::fs::read_to_string(PAGE).unwrap();
+    let rows: String = table.iter().map(|(row, registers)| format!("{row} {registers} |\n")).collect();
+    assert!(table.iter().all(|(row, _)| page.contains(row)), "{PAGE} should have these rows:\n{rows}");
+}

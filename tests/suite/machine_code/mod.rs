@@ -1,0 +1,50 @@
+//! The kernels through each vendor's compiler, with no GPU: are the right instructions there, and no spills?
+
+mod gfx950;
+mod nvidia;
+
+use attn_cases::Operation;
+use attn_kernels::Kernel;
+use attn_launch::{DryRun, Gpu};
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use tempfile::TempDir;
+
+/// A named call and its buffers' sizes.
+type Outline = (String, (Operation, Vec<usize>));
+
+/// Runs a program, and gives all that it printed.
+fn run(program: impl AsRef<Path>, arguments: &[&str]) -> String {
+    let output = Command::new(program.as_ref()).args(arguments).output().unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(output.status.success(), "{} failed: {text}", program.as_ref().display());
+    text
+}
+
+/// Where a compilation's files go: the folder `ATTN_KEEP_CODE` if that is set, for reading.
+fn folder(scratch: &TempDir) -> PathBuf {
+    std::env::var_os("ATTN_KEEP_CODE").map_or(scratch.path().into(), PathBuf::from)
+}
+
+fn workloads() -> impl Iterator<Item = Outline> {
+    let all = attn_cases::Workload::all().into_iter();
+    all.map(|workload| (workload.name.to_owned(), crate::support::outline(&workload)))
+}
+
+fn outline(name: String, case: attn_cases::Case) -> Outline {
+    (name, (case.operation, case.buffers.0.iter().map(Vec::len).collect()))
+}
+
+/// The distinct kernels that the calls launch, each under the name of the first call that does.
+fn kernels(gpu: &Gpu<DryRun>, calls: impl Iterator<Item = Outline>) -> Vec<(String, Kernel)> {
+    let (mut seen, mut kernels) = (HashSet::new(), Vec::new());
+    for (name, (operation, sizes)) in calls {
+        operation.launch(gpu, &sizes).unwrap();
+        for (kernel, _) in gpu.executor().take_launches().into_iter().filter(|launch| seen.insert(launch.0)) {
+            kernels
+                .push((if matches!(kernel, Kernel::Plan(_)) { "plan".into() } else { name.clone() }, kernel));
+        }
+    }
+    kernels
+}

@@ -1,0 +1,35 @@
+//! A problem for each entry of the tile tables: every class of head size, for few rows, some and many.
+
+use crate::generate;
+use crate::support::{On, check, is_full_run};
+use attn_cases::Case;
+use attn_launch::{Config, DType};
+
+/// Each is named "head size, cache type, rows", with spaces between.
+pub fn all(cache_type: DType) -> impl Iterator<Item = (String, Case)> {
+    let query_type = if cache_type.is_fp8() { DType::BF16 } else { cache_type };
+    let classes =
+        [64, 128, 192, 256, 576].into_iter().flat_map(|size| [16, 64, 300].map(|rows| (size, rows)));
+    // MLA has one tile for all but the fewest rows.
+    classes.filter(|class| *class != (576, 300)).map(move |(size, rows)| {
+        let config = Config::new(query_type, 4, 1, size)
+            .with_cache_type(cache_type)
+            .with_page_size(16)
+            .with_causal(true);
+        let config = if size == 576 { config.with_values_in_keys(512) } else { config };
+        (format!("{size} {cache_type} {rows}"), generate::plain(config, rows / 4, 800))
+    })
+}
+
+fn run(cache_type: DType, on: On) {
+    let gpu = on.open_with(|device| device.multiprocessors = 1);
+    for (name, case) in all(cache_type).step_by(if is_full_run() { 1 } else { 4 }) {
+        check(&name, &case, &gpu);
+    }
+}
+
+on_every_target! {
+    bf16 = |on| run(DType::BF16, on);
+    f16 = |on| run(DType::F16, on);
+    e4m3 = |on| run(DType::E4M3, on);
+}
