@@ -125,6 +125,16 @@ fn fp8_scales_apply(on: On) {
     }
 }
 
+fn a_scale_of_any_sign(on: On) {
+    for (scale, out, lse) in [(0.0, 4.0, ln(2)), (-1.0, 3.07577, 0.31326)] {
+        let mut case = Simple::paged(one_head().with_scale(scale), 1, 1, &[&[0]], &[2]);
+        case.fill(&case.operands.q.clone(), &[0, 0, 0], 1.0);
+        case.set_keys(&[0, 1, 0, 0], 1.0);
+        case.set_page(0, &[2.0, 6.0]);
+        case.expect_rows(&on.open(), &[(out, lse)]);
+    }
+}
+
 fn e4m3_is_not_fnuz(on: On) {
     for (byte, value) in [(0x40, 2.0), (0x80, 0.0), (0x01, 1.0 / 512.0), (0x7e, 448.0), (0x7f, NAN)] {
         let mut case = Simple::dense(one_head().with_cache_type(DType::E4M3), 1, 1, 1);
@@ -190,6 +200,7 @@ on_every_target! {
     dirty_workspace = spare_capacity_and_a_dirty_workspace;
     reused_plan = one_plan_serves_many_layers;
     fp8_scales = fp8_scales_apply;
+    scale_signs = a_scale_of_any_sign;
     e4m3_codes = e4m3_is_not_fnuz;
     negative_slot = a_negative_slot_is_skipped;
     nvfp4_scale_order = nvfp4_scales_are_in_order;

@@ -70,7 +70,7 @@ fn attention() {
         |case| case.operands.lse = Some(case.operands.out.clone()),
         |case| case.operands.mask = Some(case.buffers.output(DType::Bool, &[2, 3, 2, 20])),
         |case| case.operands.relative_bias = Some(case.buffers.output(DType::F32, &[4, 8])),
-        |case| case.operands.k_scale = 0.0,
+        |case| case.operands.k_scale = f32::INFINITY,
     ];
     insta::assert_snapshot!(damages.map(|damage| refusal("H100", &damaged(damage), None)).concat());
 }

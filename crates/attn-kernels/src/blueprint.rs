@@ -45,6 +45,17 @@ pub struct Paging {
     pub wide: bool,
 }
 
+/// How products become scores. The softmax folds a positive unit into its exponent for free.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Scoring {
+    /// Untouched: the unit is the scale.
+    Raw,
+    /// Multiplied, by a scale that cannot be the unit because it is not positive, or nearly zero.
+    Scaled,
+    /// Multiplied, then through `tanh`: the unit is the cap.
+    Capped,
+}
+
 /// The compile-time parameters of the attention kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Blueprint {
@@ -72,8 +83,8 @@ pub struct Blueprint {
     pub bulk_keys: Option<u32>,
     /// Whether there is a left window.
     pub windowed: bool,
-    /// Whether scores have a soft cap.
-    pub capped: bool,
+    /// How products become scores.
+    pub scoring: Scoring,
     /// The type of the relative bias, if there is one.
     pub bias_type: Option<DType>,
     /// Whether there is a boolean mask.
@@ -132,6 +143,12 @@ impl Blueprint {
     /// The 16-bit type that tiles and weights have. It holds every fp8 value exactly.
     pub(crate) fn compute_type(self) -> DType {
         [self.query_type, self.cache_type].into_iter().find(|dtype| !dtype.is_fp8()).unwrap_or(DType::F16)
+    }
+
+    /// Whether threads may have to copy keys. Past their end, dense keys lie outside the tensor, where the copy
+    /// engine reads zeros.
+    pub(crate) fn gathers(self) -> bool {
+        self.bulk_keys.is_none() || self.paging.is_some() || self.windowed
     }
 
     pub(crate) fn fragment(self) -> Fragment {

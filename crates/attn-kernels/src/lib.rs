@@ -24,7 +24,7 @@ mod signature;
 
 pub use arch::Arch;
 pub use attention::args::{AttendBuffers, AttendScalars, Strides};
-pub use blueprint::{Blueprint, Paging, Tiles};
+pub use blueprint::{Blueprint, Paging, Scoring, Tiles};
 pub use kernel::{Dialect, Kernel, Source};
 pub use mla::{MlaBlueprint, MlaBuffers, MlaScalars};
 pub use schedule::{ITEM_BYTES, KeyKind, PLAN_THREADS, PlanBuffers, PlanScalars, Window};

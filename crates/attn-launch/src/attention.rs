@@ -5,7 +5,7 @@ use crate::bind::{Bound, Step};
 use crate::executor::{Binding, Executor, Launch, TensorMap};
 use crate::plan::{Plan, window};
 use crate::strategy::{self, Strategy};
-use attn_kernels::{Arch, AttendBuffers, AttendScalars, Blueprint, Kernel, Paging, Strides, Tiles};
+use attn_kernels::{Arch, AttendBuffers, AttendScalars, Blueprint, Kernel, Paging, Scoring, Strides, Tiles};
 use attn_spec::{Batch, Config, DType, Error, LseBase, Operands, Queries, Result, Tensor};
 use std::f32::consts::{LN_2, LOG2_E};
 
@@ -84,6 +84,7 @@ impl<'g, E: Executor> Attention<'g, E> {
             out_type: operands.out.dtype,
             paging: page_ids
                 .map(|dtype| Paging { page_size: config.page_size as u32, wide: dtype == DType::I64 }),
+            scoring: scoring(config, operands).0,
             bias_type: operands.relative_bias.as_ref().map(|bias| bias.dtype),
             masked: operands.mask.is_some(),
             lse: operands.lse.is_some(),
@@ -135,8 +136,7 @@ impl<'g, E: Executor> Attention<'g, E> {
         let saturated = |len: usize| len.min(i32::MAX as usize) as u32;
         let mask_len = |axis: usize| mask.as_ref().map_or(1, |mask| saturated(mask.shape[axis]).max(1));
         let [outer, head, token, mask_key_stride] = bound_mask.strides;
-        let scale = config.scale * operands.q_scale * operands.k_scale;
-        let unit = config.soft_cap.unwrap_or(scale);
+        let (_, scale, unit) = scoring(config, operands);
         let scalars = AttendScalars {
             q: leading(&q),
             k: leading(&k),
@@ -155,7 +155,7 @@ impl<'g, E: Executor> Attention<'g, E> {
             pages: saturated(operands.k.shape[0]),
             item_capacity: plan.strategy.item_capacity,
             window: window(config),
-            cap_input: scale / unit,
+            scores_per_product: scale / unit,
             scores_per_one: unit.recip(),
             log2_per_score: unit * LOG2_E,
             lse_per_log2: if config.lse_base == LseBase::Two { 1.0 } else { LN_2 },
@@ -178,6 +178,16 @@ impl<'g, E: Executor> Attention<'g, E> {
             status: gpu.status_word(),
         };
         Ok((buffers, scalars))
+    }
+}
+
+/// How products become scores, their scale, and the unit in which the kernel keeps scores.
+fn scoring<B>(config: &Config, operands: &Operands<B>) -> (Scoring, f32, f32) {
+    let scale = config.scale * operands.q_scale * operands.k_scale;
+    match config.soft_cap {
+        Some(cap) => (Scoring::Capped, scale, cap),
+        None if scale > 1e-20 => (Scoring::Raw, scale, scale),
+        None => (Scoring::Scaled, scale, 1.0),
     }
 }
 

@@ -85,6 +85,7 @@ impl<E: Executor> Gpu<E> {
     ) -> Result<()> {
         let attention = Attention::new(self, config.clone())?;
         let mut workspace = self.allocate(attention.workspace_bytes(batch)?)?;
+        operands.check(config, batch, |buffer| E::size(buffer))?;
         attention.run(&attention.plan(batch, &mut workspace)?, operands)
     }
 

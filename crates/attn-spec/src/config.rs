@@ -1,4 +1,4 @@
-use crate::error::{require, require_positive};
+use crate::error::{require, require_finite, require_positive};
 use crate::{DType, MAX_LENGTH, Result};
 
 const MAX_HEADS: usize = 1 << 16;
@@ -153,7 +153,7 @@ impl Config {
             let holds = (8..=limit).contains(&size) && size.is_multiple_of(8);
             require(holds, name, size, format_args!("a multiple of 8, from 8 to {limit}"))?;
         }
-        require_positive("scale", self.scale)?;
+        require_finite("scale", self.scale)?;
         self.soft_cap.map_or(Ok(()), |cap| require_positive("soft_cap", cap))
     }
 }

@@ -50,6 +50,10 @@ pub(crate) fn require_positive(argument: &str, value: f32) -> Result<()> {
     require(value.is_normal() && value > 0.0, argument, value, "a finite number above 0")
 }
 
+pub(crate) fn require_finite(argument: &str, value: f32) -> Result<()> {
+    require(value.is_finite(), argument, value, "a finite number")
+}
+
 pub(crate) fn require_at_most(argument: &str, value: usize, limit: usize) -> Result<()> {
     require(value <= limit, argument, value, format_args!("at most {limit}"))
 }

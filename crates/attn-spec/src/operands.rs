@@ -1,4 +1,4 @@
-use crate::error::{require, require_positive};
+use crate::error::{require, require_finite};
 use crate::{Batch, Config, DType, Keys, Queries, Result, Tensor};
 
 /// The tensors of one layer.
@@ -133,8 +133,8 @@ impl<B> Operands<B> {
 
         for (name, scale) in [("q_scale", self.q_scale), ("k_scale", self.k_scale), ("v_scale", self.v_scale)]
         {
-            require_positive(name, scale)?;
+            require_finite(name, scale)?;
         }
-        require_positive("scale * q_scale * k_scale", config.scale * self.q_scale * self.k_scale)
+        require_finite("scale * q_scale * k_scale", config.scale * self.q_scale * self.k_scale)
     }
 }

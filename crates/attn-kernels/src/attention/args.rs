@@ -85,9 +85,9 @@ scalars! {
         item_capacity: u32,
         /// What a position sees.
         window: Window,
-        /// `scale / cap`: the factor on a product inside the soft cap's `tanh`.
-        cap_input: f32,
-        /// Scores are kept in units of the cap, or else of the scale. This is that unit's reciprocal.
+        /// The scale, in the unit of the scores that [`Scoring`](crate::Scoring) gives.
+        scores_per_product: f32,
+        /// The reciprocal of that unit.
         scores_per_one: f32,
         /// The unit of the scores, times `log2(e)`.
         log2_per_score: f32,

@@ -1,11 +1,9 @@
 //! From products to scores: the soft cap, the bias and the masks.
-//!
-//! Scores stay in units of the scale (or of the cap), which the softmax folds into its exponent for free.
 
 use super::args::Args;
 use crate::arch::fragment::{lane_row, part};
 use crate::arch::{self, Arch};
-use crate::blueprint::Blueprint;
+use crate::blueprint::{Blueprint, Scoring};
 use crate::number::element;
 use crate::schedule::Item;
 use crate::signature::report;
@@ -18,10 +16,11 @@ const BIAS_BATCH: usize = 16;
 #[cube]
 pub fn apply(scores: &mut Array<f32>, item: &Item, tile: u32, args: &Args, #[comptime] bp: Blueprint) {
     let first_key = tile * bp.tiles.keys + part(bp) * bp.fragment().run as u32;
-    if bp.capped {
+    if bp.scoring != Scoring::Raw {
         #[unroll]
         for i in 0..scores.len() {
-            scores[i] = tanh(scores[i] * args.scalars.cap_input, bp.arch);
+            let scaled = scores[i] * args.scalars.scores_per_product;
+            scores[i] = if bp.scoring == Scoring::Capped { tanh(scaled, bp.arch) } else { scaled };
         }
     }
     if bp.bias_type.is_some() {

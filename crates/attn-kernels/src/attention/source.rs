@@ -121,6 +121,12 @@ pub fn find_pages(
     pages
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Operand {
+    Keys,
+    Values,
+}
+
 /// The rows of a key tile that this thread copies.
 #[derive(CubeType)]
 pub struct KeyRows {
@@ -138,15 +144,21 @@ impl KeyRows {
         KeyRows { pages, first_key, kv_head: item.kv_head }
     }
 
-    pub fn copy_keys(&self, tile: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
-        self.copy(&args.slices.k, &args.scalars.k, tile, smem, bp.keys(), bp);
+    pub fn copy(
+        &self,
+        #[comptime] operand: Operand,
+        tile: u32,
+        args: &Args,
+        smem: &mut Smem,
+        #[comptime] bp: Blueprint,
+    ) {
+        match operand {
+            Operand::Keys => self.copy_from(&args.slices.k, &args.scalars.k, tile, smem, bp.keys(), bp),
+            Operand::Values => self.copy_from(&args.slices.v, &args.scalars.v, tile, smem, bp.values(), bp),
+        }
     }
 
-    pub fn copy_values(&self, tile: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
-        self.copy(&args.slices.v, &args.scalars.v, tile, smem, bp.values(), bp);
-    }
-
-    fn copy(
+    fn copy_from(
         &self,
         source: &[Vector<u32, CacheWords>],
         strides: &Strides,

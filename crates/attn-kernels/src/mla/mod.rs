@@ -51,17 +51,23 @@ scalars! {
     }
 }
 
-/// The scaled inputs of one piece.
+/// The inputs of one piece.
 #[cube]
-fn read_piece(source: &[Chunk], first: usize, factor: f32, #[comptime] bp: MlaBlueprint) -> Array<f32> {
+fn read_piece(source: &[Chunk], first: usize, #[comptime] bp: MlaBlueprint) -> Array<Chunk> {
+    let mut chunks = Array::<Chunk>::new(bp.piece_values() as usize / 8);
+    #[unroll]
+    for at in 0..chunks.len() {
+        chunks[at] = source[first + at];
+    }
+    chunks
+}
+
+#[cube]
+fn scaled(chunks: &Array<Chunk>, factor: f32, #[comptime] bp: MlaBlueprint) -> Array<f32> {
     let mut values = Array::<f32>::new(bp.piece_values() as usize);
     #[unroll]
-    for at in 0..bp.piece_values() as usize / 8 {
-        let chunk = source[first + at];
-        #[unroll]
-        for i in 0..8usize {
-            values[8 * at + i] = element(chunk.extract(i / 2), i as u32 % 2, bp.input_type) * factor;
-        }
+    for i in 0..values.len() {
+        values[i] = element(chunks[i / 8].extract(i % 8 / 2), i as u32 % 2, bp.input_type) * factor;
     }
     values
 }
@@ -131,11 +137,13 @@ pub fn write(slices: &mut MlaSlices, scalars: &MlaScalars, #[comptime] bp: MlaBl
     let in_latent = piece < bp.latent().pieces;
     let piece = select(in_latent, piece, piece - bp.latent().pieces);
     let first = piece as usize * (bp.piece_values() as usize / 8);
-    let values = if in_latent {
-        read_piece(&slices.latent, scalars.latent.offset(0u32, token, head) + first, scalars.factor, bp)
+    let chunks = if in_latent {
+        read_piece(&slices.latent, scalars.latent.offset(0u32, token, head) + first, bp)
     } else {
-        read_piece(&slices.rope, scalars.rope.offset(0u32, token, head) + first, scalars.factor, bp)
+        read_piece(&slices.rope, scalars.rope.offset(0u32, token, head) + first, bp)
     };
+
+    let values = scaled(&chunks, scalars.factor, bp);
 
     if slot < scalars.capacity {
         let latent = place_of(slot % bp.block_size, piece, bp.latent());

@@ -2,7 +2,7 @@
 
 use crate::arch::tile::{Smem, stage_of};
 use crate::arch::{self};
-use crate::attention::source::{KeyRows, copy_queries};
+use crate::attention::source::{KeyRows, Operand, copy_queries};
 use crate::attention::{Attention, args::Args};
 use crate::blueprint::Blueprint;
 use crate::schedule::queue;
@@ -33,7 +33,7 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
 fn fetch(
     turn: u32,
     step: u32,
-    #[comptime] values: bool,
+    #[comptime] operand: Operand,
     args: &Args,
     smem: &mut Smem,
     #[comptime] bp: Blueprint,
@@ -41,11 +41,8 @@ fn fetch(
     let item = queue::item(turn, smem, bp);
     if step < item.tiles {
         let rows = KeyRows::find(&item, item.first_tile + step, args, bp);
-        if values {
-            rows.copy_values(stage_of(step, bp.values()), args, smem, bp);
-        } else {
-            rows.copy_keys(stage_of(step, bp.keys()), args, smem, bp);
-        }
+        let stages = comptime![if operand == Operand::Keys { bp.keys() } else { bp.values() }];
+        rows.copy(operand, stage_of(step, stages), args, smem, bp);
     }
     arch::commit_copies(bp.arch);
 }
@@ -58,10 +55,10 @@ fn walk(attention: &mut Attention, turn: u32, args: &Args, smem: &mut Smem, #[co
     let item = queue::item(turn, smem, bp);
     copy_queries(&item, q, args, smem, bp);
     for step in 0..stages {
-        fetch(turn, step, false, args, smem, bp);
+        fetch(turn, step, Operand::Keys, args, smem, bp);
         if separate {
             if step + 1 < stages {
-                fetch(turn, step, true, args, smem, bp);
+                fetch(turn, step, Operand::Values, args, smem, bp);
             }
         }
     }
@@ -69,12 +66,12 @@ fn walk(attention: &mut Attention, turn: u32, args: &Args, smem: &mut Smem, #[co
     for step in 0..item.tiles {
         arch::await_copies(step + stages <= item.tiles, bp);
         if separate {
-            fetch(turn, step + (stages - 1), true, args, smem, bp);
+            fetch(turn, step + (stages - 1), Operand::Values, args, smem, bp);
         }
         arch::scores(&mut attention.scores, smem, q, stage_of(step, bp.keys()), bp);
         if separate {
             arch::await_copies(step + stages <= item.tiles, bp);
-            fetch(turn, step + stages, false, args, smem, bp);
+            fetch(turn, step + stages, Operand::Keys, args, smem, bp);
         }
         // Reading the item again is cheaper than the registers that would keep it.
         let item = queue::item(turn, smem, bp);
@@ -83,7 +80,7 @@ fn walk(attention: &mut Attention, turn: u32, args: &Args, smem: &mut Smem, #[co
         arch::values(&mut attention.sums, &attention.weights, smem, stage_of(step, bp.values()), bp);
         if !separate {
             sync_cube();
-            fetch(turn, step + stages, false, args, smem, bp);
+            fetch(turn, step + stages, Operand::Keys, args, smem, bp);
         }
     }
 }

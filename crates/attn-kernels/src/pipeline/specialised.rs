@@ -2,7 +2,7 @@
 
 use crate::arch::hopper::{self, Ring, WARPGROUP, await_products, uniform};
 use crate::arch::{self, tile::Smem};
-use crate::attention::source::{KeyRows, are_readable, copy_queries, find_pages, slot_of};
+use crate::attention::source::{KeyRows, Operand, are_readable, copy_queries, find_pages, slot_of};
 use crate::attention::{Attention, args::Args};
 use crate::blueprint::Blueprint;
 use crate::schedule::{Item, queue};
@@ -52,66 +52,77 @@ fn produce(rings: &Rings, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprin
         if item.is_end() {
             break;
         }
-        // The next item is drawn a tile early: late enough to keep blocks balanced, yet hiding the round trip.
-        for left in 0..item.tiles.max(1) {
-            if left + 1 >= item.tiles {
-                queue::post_next(turn, args, smem, bp);
-            }
-            if item.tiles > 0 {
-                produce_tile(rings, &item, item.first_tile + left, step, args, smem, bp);
-                step += 1;
+        // Keys run a tile ahead of values, in the order that consumers free and need them.
+        for n in 0..item.tiles {
+            fill(&rings.k, &item, n, step, Operand::Keys, args, smem, bp);
+            if n > 0 {
+                fill(&rings.v, &item, n - 1, step, Operand::Values, args, smem, bp);
             }
         }
+        // Drawing the next item here keeps blocks balanced, while the wait below hides the round trip.
+        queue::post_next(turn, args, smem, bp);
+        if item.tiles > 0 {
+            fill(&rings.v, &item, item.tiles - 1, step, Operand::Values, args, smem, bp);
+        }
+        step += item.tiles;
         hopper::sync_producers();
         turn += 1;
     }
     hopper::finish_copies();
 }
 
-/// The copy engine moves the tiles that are readable throughout; threads gather the others row by row.
+/// Stages an item's `n`th tile. The copy engine moves those that are readable throughout; threads gather the
+/// others row by row.
 #[cube]
-fn produce_tile(
-    rings: &Rings,
+#[allow(clippy::too_many_arguments)]
+fn fill(
+    ring: &Ring,
     item: &Item,
-    tile: u32,
-    step: u32,
+    n: u32,
+    first_step: u32,
+    #[comptime] operand: Operand,
     args: &Args,
     smem: &mut Smem,
     #[comptime] bp: Blueprint,
 ) {
-    if bp.bulk_keys.is_none() {
-        gather(rings, item, tile, step, args, smem, bp);
-    } else if bp.paging.is_none() && !bp.windowed {
-        // Past their end, dense keys are outside the tensor.
-        bulk_copy(rings, item, tile, step, args, bp);
-    } else if are_readable(item, tile * bp.tiles.keys, bp.tiles.keys, args, bp) {
-        bulk_copy(rings, item, tile, step, args, bp);
-    } else {
-        gather(rings, item, tile, step, args, smem, bp);
+    let (tile, step) = (item.first_tile + n, first_step + n);
+    if operand == Operand::Keys || !bp.values_in_keys {
+        if !bp.gathers() {
+            bulk_copy(ring, item, tile, step, operand, args, bp);
+        } else if bp.bulk_keys.is_none() {
+            gather(ring, KeyRows::find(item, tile, args, bp), step, operand, args, smem, bp);
+        } else if are_readable(item, tile * bp.tiles.keys, bp.tiles.keys, args, bp) {
+            bulk_copy(ring, item, tile, step, operand, args, bp);
+        } else {
+            gather(ring, KeyRows::find(item, tile, args, bp), step, operand, args, smem, bp);
+        }
     }
 }
 
 #[cube]
 fn gather(
-    rings: &Rings,
-    item: &Item,
-    tile: u32,
+    ring: &Ring,
+    rows: KeyRows,
     step: u32,
+    #[comptime] operand: Operand,
     args: &Args,
     smem: &mut Smem,
     #[comptime] bp: Blueprint,
 ) {
-    let rows = KeyRows::find(item, tile, args, bp);
-    rows.copy_keys(rings.k.reserve(step), args, smem, bp);
-    rings.k.publish(step);
-    if !bp.values_in_keys {
-        rows.copy_values(rings.v.reserve(step), args, smem, bp);
-        rings.v.publish(step);
-    }
+    rows.copy(operand, ring.reserve(step), args, smem, bp);
+    ring.publish(step);
 }
 
 #[cube]
-fn bulk_copy(rings: &Rings, item: &Item, tile: u32, step: u32, args: &Args, #[comptime] bp: Blueprint) {
+fn bulk_copy(
+    ring: &Ring,
+    item: &Item,
+    tile: u32,
+    step: u32,
+    #[comptime] operand: Operand,
+    args: &Args,
+    #[comptime] bp: Blueprint,
+) {
     let box_keys = bp.bulk_keys.unwrap();
     let boxes = bp.tiles.keys / box_keys;
     // A warp issues its lanes' copies one after another, so neighbouring boxes go to different warps.
@@ -119,12 +130,8 @@ fn bulk_copy(rings: &Rings, item: &Item, tile: u32, step: u32, args: &Args, #[co
     let row = index % boxes * box_keys;
     let key = tile * bp.tiles.keys + row;
     let pages = find_pages(item, key, 1u32, 0u32, args, bp);
-    let page = pages[0];
-    let slot = slot_of(key, bp);
-    rings.k.fill(step, args.k_map, row, index / boxes, (page, slot, item.kv_head));
-    if !bp.values_in_keys {
-        rings.v.fill(step, args.v_map, row, index / boxes, (page, slot, item.kv_head));
-    }
+    let map = if operand == Operand::Keys { args.k_map } else { args.v_map };
+    ring.fill(step, map, row, index / boxes, (pages[0], slot_of(key, bp), item.kv_head));
 }
 
 #[cube]
@@ -170,12 +177,19 @@ impl Walk {
         let stage = ring.acquire(self.first_step + n);
         if bp.bulk_keys.is_none() {
             hopper::fence_copies();
-        } else if bp.paging.is_some() || bp.windowed {
+        } else if bp.gathers() {
             if !item.is_clear(item.first_tile + n) {
                 hopper::fence_copies();
             }
         }
         stage
+    }
+
+    /// The queries are free as soon as the last tile's scores are in.
+    fn release_queries_after(&self, rings: &Rings, n: u32) {
+        if n + 1 == self.tiles {
+            rings.q.release(self.turn);
+        }
     }
 
     /// Each tile's softmax runs while the tensor cores multiply the previous tile's values.
@@ -191,6 +205,7 @@ impl Walk {
         arch::scores(&mut attention.scores, smem, self.q, self.acquire(&rings.k, item, 0u32, bp), bp);
         await_products(&mut attention.scores, 0u32);
         rings.k.release(self.first_step);
+        self.release_queries_after(rings, 0u32);
         attention.weigh(item, item.first_tile, args, smem, bp);
         attention.prepare_values(bp);
 
@@ -203,6 +218,7 @@ impl Walk {
             hopper::pass_turn(bp);
             await_products(&mut attention.scores, 1u32);
             rings.k.release(self.first_step + n);
+            self.release_queries_after(rings, n);
             attention.weigh(item, item.first_tile + n, args, smem, bp);
             if comptime![!crate::x(1)] {
                 // ptxas would hoist the next wait above the softmax. It cannot cross this one, which passes at once.
@@ -213,7 +229,6 @@ impl Walk {
             rings.v.release(self.first_step + n - 1);
             attention.prepare_values(bp);
         }
-        rings.q.release(self.turn);
 
         let v = self.acquire(&rings.v, item, self.tiles - 1, bp);
         arch::values(&mut attention.sums, &attention.weights, smem, v, bp);
@@ -237,9 +252,7 @@ impl Walk {
             arch::scores(&mut attention.scores, smem, self.q, k, bp);
             hopper::pass_turn(bp);
             await_products(&mut attention.scores, 0u32);
-            if n + 1 == self.tiles {
-                rings.q.release(self.turn);
-            }
+            self.release_queries_after(rings, n);
             attention.weigh(item, item.first_tile + n, args, smem, bp);
             attention.prepare_values(bp);
             arch::values(&mut attention.sums, &attention.weights, smem, k, bp);

@@ -5,7 +5,7 @@
 pub(crate) mod tiles;
 
 pub use attn_kernels::Tiles;
-use attn_kernels::{Arch, Blueprint, ITEM_BYTES};
+use attn_kernels::{Arch, Blueprint, ITEM_BYTES, Scoring};
 use attn_spec::{Batch, Chip, Config, DType, DeviceInfo, Error, Queries, Result, Target};
 use serde::Serialize;
 
@@ -27,7 +27,7 @@ pub fn arch(device: &DeviceInfo, target: Target) -> Arch {
     }
 }
 
-/// The kernel of a checked config, with no paging, mask, bias or log-sum-exp.
+/// The kernel of a checked config, with no paging, cap, mask, bias or log-sum-exp.
 pub(crate) fn blueprint(config: &Config, arch: Arch, tiles: Tiles) -> Blueprint {
     Blueprint {
         arch,
@@ -42,7 +42,7 @@ pub(crate) fn blueprint(config: &Config, arch: Arch, tiles: Tiles) -> Blueprint 
         paging: None,
         bulk_keys: None,
         windowed: config.window_left.is_some(),
-        capped: config.soft_cap.is_some(),
+        scoring: Scoring::Raw,
         bias_type: None,
         masked: false,
         lse: false,

@@ -16,7 +16,7 @@ fn register_shares(bp: Blueprint) -> Option<(u32, u32)> {
     match bp.workers() / WARPGROUP {
         1 => None,
         // Only a producer that never gathers keys fits in 40.
-        2 if bp.bulk_keys.is_some() && bp.paging.is_none() && !bp.windowed => Some((40, 232)),
+        2 if !bp.gathers() => Some((40, 232)),
         2 => Some((56, 224)),
         _ => Some((32, 160)),
     }
