@@ -3,7 +3,7 @@
 use crate::simple::{NO_KEY, Simple, ln, one_head};
 use crate::support::On;
 use attn_cases::{Buffers, Case, Operation, UNWRITTEN};
-use attn_launch::{CacheFormat, DType, Keys, MlaWrite, Queries, Status};
+use attn_launch::{Append, DType, Keys, MlaWrite, PageCopy, Queries, Status};
 
 /// Two requests of 256 keys with V = 3. `damage` spoils the first, whose row must then be `first_row`.
 fn expect_report(on: On, status: Status, first_row: Option<(f64, f64)>, damage: impl FnOnce(&mut Simple)) {
@@ -39,6 +39,13 @@ fn bad_lengths(on: On) {
             *lens = case.buffers.tabulate(DType::I64, &[2], |i| [len, 256.0][i]);
         });
     }
+    for position in [-3e8, 3e8, 2f64.powi(32)] {
+        let list = |case: &mut Simple, sound| {
+            case.buffers.tabulate(DType::I64, &[2], |i| [position, sound][i]).into()
+        };
+        no_keys(&|case| case.batch.key_offset = list(case, 7.0));
+        no_keys(&|case| case.batch.causal_offset = Some(list(case, -7.0)));
+    }
     no_keys(&|case| {
         let Keys::Table { rows, .. } = &mut case.batch.keys else { unreachable!() };
         *rows = Some(case.buffers.indices(&[2, 1]));
@@ -56,21 +63,56 @@ fn bad_lengths(on: On) {
     expect_report(on, Status::BAD_LENGTH, None, |case| {
         case.operands.mask = Some(case.buffers.tabulate(DType::Bool, &[1, 1, 1, 8], |_| 1.0));
     });
+    expect_report(on, Status::BAD_LENGTH, None, |case| {
+        case.operands.bias = Some(case.buffers.tabulate(DType::F32, &[1, 1, 1, 8], |_| 0.0));
+    });
 }
 
+/// Caches have four slots, or pages of one token, and a fifth as a guard. Only the last may be written.
 fn bad_slots(on: On) {
-    for slot in [4.0, 2f64.powi(31), 2f64.powi(32)] {
+    for bad in [4.0, 2f64.powi(31), 2f64.powi(32)] {
         let mut buffers = Buffers::default();
         let tokens = buffers.tabulate(DType::BF16, &[2, 1, 32], |_| 0.0);
-        let slots = buffers.tabulate(DType::I64, &[2], |i| [slot, 3.0][i]);
-        let mut cache = buffers.output(DType::E4M3, &[5, 1, 64]);
-        cache.shape[0] = 4;
-        let operation =
-            Operation::WriteMla(MlaWrite::new(tokens.clone(), tokens, slots, cache, CacheFormat::E4M3));
-        let gpu = on.open();
-        let after = Case { buffers, operation }.run(&gpu).unwrap();
-        assert_eq!(after[0], [[UNWRITTEN; 192].as_slice(), &[0; 64], &[UNWRITTEN; 64]].concat());
-        assert_eq!(gpu.take_status().unwrap(), Status::BAD_SLOT);
+        let zeros = buffers.tabulate(DType::E4M3, &[4, 1, 1, 32], |_| 0.0);
+        let (damaged, sound) =
+            (buffers.tabulate(DType::I64, &[2], |i| [bad, 3.0][i]), buffers.indices(&[0, 3]));
+        let [mla, k, v] = [64, 32, 32].map(|size| {
+            let mut cache = buffers.output(DType::E4M3, &[5, 1, 1, size]);
+            cache.shape[0] = 4;
+            cache
+        });
+        let copy = |from: &_, to: &_| {
+            Operation::CopyPages(PageCopy::new(
+                zeros.clone(),
+                k.clone(),
+                Clone::clone(from),
+                Clone::clone(to),
+            ))
+        };
+        for (operation, status) in [
+            (
+                Operation::WriteMla(MlaWrite::new(tokens.clone(), tokens.clone(), damaged.clone(), mla)),
+                Status::BAD_SLOT,
+            ),
+            (
+                Operation::Append(Append::new(tokens.clone(), tokens, damaged.clone(), k.clone(), v)),
+                Status::BAD_SLOT,
+            ),
+            (copy(&damaged, &sound), Status::BAD_PAGE),
+            (copy(&sound, &damaged), Status::BAD_PAGE),
+        ] {
+            let (gpu, case) = (on.open(), Case { buffers: buffers.clone(), operation });
+            assert!(case.check().is_err());
+            for after in case.run(&gpu).unwrap() {
+                assert_eq!(
+                    after,
+                    [UNWRITTEN, UNWRITTEN, UNWRITTEN, 0, UNWRITTEN]
+                        .map(|byte| vec![byte; after.len() / 5])
+                        .concat()
+                );
+            }
+            assert_eq!(gpu.take_status().unwrap(), status);
+        }
     }
 }
 

@@ -3,7 +3,9 @@
 use crate::simple::{NAN, NO_KEY, Simple, ln, one_head};
 use crate::support::On;
 use attn_cases::{Buffers, Case, Operation};
-use attn_launch::{Attention, CacheFormat, CacheLayout, Config, DType, MlaWrite, Queries, Target, Tensor};
+use attn_launch::{
+    Append, Attention, CacheLayout, Config, DType, LseBase, Merge, MlaWrite, Partial, Queries, Target, Tensor,
+};
 use attn_ref::number::decode;
 
 fn unused_slots_hold_anything(on: On) {
@@ -147,36 +149,122 @@ fn a_negative_slot_is_skipped(on: On) {
     let mut buffers = Buffers::default();
     let tokens = buffers.tabulate(DType::BF16, &[3, 1, 32], |i| [1.0, NAN, 2.0][i / 32]);
     let slots = buffers.tabulate(DType::I64, &[3], |i| [5.0, -1.0, 0.0][i]);
-    let guarded = buffers.tabulate(DType::BF16, &[10, 1, 64], |_| 9.0);
-    let cache = Tensor::new(guarded.buffer, DType::BF16, [8, 1, 64]).with_offset(64);
-    let operation =
-        Operation::WriteMla(MlaWrite::new(tokens.clone(), tokens, slots, cache, CacheFormat::BF16));
-    let after = Case { buffers, operation }.run(&on.open()).unwrap();
-    let expected = [9.0, 2.0, 9.0, 9.0, 9.0, 9.0, 1.0, 9.0, 9.0, 9.0];
-    assert!(
-        after[0].chunks(2).enumerate().all(|(i, element)| decode(DType::BF16, element) == expected[i / 64])
-    );
+    let [mla, k, v] = [64, 32, 32].map(|size| {
+        let guarded = buffers.tabulate(DType::BF16, &[10, size], |_| 9.0);
+        Tensor::new(guarded.buffer, DType::BF16, [2, 4, 1, size]).with_offset(size)
+    });
+    let append = Append::new(tokens.clone(), tokens.clone(), slots.clone(), k, v);
+    for operation in
+        [Operation::WriteMla(MlaWrite::new(tokens.clone(), tokens, slots, mla)), Operation::Append(append)]
+    {
+        for after in (Case { buffers: buffers.clone(), operation }).run(&on.open()).unwrap() {
+            let expected = [9.0, 2.0, 9.0, 9.0, 9.0, 9.0, 1.0, 9.0, 9.0, 9.0];
+            let slot = |i| i * 20 / after.len();
+            assert!(
+                after
+                    .chunks(2)
+                    .enumerate()
+                    .all(|(i, element)| decode(DType::BF16, element) == expected[slot(i)])
+            );
+        }
+    }
 }
 
-fn nvfp4_scales_are_in_order(on: On) {
-    let mut buffers = Buffers::default();
-    let latent = buffers.tabulate(DType::BF16, &[4, 1, 64], |i| 6.0 * (i / 16 + 1) as f64);
-    let rope = buffers.tabulate(DType::BF16, &[4, 1, 32], |_| 0.0);
-    let write = MlaWrite::new(
-        latent,
-        rope,
-        buffers.indices(&[0, 1, 2, 3]),
-        buffers.output(DType::U8, &[1, 1, 128, 54]),
-        CacheFormat::Nvfp4,
+fn nvfp4_is_read_as_it_was_written(on: On) {
+    let config = Config::new(DType::BF16, 1, 1, 96).with_values_in_keys(64).with_page_size(128);
+    let mut case = Simple::paged(
+        config.with_cache_type(DType::Nvfp4).with_cache_layout(CacheLayout::Shuffled),
+        1,
+        1,
+        &[&[0]],
+        &[4],
     );
-    let operation = Operation::WriteMla(write.with_layout(CacheLayout::Shuffled));
-    let after = &Case { buffers, operation }.run(&on.open()).unwrap()[0];
+    let latent = case.buffers.tabulate(DType::BF16, &[4, 1, 64], |i| 6.0 * (i / 16 + 1) as f64);
+    let (rope, slots) =
+        (case.buffers.tabulate(DType::BF16, &[4, 1, 32], |_| 0.0), case.buffers.indices(&[0, 1, 2, 3]));
+    let write =
+        MlaWrite::new(latent, rope, slots, case.operands.k.clone()).with_layout(CacheLayout::Shuffled);
+    let after = Case { buffers: case.buffers.clone(), operation: Operation::WriteMla(write) }
+        .run(&on.open())
+        .unwrap()
+        .remove(0);
     for (token, group) in (0..16).map(|i| (i / 4, i % 4)) {
         assert_eq!(
             decode(DType::E4M3, &after[128 * 32 + 16 * token + group..]),
             (4 * token + group + 1) as f64
         );
         assert_eq!(after[group / 2 * 256 + 16 * token + group % 2 * 8..][..8], [0x77; 8]);
+    }
+
+    case.buffers.0[case.operands.k.buffer] = after;
+    let out = case.into_case().run(&on.open()).unwrap().remove(0);
+    let columns = Vec::from_iter(out.chunks(2).map(|element| decode(DType::BF16, element)));
+    assert_eq!(columns, [[42.0; 16], [48.0; 16], [54.0; 16], [60.0; 16]].concat());
+}
+
+/// Merges results of one row of 64, each given as its two buffers.
+fn merged(on: On, parts: [&[Vec<u8>]; 2], base: LseBase) -> Vec<Vec<u8>> {
+    let mut buffers = Buffers::default();
+    let parts = parts.map(|part| {
+        Partial::new(
+            buffers.add(DType::BF16, &[1, 1, 64], part[0].clone()),
+            buffers.add(DType::F32, &[1, 1], part[1].clone()),
+        )
+    });
+    let merge = Merge::new(parts, buffers.output(DType::BF16, &[1, 1, 64]), base)
+        .with_lse(buffers.output(DType::F32, &[1, 1]));
+    Case { buffers, operation: Operation::Merge(merge) }.run(&on.open()).unwrap()
+}
+
+fn row(out: f64, lse: f64) -> Vec<Vec<u8>> {
+    let mut buffers = Buffers::default();
+    buffers.tabulate(DType::BF16, &[64], |_| out);
+    buffers.tabulate(DType::F32, &[1], |_| lse);
+    buffers.0
+}
+
+fn empty_results_merge(on: On) {
+    let nothing = merged(on, [&row(0.0, NO_KEY); 2].map(Vec::as_slice), LseBase::E);
+    assert_eq!(nothing, row(0.0, NO_KEY));
+    let something = merged(on, [&nothing, &row(5.0, 1.0)], LseBase::E);
+    assert_eq!(something[0], row(5.0, 1.0)[0]);
+    assert!((decode(DType::F32, &something[1]) - 1.0).abs() < 1e-6);
+}
+
+fn parts_merge_in_either_base(on: On) {
+    for (base, lse) in [(LseBase::E, ln(4)), (LseBase::Two, 2.0)] {
+        let [prefix, suffix] = [&[1.0; 3][..], &[5.0]].map(|values| {
+            let mut case = Simple::paged(one_head().with_lse_base(base), 1, 1, &[&[0]], &[values.len()]);
+            case.set_page(0, values);
+            case.into_case().run(&on.open()).unwrap()
+        });
+        let whole = merged(on, [&prefix, &suffix], base);
+        assert_eq!(whole[0], row(2.0, lse)[0]);
+        assert!((decode(DType::F32, &whole[1]) - lse).abs() < 1e-5);
+    }
+}
+
+/// A window leaves out the leading keys; a mask leaves their splits in, with nothing to see.
+fn a_sink_counts_once(on: On) {
+    for (config, kv_len) in [(one_head().with_window_left(1), 512), (one_head(), 4096)] {
+        let mut case = Simple::dense(config, 1, 1, kv_len);
+        case.set_values(&[], 6.0);
+        case.operands.sinks = Some(case.buffers.tabulate(DType::F32, &[1], |_| 0.0));
+        case.operands.mask =
+            Some(case.buffers.tabulate(DType::Bool, &[1, 1, 1, kv_len], |key| f64::from(key + 2 >= kv_len)));
+        case.expect_rows(&on.open(), &[(4.0, ln(3))]);
+    }
+}
+
+/// Frameworks hide keys with the most negative finite bias, or with one that is merely huge.
+fn a_huge_negative_bias_hides_keys(on: On) {
+    for huge in [f64::from(f32::MIN), -1e30, -1e9] {
+        let mut case = Simple::dense(one_head().with_scale(0.3), 1, 1, 600);
+        case.set_values(&[0, 599], 2.0);
+        case.operands.bias = Some(
+            case.buffers.tabulate(DType::F32, &[1, 1, 1, 600], |key| if key < 598 { huge } else { 0.0 }),
+        );
+        case.expect_rows(&on.open(), &[(1.0, ln(2))]);
     }
 }
 
@@ -203,7 +291,11 @@ on_every_target! {
     scale_signs = a_scale_of_any_sign;
     e4m3_codes = e4m3_is_not_fnuz;
     negative_slot = a_negative_slot_is_skipped;
-    nvfp4_scale_order = nvfp4_scales_are_in_order;
+    nvfp4_scale_order = nvfp4_is_read_as_it_was_written;
+    empty_merge = empty_results_merge;
+    merge_bases = parts_merge_in_either_base;
+    sink_once = a_sink_counts_once;
+    huge_bias = a_huge_negative_bias_hides_keys;
     nothing = empty_batches_and_caches;
 }
 

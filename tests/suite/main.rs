@@ -7,14 +7,21 @@
 mod support;
 
 mod bad_entries;
+mod case_files;
+mod custom;
 mod driver;
 mod emulator;
 mod generate;
 mod hard_cases;
+mod invariance;
 mod machine_code;
 mod plans;
 mod random;
 mod refusals;
+mod sequences;
+mod serving;
+mod shards;
 mod simple;
+mod support_table;
 mod tile_classes;
 mod vectors;

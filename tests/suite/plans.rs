@@ -14,7 +14,7 @@ const GPUS: [&str; 4] = ["A100", "H100", "RTX 4090", "MI355X"];
 fn table(name: &str) -> String {
     let gpu = described(name);
     let mut text = format!("{}\ntarget {}\n\n", serde_json::to_string(gpu.device()).unwrap(), gpu.target());
-    text += "    rows  warps keys stages bulk threads shared blocks items workspace\n";
+    text += "            rows  warps keys stages bulk threads shared blocks items workspace\n";
     for workload in Workload::all() {
         let (operation, sizes) = outline(&workload);
         let Operation::Attend { config, batch, .. } = &operation else { continue };
@@ -26,11 +26,11 @@ fn table(name: &str) -> String {
         let [(Kernel::Plan(_), _), (Kernel::Attend(bp), [blocks, 1])] = launches[..] else {
             panic!("{launches:?}")
         };
-        let Tiles { rows, warp_rows, column_warps, keys, stages, query_stages } = bp.tiles;
+        let Tiles { rows, warp_rows, column_warps, keys, stages, query_stages, .. } = bp.tiles;
         let (row_warps, bulk) = (rows / warp_rows, bp.bulk_keys.map_or("-".into(), |keys| keys.to_string()));
         writeln!(
             text,
-            "{} {rows:5} {row_warps:2} x {column_warps} {keys:4} {stages:2} + {query_stages} {bulk:>4} {:7} {:5}K {blocks:6} {items:5} {:8}K",
+            "{:10} {rows:5} {row_warps:2} x {column_warps} {keys:4} {stages:2} + {query_stages} {bulk:>4} {:7} {:5}K {blocks:6} {items:5} {:8}K",
             workload.name,
             bp.threads(),
             bp.shared_bytes().div_ceil(1024),
@@ -99,7 +99,7 @@ fn lengths_pick_among_few_kernels_and_scratch_ignores_keys() {
             });
             assert_eq!(scratch, [scratch[0]; 3]);
             // At most 128 splits of a row's 128 floats and its log-sum-exp, and the items.
-            assert!(scratch[0] <= requests * q_len * 32 * (128 * 129 * 4 + 68) + (256 << 10));
+            assert!(scratch[0] <= requests * q_len * 32 * (128 * 129 * 4 + 84) + (256 << 10));
             kernels.extend(gpu.executor().take_launches().into_iter().map(|launch| launch.0));
         }
         assert!(kernels.len() <= 4, "{kernels:#?}");

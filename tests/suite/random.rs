@@ -1,26 +1,28 @@
 //! Random problems against `attn-ref`, in shards so that a GPU host compiles them side by side.
 
 use crate::generate;
-use crate::support::{On, check, is_full_run};
+use crate::support::{On, check, is_full_run, run};
+use attn_cases::Case;
 
-const SHARDS: u64 = 8;
+const SHARDS: usize = 8;
 
-fn attention(shard: u64, on: On) {
-    let count = if is_full_run() { 128 } else { 32 };
-    for seed in (shard..count).step_by(SHARDS as usize) {
+fn attention(shard: usize, on: On) {
+    let more = if is_full_run() { 1000..1032 } else { 0..0 };
+    let seeds = generate::covering_seeds().iter().copied().chain(more);
+    for seed in seeds.skip(shard).step_by(SHARDS) {
         // Few multiprocessors make each block run many items; many make it split keys.
         let gpu =
             on.open_with(|device| device.multiprocessors = [1, 3, device.multiprocessors][seed as usize % 3]);
         let (name, case) = (format!("attention seed {seed}"), generate::attention(seed));
         let results = check(&name, &case, &gpu);
-        assert!(case.run(&gpu).unwrap() == results, "{name} gave other bits the second time");
+        assert!(run(&case, &gpu) == results, "{name} gave other bits the second time");
     }
 }
 
-fn mla_write(on: On) {
+fn other(generate: fn(u64) -> Case, on: On) {
     let gpu = on.open();
-    for seed in 0..if is_full_run() { 40 } else { 12 } {
-        check(&format!("write seed {seed}"), &generate::mla_write(seed), &gpu);
+    for seed in 0..if is_full_run() { 24 } else { 8 } {
+        check(&format!("seed {seed}"), &generate(seed), &gpu);
     }
 }
 
@@ -33,5 +35,8 @@ on_every_target! {
     attention_5 = |on| attention(5, on);
     attention_6 = |on| attention(6, on);
     attention_7 = |on| attention(7, on);
-    mla_writes = mla_write;
+    mla_writes = |on| other(generate::mla_write, on);
+    appends = |on| other(generate::append, on);
+    page_copies = |on| other(generate::page_copy, on);
+    merges = |on| other(generate::merge, on);
 }

@@ -3,10 +3,11 @@
 use crate::generate;
 use crate::simple::{Simple, one_head};
 use crate::support::described;
-use attn_cases::{Case, Operation};
+use attn_cases::{Buffers, Case, Operation};
 use attn_kernels::Kernel;
 use attn_launch::{
-    Attention, CacheFormat, CacheLayout, Config, DType, Keys, MlaWrite, Queries, Target, Tensor,
+    Append, Attention, CacheLayout, Config, DType, Keys, LseBase, Merge, MlaWrite, PageCopy, Partial,
+    Queries, Target, Tensor,
 };
 
 fn refusal(device: &str, case: &Case, buffer_bytes: Option<usize>) -> String {
@@ -53,7 +54,9 @@ fn attention() {
         |case| case.batch.requests = 3,
         |case| case.batch.requests = usize::MAX,
         |case| case.batch.queries = Queries::Uniform { len: usize::MAX },
-        |case| case.batch.causal_offset = Some(i64::MIN),
+        |case| case.batch.causal_offset = Some(i64::MIN.into()),
+        |case| case.batch.key_offset = (-1).into(),
+        |case| case.batch.key_offset = case.buffers.indices(&[0]).into(),
         |case| table(case).dtype = DType::F32,
         |case| table(case).strides = vec![1, 2],
         |case| case.operands.v = None,
@@ -70,7 +73,21 @@ fn attention() {
         |case| case.operands.lse = Some(case.operands.out.clone()),
         |case| case.operands.mask = Some(case.buffers.output(DType::Bool, &[2, 3, 2, 20])),
         |case| case.operands.relative_bias = Some(case.buffers.output(DType::F32, &[4, 8])),
-        |case| case.operands.k_scale = f32::INFINITY,
+        |case| case.operands.k_scale = f32::INFINITY.into(),
+        |case| case.operands.v_scale = case.buffers.output(DType::F32, &[4]).into(),
+        |case| case.config = case.config.clone().with_causal(true).with_window_right(3),
+        |case| case.config.cache_type = DType::Nvfp4,
+        |case| case.config.cache_layout = CacheLayout::Shuffled,
+        |case| {
+            case.config = case.config.clone().with_values_in_keys(32).with_cache_layout(CacheLayout::Shuffled)
+        },
+        |case| case.operands.q_rope = Some(case.buffers.output(DType::BF16, &[4, 4, 32])),
+        |case| case.operands.bias = Some(case.buffers.output(DType::Bool, &[1, 1, 1, 20])),
+        |case| case.operands.tree_mask = Some(case.buffers.output(DType::I32, &[3, 1])),
+        |case| case.operands.tree_mask = Some(case.buffers.output(DType::I64, &[4, 2]).with_strides([1, 4])),
+        |case| case.operands.alibi_slopes = Some(case.buffers.output(DType::F32, &[2])),
+        |case| case.operands.sinks = Some(case.buffers.output(DType::I32, &[4])),
+        |case| case.operands.extras = vec![case.buffers.output(DType::F32, &[4])],
     ];
     insta::assert_snapshot!(damages.map(|damage| refusal("H100", &damaged(damage), None)).concat());
 }
@@ -82,25 +99,76 @@ fn mla_write() {
         |write| write.latent.shape[2] = 48,
         |write| write.rope.shape[0] = 1,
         |write| write.slots.shape = vec![],
-        |write| write.format = CacheFormat::E4M3,
+        |write| write.cache.dtype = DType::F32,
         |write| write.layout = CacheLayout::Shuffled,
-        |write| (write.format, write.cache.dtype) = (CacheFormat::Nvfp4, DType::U8),
-        |write| {
-            (write.layout, write.cache) = (CacheLayout::Shuffled, Tensor::new(2, DType::BF16, [1, 1, 8, 96]))
-        },
+        |write| write.cache = Tensor::new(2, DType::Nvfp4, [1, 8, 1, 54]),
         |write| write.cache.shape[0] = 9,
-        |write| write.cache.strides[0] = 0,
-        |write| write.scale = f32::INFINITY,
+        |write| write.cache.strides[1] = 0,
+        |write| write.scale = f32::INFINITY.into(),
     ];
-    let messages = damages.map(|damage| {
-        let mut buffers = attn_cases::Buffers::default();
-        let [latent, rope, cache] =
-            [[2, 1, 64], [2, 1, 32], [8, 1, 96]].map(|shape| buffers.output(DType::BF16, &shape));
-        let mut write = MlaWrite::new(latent, rope, buffers.indices(&[0, 1]), cache, CacheFormat::BF16);
-        damage(&mut write);
-        refusal("H100", &Case { buffers, operation: Operation::WriteMla(write) }, None)
-    });
-    insta::assert_snapshot!(messages.concat());
+    let mut buffers = Buffers::default();
+    let [latent, rope] = [64, 32].map(|size| buffers.output(DType::BF16, &[2, 1, size]));
+    let cache = buffers.output(DType::BF16, &[1, 8, 1, 96]);
+    let sound = MlaWrite::new(latent, rope, buffers.indices(&[0, 1]), cache);
+    insta::assert_snapshot!(refusals(&buffers, &sound, &damages, Operation::WriteMla));
+}
+
+fn refusals<T: Clone>(
+    buffers: &Buffers,
+    sound: &T,
+    damages: &[fn(&mut T)],
+    operation: fn(T) -> Operation,
+) -> String {
+    let message = |damage: &fn(&mut T)| {
+        let mut call = sound.clone();
+        damage(&mut call);
+        refusal("H100", &Case { buffers: buffers.clone(), operation: operation(call) }, None)
+    };
+    damages.iter().map(message).collect()
+}
+
+#[test]
+fn append_copy_and_merge() {
+    let mut buffers = Buffers::default();
+    let (rows, lse) = (buffers.output(DType::BF16, &[2, 2, 64]), buffers.output(DType::F32, &[2, 2]));
+    let (cache, list) = (buffers.output(DType::E4M3, &[3, 4, 2, 64]), buffers.indices(&[0, 1]));
+
+    let append = Append::new(rows.clone(), rows.clone(), list.clone(), cache.clone(), cache.clone());
+    let damages: [fn(&mut Append<usize>); _] = [
+        |write| write.v.dtype = DType::F16,
+        |write| write.k.shape[2] = 12,
+        |write| write.k_cache.dtype = DType::Nvfp4,
+        |write| write.v_cache.shape[1] = 2,
+        |write| write.k_cache.strides[2] = 68,
+        |write| write.k_scale = 0.0.into(),
+        |write| write.v_scale = write.slots.clone().into(),
+    ];
+    let mut text = refusals(&buffers, &append, &damages, Operation::Append);
+
+    let damages: [fn(&mut PageCopy<usize>); _] = [
+        |copy| copy.target.dtype = DType::E5M2,
+        |copy| copy.target.shape[1] = 2,
+        |copy| copy.to.shape[0] = 1,
+        |copy| (copy.source.shape[3], copy.target.shape[3]) = (12, 12),
+    ];
+    text += &refusals(
+        &buffers,
+        &PageCopy::new(cache.clone(), cache, list.clone(), list),
+        &damages,
+        Operation::CopyPages,
+    );
+
+    let damages: [fn(&mut Merge<usize>); _] = [
+        |merge| merge.parts.clear(),
+        |merge| merge.parts = vec![merge.parts[0].clone(); 17],
+        |merge| merge.out.shape = vec![],
+        |merge| merge.out.shape[2] = 4,
+        |merge| merge.parts[0].out.shape[0] = 1,
+        |merge| merge.parts[0].lse.dtype = DType::BF16,
+        |merge| merge.lse = Some(merge.parts[0].lse.clone().with_strides([0, 1])),
+    ];
+    let merge = Merge::new([Partial::new(rows.clone(), lse)], rows, LseBase::E);
+    insta::assert_snapshot!(text + &refusals(&buffers, &merge, &damages, Operation::Merge));
 }
 
 #[test]
@@ -127,8 +195,11 @@ fn hardware_and_misuse() {
 fn extreme_views_never_panic() {
     let (gpus, mut rng) = (["H100", "integrated"].map(described), fastrand::Rng::with_seed(0));
     let mut refused = 0;
-    for seed in 0..40 {
-        let mut case = if seed % 4 == 0 { generate::mla_write(seed) } else { generate::attention(seed) };
+    for seed in 0..64 {
+        let generators = [generate::mla_write, generate::append, generate::page_copy, generate::merge];
+        let mut case = generators
+            .get(seed as usize % 8)
+            .map_or_else(|| generate::attention(seed), |other| other(seed / 8));
         let (sound, sizes) =
             (case.operation.clone(), case.buffers.0.iter().map(Vec::len).collect::<Vec<_>>());
         for _ in 0..200 {
@@ -137,13 +208,33 @@ fn extreme_views_never_panic() {
                 Operation::WriteMla(write) => {
                     vec![&mut write.latent, &mut write.rope, &mut write.slots, &mut write.cache]
                 }
+                Operation::Append(write) => {
+                    vec![&mut write.k, &mut write.v, &mut write.slots, &mut write.k_cache, &mut write.v_cache]
+                }
+                Operation::CopyPages(copy) => {
+                    vec![&mut copy.source, &mut copy.target, &mut copy.from, &mut copy.to]
+                }
+                Operation::Merge(merge) => {
+                    let parts = merge.parts.iter_mut().flat_map(|part| [&mut part.out, &mut part.lse]);
+                    parts.chain([&mut merge.out]).chain(&mut merge.lse).collect()
+                }
                 Operation::Attend { operands: o, batch, .. } => {
                     let (Keys::Table { table: ids, .. } | Keys::Csr { indices: ids, .. }) = &mut batch.keys
                     else {
                         break;
                     };
-                    let optional =
-                        [&mut o.v, &mut o.lse, &mut o.mask, &mut o.relative_bias].into_iter().flatten();
+                    let optional = [
+                        &mut o.v,
+                        &mut o.lse,
+                        &mut o.mask,
+                        &mut o.relative_bias,
+                        &mut o.q_rope,
+                        &mut o.bias,
+                        &mut o.tree_mask,
+                        &mut o.sinks,
+                    ]
+                    .into_iter()
+                    .flatten();
                     [&mut o.q, &mut o.k, &mut o.out, ids].into_iter().chain(optional).collect()
                 }
             };

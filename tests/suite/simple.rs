@@ -47,7 +47,10 @@ impl Simple {
         let mut zeros = |dtype: DType, shape: &[usize]| {
             buffers.add(dtype, shape, vec![0; shape.iter().product::<usize>() * dtype.bytes()])
         };
-        let (tokens, cache) = (batch.tokens(), [pages, page_size, config.kv_heads, config.head_size]);
+        let (tokens, cache) = (
+            batch.tokens(),
+            [pages, page_size, config.kv_heads, config.cache_type.row_len(config.head_size)],
+        );
         let q = zeros(config.query_type, &[tokens, config.heads, config.head_size]);
         let k = zeros(config.cache_type, &cache);
         let v = (!config.values_in_keys).then(|| zeros(config.cache_type, &cache));

@@ -1,8 +1,11 @@
 //! Devices, and the one check that every case goes through.
 
-use attn_cases::{Case, CaseFile, Comparison};
-use attn_launch::{Chip, DeviceInfo, DryRun, Executor, Gpu, Target};
-use cubecl::client::Client;
+use crate::custom::{Stripes, stripes};
+use attn_cases::{Case, CaseFile, Comparison, Operation};
+use attn_launch::{Attention, Chip, DeviceInfo, DryRun, Executor, Gpu, Target};
+use attn_ref::Oracle;
+use cubecl::client::{Client, Graph};
+use cubecl::server::Handle;
 use std::path::PathBuf;
 
 /// A target and what runs it.
@@ -90,13 +93,89 @@ pub fn assert_matches(name: &str, case: &Case, got: &[Vec<u8>], expected: &[Vec<
     }
 }
 
+/// [`Operation::launch`], with [`Stripes`] if there are extras.
+pub fn launch<E: Executor>(
+    operation: &Operation,
+    gpu: &Gpu<E>,
+    buffers: &[E::Buffer],
+    workspace: impl FnOnce(usize) -> E::Buffer,
+) {
+    let launched = || {
+        let Operation::Attend { config, batch, operands } = operation else {
+            return operation.launch(gpu, buffers);
+        };
+        let (batch, operands) = (batch.map(|id| &buffers[*id]), operands.map(|id| &buffers[*id]));
+        let mut attention = Attention::new(gpu, config.clone())?;
+        if !operands.extras.is_empty() {
+            attention = attention.with_score::<Stripes>();
+        }
+        let mut workspace = workspace(attention.workspace_bytes(&batch)?);
+        attention.run(&attention.plan(&batch, &mut workspace)?, &operands)
+    };
+    launched().unwrap_or_else(|error| panic!("{error}\nin {operation:?}"));
+}
+
+/// Runs a case in a dirty workspace, and checks that its guard bytes and all inputs are as they were.
+pub fn run(case: &Case, gpu: &Gpu<Client>) -> Vec<Vec<u8>> {
+    const GUARD: usize = 256;
+    let (buffers, mut guarded) = (case.upload(gpu).unwrap(), None);
+    launch(&case.operation, gpu, &buffers, |bytes| {
+        let whole = guarded.insert(gpu.upload(&vec![0xff; GUARD + bytes + GUARD]).unwrap());
+        let end = whole.offset_end.unwrap_or(0) + GUARD as u64;
+        let mut inner = whole.clone().offset_start(GUARD as u64);
+        inner.offset_end = Some(end);
+        inner
+    });
+    if let Some(bytes) = guarded.map(|whole| gpu.download(&whole).unwrap()) {
+        assert_eq!(
+            [&bytes[..GUARD], &bytes[bytes.len() - GUARD..]],
+            [[0xff; GUARD]; 2],
+            "the workspace overflowed"
+        );
+    }
+    let outputs: Vec<_> = case.operation.outputs().iter().map(|output| output.buffer).collect();
+    for id in (0..buffers.len()).filter(|id| !outputs.contains(id)) {
+        assert!(gpu.download(&buffers[id]).unwrap() == case.bytes(&id), "an input was written");
+    }
+    outputs.iter().map(|id| gpu.download(&buffers[*id]).unwrap()).collect()
+}
+
+pub fn reference(case: &Case) -> Vec<Vec<u8>> {
+    match &case.operation {
+        Operation::Attend { config, batch, operands } if !operands.extras.is_empty() => {
+            let operands = operands.map(|id| case.bytes(id));
+            let score = |score, pair| stripes(score, pair, &operands.extras);
+            let oracle = Oracle::new(config, batch.map(|id| case.bytes(id)), operands.clone()).unwrap();
+            let (out, lse) = oracle.with_score(&score).outputs().unwrap();
+            [out].into_iter().chain(lse).collect()
+        }
+        _ => case.reference().unwrap(),
+    }
+}
+
 /// Runs a sound case and checks it against `attn-ref`.
 #[track_caller]
-pub fn check<E: Executor>(name: &str, case: &Case, gpu: &Gpu<E>) -> Vec<Vec<u8>> {
-    let results = case.run(gpu).unwrap_or_else(|error| panic!("{name}: {error}\nin {:?}", case.operation));
-    assert_matches(name, case, &results, &case.reference().unwrap());
+pub fn check(name: &str, case: &Case, gpu: &Gpu<Client>) -> Vec<Vec<u8>> {
+    let results = run(case, gpu);
+    assert_matches(name, case, &results, &reference(case));
     assert!(gpu.take_status().unwrap().is_ok(), "{name} reported a bad entry");
     results
+}
+
+/// Captures launches in a graph.
+pub fn capture(gpu: &Gpu<Client>, launch: impl Fn()) -> Graph {
+    let client = gpu.executor();
+    client.graph_prepare().unwrap();
+    launch();
+    cubecl::future::block_on(client.sync()).unwrap();
+    client.start_capture().unwrap();
+    launch();
+    client.stop_capture().unwrap()
+}
+
+/// Rewrites a buffer in place.
+pub fn overwrite(gpu: &Gpu<Client>, buffer: &Handle, bytes: &[u8]) {
+    gpu.executor().write(buffer, cubecl::bytes::Bytes::from_elems(bytes.to_vec()));
 }
 
 /// GPUs that exist only as descriptions.
@@ -114,7 +193,7 @@ pub fn described(name: &str) -> Gpu<DryRun> {
 }
 
 /// A workload's call, and its buffers' sizes, without making its gigabytes of input.
-pub fn outline(workload: &attn_cases::Workload) -> (attn_cases::Operation, Vec<usize>) {
+pub fn outline(workload: &attn_cases::Workload) -> (Operation, Vec<usize>) {
     let case = workload.case(|buffers, dtype, shape| {
         attn_launch::Tensor::new(buffers.add(dtype, &[], vec![]).buffer, dtype, shape)
     });

@@ -2,7 +2,7 @@
 
 use attn_launch::{Executor, Gpu};
 use attn_ref::{Oracle, number::encode};
-use attn_spec::{Batch, Config, DType, MlaWrite, Operands, Result, Tensor};
+use attn_spec::{Append, Batch, Config, DType, Merge, MlaWrite, Operands, PageCopy, Result, Tensor};
 
 /// What outputs hold before a call: in every float type, far from any right answer.
 pub const UNWRITTEN: u8 = 0x7b;
@@ -54,6 +54,12 @@ pub enum Operation {
     Attend { config: Config, batch: Batch<usize>, operands: Operands<usize> },
     /// [`Gpu::write_mla_cache`].
     WriteMla(MlaWrite<usize>),
+    /// [`Gpu::append`].
+    Append(Append<usize>),
+    /// [`Gpu::copy_pages`].
+    CopyPages(PageCopy<usize>),
+    /// [`Gpu::merge`].
+    Merge(Merge<usize>),
 }
 
 /// A call and its memory.
@@ -66,11 +72,14 @@ pub struct Case {
 }
 
 impl Operation {
-    /// The tensors that the call writes: the output and the log-sum-exp if any, or the cache.
+    /// The tensors that the call writes: the output and the log-sum-exp if any, or the caches.
     pub fn outputs(&self) -> Vec<&Tensor<usize>> {
         match self {
             Self::Attend { operands, .. } => [&operands.out].into_iter().chain(&operands.lse).collect(),
             Self::WriteMla(write) => vec![&write.cache],
+            Self::Append(write) => vec![&write.k_cache, &write.v_cache],
+            Self::CopyPages(copy) => vec![&copy.target],
+            Self::Merge(merge) => [&merge.out].into_iter().chain(&merge.lse).collect(),
         }
     }
 
@@ -82,6 +91,9 @@ impl Operation {
                 gpu.attend(config, &batch.map(device), &operands.map(device))
             }
             Self::WriteMla(write) => gpu.write_mla_cache(&write.map(device)),
+            Self::Append(write) => gpu.append(&write.map(device)),
+            Self::CopyPages(copy) => gpu.copy_pages(&copy.map(device)),
+            Self::Merge(merge) => gpu.merge(&merge.map(device)),
         }
     }
 }
@@ -100,19 +112,25 @@ impl Case {
                 batch.map(host).check_on_host(config, &operands.map(host))
             }
             Operation::WriteMla(write) => write.map(host).check_on_host(),
+            Operation::Append(write) => write.map(host).check_on_host(),
+            Operation::CopyPages(copy) => copy.map(host).check_on_host(),
+            Operation::Merge(merge) => merge.map(host).check(|buffer| buffer.len()),
         }
     }
 
     /// The buffers of the [outputs](Operation::outputs), according to `attn-ref`.
     pub fn reference(&self) -> Result<Vec<Vec<u8>>> {
         let host = |id| self.bytes(id);
-        match &self.operation {
+        let both = |(out, lse): (_, Option<_>)| [out].into_iter().chain(lse).collect();
+        Ok(match &self.operation {
             Operation::Attend { config, batch, operands } => {
-                let (out, lse) = Oracle::new(config, batch.map(host), operands.map(host))?.outputs()?;
-                Ok([out].into_iter().chain(lse).collect())
+                both(Oracle::new(config, batch.map(host), operands.map(host))?.outputs()?)
             }
-            Operation::WriteMla(write) => Ok(vec![attn_ref::write_mla_cache(&write.map(host))?]),
-        }
+            Operation::WriteMla(write) => vec![attn_ref::write_mla_cache(&write.map(host))?],
+            Operation::Append(write) => attn_ref::append(&write.map(host))?.into(),
+            Operation::CopyPages(copy) => vec![attn_ref::copy_pages(&copy.map(host))?],
+            Operation::Merge(merge) => both(attn_ref::merge(&merge.map(host))?),
+        })
     }
 
     /// Copies every buffer to the GPU.

@@ -32,7 +32,9 @@ impl Comparison {
     /// Compares an output of `operation`: a cache byte for byte, anything else within its type's tolerance.
     /// NaN always fails, and an infinity must match exactly.
     pub fn new(operation: &Operation, dtype: DType, got: &[u8], expected: &[u8]) -> Self {
-        let dtype = if matches!(operation, Operation::WriteMla(_)) { DType::U8 } else { dtype };
+        // NVFP4's elements are plain bytes.
+        let is_cache = !matches!(operation, Operation::Attend { .. } | Operation::Merge(_));
+        let dtype = if is_cache { DType::Nvfp4 } else { dtype };
         let (relative, absolute) = tolerance(dtype);
         let mut got = got.chunks_exact(dtype.bytes());
         let mut comparison = Self::default();

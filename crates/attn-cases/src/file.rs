@@ -3,7 +3,8 @@
 use crate::{Buffers, Case, Comparison, operations};
 use attn_spec::{DType, Error, Result, Tensor};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
-use std::collections::HashMap;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
 
 const TYPES: [(Dtype, DType); 9] = [
@@ -12,7 +13,7 @@ const TYPES: [(Dtype, DType); 9] = [
     (Dtype::F32, DType::F32),
     (Dtype::F8_E4M3, DType::E4M3),
     (Dtype::F8_E5M2, DType::E5M2),
-    (Dtype::U8, DType::U8),
+    (Dtype::U8, DType::Nvfp4),
     (Dtype::I32, DType::I32),
     (Dtype::I64, DType::I64),
     (Dtype::BOOL, DType::Bool),
@@ -47,6 +48,8 @@ pub(crate) struct Reader<'a> {
     buffers: Buffers,
     /// (the library's name, the file's), so that errors speak of what the user wrote.
     names: Vec<(&'static str, &'static str)>,
+    read: HashSet<String>,
+    read_keys: RefCell<HashSet<String>>,
 }
 
 impl Reader<'_> {
@@ -54,6 +57,7 @@ impl Reader<'_> {
         let parse = |text: &String| {
             text.parse().map_err(|_| Error::invalid(format!("metadata {key}"), format!("{text:?}"), accepted))
         };
+        self.read_keys.borrow_mut().insert(key.into());
         self.metadata.get(key).map(parse).transpose()
     }
 
@@ -89,7 +93,31 @@ impl Reader<'_> {
             ));
         }
         self.names.push((role, name));
+        self.read.insert(name.into());
         Ok(self.buffers.add(Self::dtype(name, &view)?, view.shape(), view.data().to_vec()))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.tensor(name).is_ok()
+    }
+
+    /// The tensor `name`, of any shape, if the file has it.
+    pub fn optional_input(&mut self, name: &str) -> Result<Option<Tensor<usize>>> {
+        let Ok(view) = self.tensors.tensor(name) else { return Ok(None) };
+        self.read.insert(name.into());
+        Ok(Some(self.buffers.add(Self::dtype(name, &view)?, view.shape(), view.data().to_vec())))
+    }
+
+    /// Refuses a tensor or a key that nothing has read, other than `outputs` and those that describe a file.
+    pub fn require_all_read(&self, outputs: &[&str]) -> Result<()> {
+        let described = ["about", "deviation", "expected", "source", "format"];
+        let keys = self.metadata.keys().map(String::as_str).filter(|key| !described.contains(key));
+        let tensors = self.tensors.names().into_iter().filter(|name| !outputs.contains(name));
+        let unread = tensors.filter(|name| !self.read.contains(*name)).min();
+        let unread = unread.or(keys.filter(|key| !self.read_keys.borrow().contains(*key)).min());
+        unread.map_or(Ok(()), |name| {
+            Err(Error::invalid(name, "an entry", "none: this operation has no use for it"))
+        })
     }
 
     /// Calls the library's `role` by the name of a metadata key.
@@ -146,6 +174,8 @@ impl CaseFile {
             metadata: header.metadata().clone().unwrap_or_default(),
             buffers: Buffers::default(),
             names: Vec::new(),
+            read: HashSet::new(),
+            read_keys: RefCell::default(),
         };
         let (operation, outputs) = operations::read(&mut reader).map_err(|error| reader.rename(error))?;
         let case = Case { buffers: std::mem::take(&mut reader.buffers), operation };

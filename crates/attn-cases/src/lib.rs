@@ -1,6 +1,7 @@
 //! Problems in host memory, for the `attn` command and the tests: case files, benchmark workloads, and
 //! the comparison of results. This is not a stable interface.
 
+mod calls;
 mod case;
 mod compare;
 mod file;

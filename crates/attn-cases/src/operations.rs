@@ -1,27 +1,31 @@
-//! The five operations of a case file, as calls of the library.
+//! The five operations of the conformance vectors, as calls of the library.
 
-use crate::Operation;
 use crate::file::Reader;
+use crate::{Operation, calls};
 use attn_ref::number::{byte_offset, element};
 use attn_spec::{
-    Batch, CacheFormat, CacheLayout, Config, DType, Error, Keys, LseBase, MAX_LENGTH, MlaWrite, Operands,
-    Queries, Result, Tensor,
+    Batch, CacheLayout, Config, DType, Error, Keys, LseBase, MAX_LENGTH, MlaWrite, Operands, Queries, Result,
+    Tensor,
 };
 
 /// A call, and its outputs under the names and shapes that a file gives them.
-type Parsed = (Operation, Vec<(&'static str, Tensor<usize>)>);
+pub(crate) type Parsed = (Operation, Vec<(&'static str, Tensor<usize>)>);
 
-const COUNT: &str = "a count";
-const NUMBER: &str = "a number";
+pub(crate) const COUNT: &str = "a count";
+pub(crate) const NUMBER: &str = "a number";
 
 pub(crate) fn read(file: &mut Reader) -> Result<Parsed> {
-    let accepted = "dense_prefill, paged_prefill, rel_decode, token_decode or mla_cache_write";
+    let accepted = "dense_prefill, paged_prefill, rel_decode, token_decode, mla_cache_write, attention, append, copy_pages or merge";
     match file.scalar::<String>("op", accepted)?.as_str() {
         "dense_prefill" => dense_prefill(file),
         "paged_prefill" => paged_prefill(file),
         "rel_decode" => rel_decode(file),
         "token_decode" => token_decode(file),
         "mla_cache_write" => mla_cache_write(file),
+        "attention" => calls::attention(file),
+        "append" => calls::append(file),
+        "copy_pages" => calls::copy_pages(file),
+        "merge" => calls::merge(file),
         other => Err(Error::invalid("metadata op", format!("{other:?}"), accepted)),
     }
 }
@@ -64,6 +68,14 @@ fn with_second_axis(mut tensor: Tensor<usize>) -> Tensor<usize> {
     tensor
 }
 
+/// A tensor whose heads come before its tokens, as the library sees it.
+pub(crate) fn by_token(tensor: &Tensor<usize>) -> Tensor<usize> {
+    let mut swapped = tensor.clone();
+    swapped.shape.swap(1, 2);
+    swapped.strides.swap(1, 2);
+    swapped
+}
+
 fn dense_prefill(file: &mut Reader) -> Result<Parsed> {
     let count = |key| file.scalar::<usize>(key, COUNT);
     let (requests, q_len, kv_len) = (count("B")?, count("q_len")?, count("kv_len")?);
@@ -73,12 +85,6 @@ fn dense_prefill(file: &mut Reader) -> Result<Parsed> {
     require_shape("K", &k, &[requests, kv_heads, kv_len, size])?;
     require_shape("V", &v, &[requests, kv_heads, kv_len, v.shape[3]])?;
 
-    let by_token = |tensor: &Tensor<usize>| {
-        let mut swapped = tensor.clone();
-        swapped.shape.swap(1, 2);
-        swapped.strides.swap(1, 2);
-        swapped
-    };
     let (q_view, k, v) = (by_token(&q), by_token(&k), by_token(&v));
     let config = config_of(file, ["Q", "K", "V"], [&q_view, &k, &v])?.with_causal(file.flag("is_causal")?);
     let out = out_like(file, &q, &config);
@@ -206,26 +212,38 @@ fn token_decode(file: &mut Reader) -> Result<Parsed> {
 fn mla_cache_write(file: &mut Reader) -> Result<Parsed> {
     let accepted = "bf16, fp8_e4m3 or nvfp4";
     let format = match file.scalar::<String>("cache_format", accepted)?.as_str() {
-        "bf16" => CacheFormat::BF16,
-        "fp8_e4m3" => CacheFormat::E4M3,
-        "nvfp4" => CacheFormat::Nvfp4,
+        "bf16" => DType::BF16,
+        "fp8_e4m3" => DType::E4M3,
+        "nvfp4" => DType::Nvfp4,
         other => return Err(Error::invalid("metadata cache_format", format!("{other:?}"), accepted)),
     };
     let (layout, rank) =
         if file.flag("shuffled_kv_cache")? { (CacheLayout::Shuffled, 4) } else { (CacheLayout::Plain, 3) };
     let (latent, rope) = (file.input("k_nope", "latent", 3)?, file.input("k_pe", "rope", 3)?);
     let (slots, cache) = (file.input("slot_mapping", "slots", 1)?, file.input("kv_cache", "cache", rank)?);
-    let mut write = MlaWrite::new(latent, rope, slots, cache.clone(), format).with_layout(layout);
+    if cache.dtype != format {
+        return Err(Error::invalid("kv_cache", format_args!("type {}", cache.dtype), format));
+    }
+    let row = format.row_len(latent.shape[2].saturating_add(rope.shape[2]));
+    require_shape(
+        "kv_cache",
+        &cache,
+        &[&[cache.shape[0], latent.shape[1]], &cache.shape[2..rank - 1], &[row]].concat(),
+    )?;
+    let pages = if layout == CacheLayout::Plain { with_second_axis(cache.clone()) } else { by_token(&cache) };
+    file.alias("block_size", "page_size");
+    file.alias("shuffled_kv_cache", "layout");
+    let mut write = MlaWrite::new(latent, rope, slots, pages).with_layout(layout);
     if file.flag("apply_scale")? {
         file.alias("k_scale", "scale");
-        write = write.with_scale(file.scalar("k_scale", NUMBER)?);
+        write = write.with_scale(file.scalar::<f32>("k_scale", NUMBER)?);
     }
     let block_size = file.scalar::<usize>("block_size", COUNT)?;
-    if block_size != write.block_size() {
+    if block_size != write.cache.shape[1] {
         return Err(Error::invalid(
             "metadata block_size",
             block_size,
-            format_args!("{}, as in kv_cache", write.block_size()),
+            format_args!("{}, as in kv_cache", write.cache.shape[1]),
         ));
     }
     Ok((Operation::WriteMla(write), vec![("kv_cache_after", cache)]))

@@ -55,6 +55,7 @@ impl Case {
                     attn_ref::write_mla_cache(&again)?.iter().zip(result).filter(|(a, b)| a != b).count();
                 Ok(17.0 * wrong as f64 / result.len() as f64)
             }
+            _ => Err(attn_spec::Error::Unsupported("no workload has this operation".into())),
         }
     }
 }

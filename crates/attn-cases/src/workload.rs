@@ -1,8 +1,9 @@
 //! The benchmark's workloads: their shapes and their random inputs.
 
+use crate::operations::by_token;
 use crate::{Buffers, Case, Operation};
 use attn_ref::number::encode;
-use attn_spec::{Batch, CacheFormat, CacheLayout, Config, DType, Keys, MlaWrite, Operands, Queries, Tensor};
+use attn_spec::{Batch, CacheLayout, Config, DType, Keys, MlaWrite, Operands, Queries, Tensor};
 use rayon::prelude::*;
 
 const LATENT: usize = 512;
@@ -22,9 +23,11 @@ pub enum Job {
         paged: bool,
         /// The extent of the relative bias, if there is one.
         bias: Option<usize>,
+        /// Whether each head has a sink.
+        sinks: bool,
     },
     /// An MLA cache write to consecutive slots of shuffled blocks.
-    Write(CacheFormat, CacheLayout),
+    Write(DType, CacheLayout),
 }
 
 /// A named benchmark.
@@ -39,7 +42,7 @@ pub struct Workload {
 impl Workload {
     /// Every workload.
     pub fn all() -> Vec<Self> {
-        use {CacheFormat as Format, CacheLayout as Layout};
+        use CacheLayout as Layout;
         let model = |heads, size| Config::new(DType::BF16, heads, 8, size).with_causal(true);
         let pages = |size| model(32, 128).with_page_size(size);
         let mla = |heads| {
@@ -53,10 +56,23 @@ impl Workload {
             lens: vec![(len, len); requests],
             paged: false,
             bias: None,
+            sinks: false,
         };
-        let paged = |config, lens| Job::Attend { config, lens, paged: true, bias: None };
+        let paged = |config, lens| Job::Attend { config, lens, paged: true, bias: None, sinks: false };
         let decodes = || vec![(1, 4096); 64];
-        let jobs = [
+        let pages_of = |heads, kv_heads, size| {
+            Config::new(DType::BF16, heads, kv_heads, size).with_causal(true).with_page_size(16)
+        };
+        let sunk = |lens| Job::Attend {
+            config: pages_of(64, 8, 64).with_window_left(127),
+            lens,
+            paged: true,
+            bias: None,
+            sinks: true,
+        };
+        let prefills = || vec![(3001, 3001), (1777, 5003), (4099, 4099), (613, 613)];
+        let uneven = || (0..53).map(|i| (1, 1013 + 997 * i % 5003)).collect::<Vec<_>>();
+        let mut jobs = vec![
             ("P1", dense(model(32, 128), 4, 4096)),
             ("P2", dense(model(32, 128).with_causal(false), 4, 4096)),
             ("P3", dense(model(32, 128), 1, 16384)),
@@ -71,24 +87,69 @@ impl Workload {
             ("D5", paged(pages(16), [vec![(1, 65536)], vec![(1, 512); 31]].concat())),
             ("D6", paged(pages(16).with_cache_type(DType::E4M3), decodes())),
             ("D7", paged(pages(16), vec![(4, 4096); 64])),
-            ("R1", Job::Attend { config: pages(64), lens: decodes(), paged: true, bias: Some(512) }),
+            (
+                "R1",
+                Job::Attend {
+                    config: pages(64),
+                    lens: decodes(),
+                    paged: true,
+                    bias: Some(512),
+                    sinks: false,
+                },
+            ),
             ("M1", paged(mla(16), decodes())),
             ("M2", paged(mla(128), decodes())),
             ("X1", paged(pages(16), [vec![(2048, 2048)], vec![(1, 4096); 63]].concat())),
-            ("W1-bf16", Job::Write(Format::BF16, Layout::Plain)),
-            ("W1-fp8", Job::Write(Format::E4M3, Layout::Plain)),
-            ("W1-bf16-shuffled", Job::Write(Format::BF16, Layout::Shuffled)),
-            ("W1-fp8-shuffled", Job::Write(Format::E4M3, Layout::Shuffled)),
-            ("W1-nvfp4", Job::Write(Format::Nvfp4, Layout::Shuffled)),
+            ("W1-bf16", Job::Write(DType::BF16, Layout::Plain)),
+            ("W1-fp8", Job::Write(DType::E4M3, Layout::Plain)),
+            ("W1-bf16-shuffled", Job::Write(DType::BF16, Layout::Shuffled)),
+            ("W1-fp8-shuffled", Job::Write(DType::E4M3, Layout::Shuffled)),
+            ("W1-nvfp4", Job::Write(DType::Nvfp4, Layout::Shuffled)),
+            ("L1", paged(pages(16), vec![(1, 100_000)])),
+            ("L2", paged(pages(16), vec![(1, 1_000_000)])),
+            ("S1", paged(pages(16), vec![(1, 4096); 8])),
+            ("S2", paged(pages(16).with_window_left(4095), vec![(1, 131_072); 8])),
+            ("M3", paged(mla(16).with_cache_type(DType::E4M3), decodes())),
+            (
+                "M4",
+                paged(mla(16).with_cache_type(DType::E4M3).with_cache_layout(Layout::Shuffled), decodes()),
+            ),
+            (
+                "M5",
+                paged(
+                    mla(16)
+                        .with_cache_type(DType::Nvfp4)
+                        .with_cache_layout(Layout::Shuffled)
+                        .with_page_size(128),
+                    decodes(),
+                ),
+            ),
+            ("G1-prefill", paged(pages_of(32, 32, 128), prefills())),
+            ("G1-decode", paged(pages_of(32, 32, 128), uneven()[..19].into())),
+            ("G7-prefill", paged(pages_of(28, 4, 128), prefills())),
+            ("G7-decode", paged(pages_of(28, 4, 128), uneven())),
+            ("G8-prefill", paged(pages_of(64, 8, 128), prefills())),
+            ("G8-decode", paged(pages_of(64, 8, 128), uneven())),
+            ("K1-prefill", sunk(prefills())),
+            ("K1-decode", sunk(uneven())),
+            ("H1-prefill", paged(pages_of(16, 16, 192).with_value_size(128), prefills())),
         ];
+        for (name, like) in [("I-P1", "P1"), ("I-D1", "D1"), ("I-D2", "D2"), ("I-D5", "D5"), ("I-X1", "X1")] {
+            let mut job = jobs.iter().find(|named| named.0 == like).map(|named| named.1.clone());
+            if let Some(Job::Attend { config, .. }) = &mut job {
+                config.batch_invariant = true;
+            }
+            jobs.extend(job.map(|job| (name, job)));
+        }
         jobs.into_iter().map(|(name, job)| Self { name, job }).collect()
     }
 
     /// The floating-point operations on visible keys.
     pub fn flops(&self) -> usize {
         let Job::Attend { config, lens, .. } = &self.job else { return 0 };
-        let pairs: usize =
-            lens.iter().map(|(q, kv)| q * kv - usize::from(config.causal) * q * (q - 1) / 2).sum();
+        let seen =
+            |&(q, kv): &(usize, usize)| (kv - q..kv).map(move |position| visible(config, position, kv).len());
+        let pairs: usize = lens.iter().flat_map(seen).sum();
         2 * pairs * config.heads * (config.head_size + config.value_size)
     }
 
@@ -97,14 +158,11 @@ impl Workload {
         match &self.job {
             Job::Attend { config, lens, .. } => {
                 let width = config.head_size + if config.values_in_keys { 0 } else { config.value_size };
-                lens.iter().map(|len| len.1).sum::<usize>()
-                    * config.kv_heads
-                    * width
-                    * config.cache_type.bytes()
+                let keys: usize = lens.iter().map(|(q, kv)| kv - visible(config, kv - q, *kv).start).sum();
+                keys * config.kv_heads * config.cache_type.row_len(width) * config.cache_type.bytes()
             }
             Job::Write(format, _) => {
-                WRITTEN_TOKENS
-                    * (2 * (LATENT + ROPE) + format.row_len(LATENT + ROPE) * format.dtype().bytes())
+                WRITTEN_TOKENS * (2 * (LATENT + ROPE) + format.row_len(LATENT + ROPE) * format.bytes())
             }
         }
     }
@@ -113,39 +171,40 @@ impl Workload {
     pub fn case(&self, tensor: impl Fn(&mut Buffers, DType, &[usize]) -> Tensor<usize>) -> Case {
         let mut buffers = Buffers::default();
         let operation = match &self.job {
-            Job::Attend { config, lens, paged, bias } => {
+            Job::Attend { config, lens, paged, bias, sinks } => {
                 let (batch, pages) = batch(&mut buffers, lens, paged.then_some(config.page_size));
                 let rows = |size| [batch.tokens(), config.heads, size];
-                let cache = |size| [pages[0], pages[1], config.kv_heads, size];
+                let cache = |buffers: &mut Buffers, size| {
+                    let (dtype, row) = (config.cache_type, config.cache_type.row_len(size));
+                    match config.cache_layout {
+                        CacheLayout::Plain => {
+                            tensor(buffers, dtype, &[pages[0], pages[1], config.kv_heads, row])
+                        }
+                        _ => by_token(&tensor(buffers, dtype, &[pages[0], config.kv_heads, pages[1], row])),
+                    }
+                };
                 let q = tensor(&mut buffers, config.query_type, &rows(config.head_size));
-                let k = tensor(&mut buffers, config.cache_type, &cache(config.head_size));
+                let k = cache(&mut buffers, config.head_size);
                 let mut operands =
                     Operands::latent(q, k, buffers.output(DType::BF16, &rows(config.value_size)));
                 if !config.values_in_keys {
-                    operands.v = Some(tensor(&mut buffers, config.cache_type, &cache(config.value_size)));
+                    operands.v = Some(cache(&mut buffers, config.value_size));
                 }
                 operands.relative_bias = bias.map(|extent| tensor(&mut buffers, DType::BF16, &rows(extent)));
+                operands.sinks = sinks.then(|| tensor(&mut buffers, DType::F32, &[config.heads]));
                 Operation::Attend { config: config.clone(), batch, operands }
             }
             Job::Write(format, layout) => {
-                let block_size = if *format == CacheFormat::Nvfp4 { 128 } else { 64 };
+                let block_size = if *format == DType::Nvfp4 { 128 } else { 64 };
                 let blocks = shuffled(WRITTEN_TOKENS / block_size);
                 let slots: Vec<_> =
                     blocks.iter().flat_map(|block| block * block_size..(block + 1) * block_size).collect();
-                let row = format.row_len(LATENT + ROPE);
-                let shape = match layout {
-                    CacheLayout::Plain => vec![WRITTEN_TOKENS, 1, row],
-                    _ => vec![blocks.len(), 1, block_size, row],
-                };
+                let cache = by_token(
+                    &buffers.output(*format, &[blocks.len(), 1, block_size, format.row_len(LATENT + ROPE)]),
+                );
                 let [latent, rope] =
                     [LATENT, ROPE].map(|size| tensor(&mut buffers, DType::BF16, &[WRITTEN_TOKENS, 1, size]));
-                let write = MlaWrite::new(
-                    latent,
-                    rope,
-                    buffers.indices(&slots),
-                    buffers.output(format.dtype(), &shape),
-                    *format,
-                );
+                let write = MlaWrite::new(latent, rope, buffers.indices(&slots), cache);
                 Operation::WriteMla(write.with_layout(*layout))
             }
         };
@@ -155,6 +214,14 @@ impl Workload {
     /// The call, on inputs drawn from the standard normal distribution.
     pub fn random_case(&self) -> Case {
         self.case(normal)
+    }
+}
+
+fn visible(config: &Config, position: usize, kv_len: usize) -> std::ops::Range<usize> {
+    position.saturating_sub(config.window_left.unwrap_or(position))..if config.causal {
+        position + 1
+    } else {
+        kv_len
     }
 }
 
@@ -202,6 +269,10 @@ fn normal(buffers: &mut Buffers, dtype: DType, shape: &[usize]) -> Tensor<usize>
             (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos(),
             element,
         );
+    }
+    if dtype == DType::Nvfp4 {
+        // Any of these bytes is two codes, and also a finite scale from 1/8 to nearly 2 in size.
+        samples.as_flattened_mut().fill_with(|| rng.u8(..) & 0xbf | 0x20);
     }
     let mut bytes = vec![0; shape.iter().product::<usize>() * dtype.bytes()];
     bytes.par_chunks_mut(1 << 20).enumerate().for_each(|(i, piece)| {

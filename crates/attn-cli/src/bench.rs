@@ -1,13 +1,14 @@
 //! `attn bench`.
 
 use crate::device::{Choice, Gpu, describe};
-use crate::{Outcome, run::write_whole, timing};
+use crate::timing::{Timer, median};
+use crate::{Outcome, run::write_whole};
 use anyhow::{Context, Result, ensure};
 use attn_cases::{Case, Job, Operation, Workload};
 use attn_launch::{Attention, strategy::Tiles};
 use cubecl::server::Handle;
 use serde::Serialize;
-use std::io::{IsTerminal, Write, stderr, stdout};
+use std::io::{IsTerminal, Write, stderr, stdin, stdout};
 use std::path::PathBuf;
 
 /// Inputs are rotated until they total this much, so that no launch finds its own in the L2 cache.
@@ -32,6 +33,9 @@ pub struct Args {
     /// Also time other tile shapes, and show each under the chosen one.
     #[arg(long)]
     sweep: bool,
+    /// Print `ready` and wait for a line before each burst, so that a script can alternate it with peers.
+    #[arg(long)]
+    paced: bool,
 }
 
 #[derive(Serialize)]
@@ -117,13 +121,12 @@ fn measure(gpu: &Gpu, workload: &Workload, args: &Args) -> Result<(Timing, Vec<(
     let case = workload.random_case();
     let query_bytes = match &case.operation {
         Operation::Attend { operands, .. } => case.bytes(&operands.q.buffer).len(),
-        Operation::WriteMla(_) => 0,
+        _ => 0,
     };
     let copies = ROTATED_BYTES.div_ceil(workload.bytes() + query_bytes);
     let sets = (0..copies).map(|_| case.upload(gpu)).collect::<Result<Vec<_>, _>>()?;
-    let result = |launch: &dyn Fn(&[_]) -> attn_launch::Result<()>| {
-        check_and_time(gpu, &case, &sets, launch, args.rounds)
-    };
+    let result =
+        |launch: &dyn Fn(&[_]) -> attn_launch::Result<()>| check_and_time(gpu, &case, &sets, launch, args);
 
     let Operation::Attend { config, batch, operands } = &case.operation else {
         return Ok((result(&|set| case.operation.launch(gpu, set))?, Vec::new()));
@@ -146,7 +149,7 @@ fn check_and_time(
     case: &Case,
     sets: &[Vec<Handle>],
     launch: &dyn Fn(&[Handle]) -> attn_launch::Result<()>,
-    rounds: u16,
+    args: &Args,
 ) -> Result<Timing> {
     let output = |set: &[Handle]| gpu.download(&set[case.operation.outputs()[0].buffer]);
     launch(&sets[0])?;
@@ -155,7 +158,15 @@ fn check_and_time(
 
     let launches = LEAST_LAUNCHES.next_multiple_of(sets.len());
     let launch_all = || sets.iter().cycle().take(launches).try_for_each(|set| launch(set));
-    let seconds = timing::time(gpu.executor(), rounds.into(), &launch_all)?;
+    let timer = Timer::new(gpu.executor(), &launch_all)?;
+    let burst = |_| {
+        if args.paced {
+            writeln!(stdout(), "ready")?;
+            stdin().read_line(&mut String::new())?;
+        }
+        timer.burst()
+    };
+    let seconds = median((0..args.rounds).map(burst).collect::<Result<_>>()?);
     ensure!(
         output(&sets[sets.len() - 1])? == checked,
         "the timed launches gave other bits than the checked one"

@@ -2,20 +2,22 @@
 
 use crate::arch::{Arch, Fragment};
 use crate::schedule::MAILBOX_CHUNKS;
-use attn_spec::DType;
-use serde::Serialize;
+use crate::{Format, Hook};
+use attn_spec::{DType, MAX_EXTRAS};
+use serde::{Deserialize, Serialize};
 
 /// Elements in a panel: tiles lie in shared memory as panels of 128 bytes a row.
 pub const PANEL: u32 = 64;
 
 /// How a block divides its work. Warps form a grid of `rows / warp_rows` by `column_warps`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Tiles {
     /// (token, head) pairs in a work item.
     pub rows: u32,
     /// The rows that one warp holds.
     pub warp_rows: u32,
-    /// The warps that divide the value columns of the same rows. Each of them computes those rows' scores.
+    /// The warps that divide the value columns of the same rows.
     pub column_warps: u32,
     /// Keys in a tile.
     pub keys: u32,
@@ -23,15 +25,18 @@ pub struct Tiles {
     pub stages: u32,
     /// Query tiles in shared memory.
     pub query_stages: u32,
+    /// Whether warps keep their queries in registers. Hopper only.
+    pub held_queries: bool,
 }
 
 impl std::fmt::Display for Tiles {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { rows, warp_rows, column_warps, keys, stages, query_stages } = self;
+        let Self { rows, warp_rows, column_warps, keys, stages, query_stages, held_queries } = self;
         write!(
             f,
-            "{rows} rows x {keys} keys, {} x {column_warps} warps, {stages} + {query_stages} stages",
-            rows / warp_rows
+            "{rows} rows x {keys} keys, {} x {column_warps} warps, {stages} + {query_stages} stages{}",
+            rows / warp_rows,
+            if *held_queries { ", queries held" } else { "" }
         )
     }
 }
@@ -45,15 +50,43 @@ pub struct Paging {
     pub wide: bool,
 }
 
-/// How products become scores. The softmax folds a positive unit into its exponent for free.
+/// How products become scores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Scoring {
-    /// Untouched: the unit is the scale.
+    /// Untouched: the softmax folds a positive scale into its exponent for free.
     Raw,
-    /// Multiplied, by a scale that cannot be the unit because it is not positive, or nearly zero.
+    /// Multiplied into base-2 exponents, as any other scale and anything that is added need.
     Scaled,
-    /// Multiplied, then through `tanh`: the unit is the cap.
+    /// The same, by way of `tanh`.
     Capped,
+}
+
+/// An optional tensor. Those that are given follow the kernel's other arguments as views, in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
+    /// `[kv_heads]`.
+    QueryScale,
+    /// `[kv_heads]`.
+    KeyScale,
+    /// `[kv_heads]`.
+    ValueScale,
+    /// `[requests, heads, queries, keys]`.
+    Mask,
+    /// `[requests, tokens, 1, words]`.
+    Tree,
+    /// `[requests, heads, queries, keys]`.
+    Bias,
+    /// `[requests, tokens, heads, extent]`.
+    RelativeBias,
+    /// `[heads]`.
+    Slopes,
+    /// `[heads]`.
+    Sinks,
+}
+
+impl Side {
+    /// How many there are.
+    pub const COUNT: usize = Self::Sinks as usize + 1;
 }
 
 /// The compile-time parameters of the attention kernel.
@@ -65,14 +98,16 @@ pub struct Blueprint {
     pub tiles: Tiles,
     /// The type of the queries.
     pub query_type: DType,
-    /// The type of the keys and values.
-    pub cache_type: DType,
+    /// How keys and values are stored.
+    pub cache: Format,
     /// The type of the output.
     pub out_type: DType,
     /// Query heads to a KV head.
     pub group: u32,
     /// Elements in a query or key.
     pub head_size: u32,
+    /// How many of a query's last elements are in a tensor of their own.
+    pub rope_size: u32,
     /// Elements in a value.
     pub value_size: u32,
     /// Whether values are read from the key tile.
@@ -85,10 +120,15 @@ pub struct Blueprint {
     pub windowed: bool,
     /// How products become scores.
     pub scoring: Scoring,
-    /// The type of the relative bias, if there is one.
-    pub bias_type: Option<DType>,
-    /// Whether there is a boolean mask.
-    pub masked: bool,
+    /// The type of each [`Side`] that is given.
+    pub sides: [Option<DType>; Side::COUNT],
+    /// The user's score function.
+    #[serde(skip)]
+    pub custom: Option<Hook>,
+    /// The types of its tensors, whose views come last.
+    pub extras: [Option<DType>; MAX_EXTRAS],
+    /// For batch invariance: the key tiles in a segment. Segments lie at fixed places and fold in order.
+    pub segment_tiles: Option<u32>,
     /// Whether the log-sum-exp is written.
     pub lse: bool,
 }
@@ -103,8 +143,8 @@ pub struct Stages {
     pub panels: u32,
     /// The chunks of a row that hold data; the rest are zero.
     pub filled: u32,
-    /// The operand's type in global memory.
-    pub stored: DType,
+    /// The operand in global memory.
+    pub stored: Format,
 }
 
 impl Stages {
@@ -124,7 +164,7 @@ impl Stages {
 impl Blueprint {
     /// The threads in a block.
     pub fn threads(self) -> u32 {
-        self.workers() + self.arch.producers()
+        self.workers() + self.arch.producers() * (1 + u32::from(self.expands_late()))
     }
 
     /// The shared memory that a block uses, in bytes.
@@ -140,9 +180,38 @@ impl Blueprint {
             .max(1)
     }
 
-    /// The 16-bit type that tiles and weights have. It holds every fp8 value exactly.
+    /// The bytes in which a block keeps its rows' state from one segment to the next.
+    pub fn carry_bytes(self) -> usize {
+        self.segment_tiles.map_or(0, |_| 16 * (self.workers() * self.carry_chunks()) as usize)
+    }
+
+    /// A lane's sums, then one for each of its rows.
+    pub(crate) fn carry_chunks(self) -> u32 {
+        (self.fragment().registers(self.warp_columns()) / 4 + self.fragment().rows) as u32
+    }
+
+    pub(crate) fn has(self, side: Side) -> bool {
+        self.sides[side as usize].is_some()
+    }
+
+    /// The place of a side among those that are given.
+    pub(crate) fn view_of(self, side: Side) -> usize {
+        self.sides[..side as usize].iter().flatten().count()
+    }
+
+    /// The 16-bit type that tiles and weights have. It holds every fp8 and NVFP4 value exactly.
     pub(crate) fn compute_type(self) -> DType {
-        [self.query_type, self.cache_type].into_iter().find(|dtype| !dtype.is_fp8()).unwrap_or(DType::F16)
+        [self.query_type, self.cache.dtype].into_iter().find(|dtype| dtype.bytes() == 2).unwrap_or(DType::F16)
+    }
+
+    /// Whether a narrow cache's pieces are copied as they are, and expanded in place once they have landed.
+    pub(crate) fn expands_late(self) -> bool {
+        self.cache.is_narrow() && self.arch.copies_anywhere()
+    }
+
+    /// Whether one warpgroup computes the weights for another that has the same rows.
+    pub(crate) fn shares_weights(self) -> bool {
+        self.arch.producers() > 0 && self.values_in_keys && self.tiles.column_warps == 2 && !crate::x(8)
     }
 
     /// Whether threads may have to copy keys. Past their end, dense keys lie outside the tensor, where the copy
@@ -186,7 +255,7 @@ impl Blueprint {
             rows: self.tiles.rows,
             panels: self.head_size.div_ceil(PANEL),
             filled: self.head_size / 8,
-            stored: self.query_type,
+            stored: Format { piece_values: 8, ..Format::new(self.query_type) },
         }
     }
 
@@ -197,7 +266,7 @@ impl Blueprint {
             count: self.tiles.stages,
             rows: self.tiles.keys,
             panels: queries.panels.max(if self.values_in_keys { self.value_panels() } else { 0 }),
-            stored: self.cache_type,
+            stored: self.cache,
             ..queries
         }
     }
@@ -209,8 +278,15 @@ impl Blueprint {
         if self.values_in_keys { keys } else { own }
     }
 
-    pub(crate) fn mailbox(self) -> u32 {
+    /// Where shared weights pass from one warpgroup to the other.
+    pub(crate) fn relay(self) -> u32 {
         self.values().end()
+    }
+
+    pub(crate) fn mailbox(self) -> u32 {
+        // Each lane's weights, and one chunk for its softmax.
+        let relayed = (self.fragment().registers(self.tiles.keys) as u32 / 8 + 1) * self.workers() / 2;
+        self.relay() + if self.shares_weights() { relayed } else { 0 }
     }
 
     /// Where the chunks that belong to the `arch` start.

@@ -1,11 +1,14 @@
 //! The kernels as plain, hashable data, and their way into CubeCL or to C++ source.
 
 use crate::attention::args::Args;
-use crate::mla::{self, MlaBlueprint, MlaScalars, MlaSlices};
+use crate::cache::PieceWords;
+use crate::cache::copy::{self, CopyScalars, CopySlices};
+use crate::cache::write::{self, WriteBlueprint, WriteScalars, WriteSlices};
+use crate::merge::{self, MergeBlueprint, MergeScalars, Partial};
 use crate::schedule::plan::{self, PLAN_THREADS, PlanScalars, PlanSlices};
-use crate::signature::Words;
-use crate::{Arch, Blueprint, pipeline};
-use attn_spec::{Error, Result};
+use crate::signature::{FLAT_THREADS, Words};
+use crate::{Arch, Blueprint, View, pipeline};
+use attn_spec::{DType, Error, Result};
 use cubecl::ir::settings::Dim3;
 use cubecl::ir::{DeviceIdentity, HardwareProperties, MemoryDeviceProperties};
 use cubecl::prelude::*;
@@ -22,8 +25,12 @@ pub enum Kernel {
     Plan(Arch),
     /// Runs them.
     Attend(Blueprint),
-    /// Writes tokens into an MLA cache.
-    WriteMla(MlaBlueprint),
+    /// Writes tokens into a cache.
+    Write(WriteBlueprint),
+    /// Copies pages, in pieces of this many bytes.
+    CopyPages(Arch, usize),
+    /// Merges results.
+    Merge(MergeBlueprint),
 }
 
 /// A C++ dialect.
@@ -50,7 +57,9 @@ impl Kernel {
         match self {
             Self::Plan(_) => "attn_plan",
             Self::Attend(_) => "attn_attend",
-            Self::WriteMla(_) => "attn_write_mla",
+            Self::Write(_) => "attn_write",
+            Self::CopyPages(..) => "attn_copy_pages",
+            Self::Merge(_) => "attn_merge",
         }
     }
 
@@ -59,20 +68,20 @@ impl Kernel {
         match self {
             Self::Plan(_) => PLAN_THREADS,
             Self::Attend(bp) => bp.threads(),
-            Self::WriteMla(_) => MlaBlueprint::THREADS,
+            _ => FLAT_THREADS,
         }
     }
 
     /// The type of an index into a buffer.
     pub fn addressing(&self) -> AddressType {
-        match self {
-            Self::Attend(Blueprint { arch, .. }) | Self::WriteMla(MlaBlueprint { arch, .. })
-                if arch.has_wide_addresses() =>
-            {
-                AddressType::U64
-            }
-            _ => AddressType::U32,
-        }
+        let wide = match self {
+            Self::Plan(_) => false,
+            Self::Attend(Blueprint { arch, .. })
+            | Self::Write(WriteBlueprint { arch, .. })
+            | Self::CopyPages(arch, _)
+            | Self::Merge(MergeBlueprint { arch, .. }) => arch.has_wide_addresses(),
+        };
+        if wide { AddressType::U64 } else { AddressType::U32 }
     }
 
     /// The last argument: the scalars, then the buffers' lengths, which only a checking runtime reads.
@@ -140,10 +149,31 @@ impl CubeKernel for Kernel {
                 let mut args = Args::declare(&mut builder, bp);
                 pipeline::attend::expand(&builder.scope, &mut args, bp);
             }
-            Self::WriteMla(bp) => {
+            Self::Write(bp) => {
+                builder.scope.register_size::<PieceWords>(bp.format.piece_bytes() / 4);
                 let (mut slices, scalars) =
-                    (MlaSlices::declare(&mut builder), MlaScalars::declare(&mut builder));
-                mla::write::expand(&builder.scope, &mut slices, &scalars, bp);
+                    (WriteSlices::declare(&mut builder), WriteScalars::declare(&mut builder));
+                let scales = View::declare(
+                    &mut builder,
+                    bp.device_scales.map(|given| given.then_some(DType::F32)).into_iter().flatten(),
+                );
+                write::write::expand(&builder.scope, &mut slices, &scalars, &scales, bp);
+            }
+            Self::CopyPages(_, piece_bytes) => {
+                builder.scope.register_size::<PieceWords>(piece_bytes / 4);
+                let (mut slices, scalars) =
+                    (CopySlices::declare(&mut builder), CopyScalars::declare(&mut builder));
+                copy::copy::expand(&builder.scope, &mut slices, &scalars);
+            }
+            Self::Merge(bp) => {
+                let scalars = MergeScalars::declare(&mut builder);
+                let mut result = Partial::declare(&mut builder, bp.out_type);
+                let mut parts = Sequence::<Partial>::__expand_new(&builder.scope);
+                for dtype in bp.parts.into_iter().flatten() {
+                    let part = Partial::declare(&mut builder, dtype);
+                    parts.__expand_push_method(&builder.scope, part);
+                }
+                merge::merge::expand(&builder.scope, &mut result, &parts, &scalars, bp);
             }
         }
         let mut definition = builder.build();

@@ -15,17 +15,24 @@ pub(crate) fn x(bit: u32) -> bool {
 mod arch;
 mod attention;
 mod blueprint;
+mod cache;
 mod kernel;
-mod mla;
+mod merge;
 mod number;
 mod pipeline;
 mod schedule;
 mod signature;
+mod view;
 
 pub use arch::Arch;
-pub use attention::args::{AttendBuffers, AttendScalars, Strides};
-pub use blueprint::{Blueprint, Paging, Scoring, Tiles};
+pub use attention::args::{AttendBuffers, AttendScalars};
+pub use attention::custom::{Hook, Pair, PairExpand, Score};
+pub use blueprint::{Blueprint, Paging, Scoring, Side, Tiles};
+pub use cache::{CopyBuffers, CopyScalars, Format, WriteBlueprint, WriteBuffers, WriteScalars};
 pub use kernel::{Dialect, Kernel, Source};
-pub use mla::{MlaBlueprint, MlaBuffers, MlaScalars};
-pub use schedule::{ITEM_BYTES, KeyKind, PLAN_THREADS, PlanBuffers, PlanScalars, Window};
-pub use signature::IndexList;
+pub use merge::{MergeBlueprint, MergeScalars, PartialBuffers, PartialScalars};
+pub use schedule::{
+    ITEM_BYTES, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars, Window,
+};
+pub use signature::{FLAT_THREADS, IndexList, Strides};
+pub use view::{Axis, View, ViewExpand, ViewLayout};

@@ -10,20 +10,26 @@ pub struct Narrow {
     mantissa: u32,
     /// The magnitude code that overflow rounds to: infinity, or the largest value where that saturates.
     ceiling: u32,
+    /// The first magnitude code that is not finite.
+    first_special: u32,
     /// The code that NaN becomes.
     nan: u32,
 }
 
 impl Narrow {
     /// NVFP4's element. It has no NaN; the cache format stores the `0 * inf` of a group of zeros as code 4.
-    pub const E2M1: Self = Self { exponent: 2, mantissa: 1, ceiling: 7, nan: 4 };
+    pub const E2M1: Self = Self { exponent: 2, mantissa: 1, ceiling: 7, first_special: 8, nan: 4 };
 
     pub fn of(dtype: DType) -> Self {
         match dtype {
-            DType::BF16 => Self { exponent: 8, mantissa: 7, ceiling: 0x7f80, nan: 0x7fff },
-            DType::F16 => Self { exponent: 5, mantissa: 10, ceiling: 0x7c00, nan: 0x7fff },
-            DType::E4M3 => Self { exponent: 4, mantissa: 3, ceiling: 0x7e, nan: 0x7f },
-            DType::E5M2 => Self { exponent: 5, mantissa: 2, ceiling: 0x7c, nan: 0x7f },
+            DType::BF16 => {
+                Self { exponent: 8, mantissa: 7, ceiling: 0x7f80, first_special: 0x7f80, nan: 0x7fff }
+            }
+            DType::F16 => {
+                Self { exponent: 5, mantissa: 10, ceiling: 0x7c00, first_special: 0x7c00, nan: 0x7fff }
+            }
+            DType::E4M3 => Self { exponent: 4, mantissa: 3, ceiling: 0x7e, first_special: 0x7f, nan: 0x7f },
+            DType::E5M2 => Self { exponent: 5, mantissa: 2, ceiling: 0x7b, first_special: 0x7c, nan: 0x7f },
             _ => unreachable!("{dtype} is not a narrow float"),
         }
     }
@@ -45,12 +51,6 @@ impl Narrow {
     /// The bits of the f32 whose last place is worth this format's smallest step.
     fn subnormal_anchor(self) -> u32 {
         (self.rebias() + 1 + self.dropped()) << 23
-    }
-
-    /// The first magnitude code that is not finite.
-    fn first_special(self) -> u32 {
-        let infinity = ((1 << self.exponent) - 1) << self.mantissa;
-        if self.ceiling == infinity { infinity } else { self.ceiling + 1 }
     }
 }
 
@@ -83,7 +83,7 @@ pub fn decode(word: u32, #[comptime] from: Narrow) -> f32 {
         let anchor = from.subnormal_anchor();
         let subnormal = f32::reinterpret(code | anchor) - comptime![f32::from_bits(anchor)];
         let finite = select(code < 1u32 << from.mantissa, u32::reinterpret(subnormal), normal);
-        let magnitude = select(code < from.first_special(), finite, normal | 0x7f80_0000);
+        let magnitude = select(code < from.first_special, finite, normal | 0x7f80_0000);
         f32::reinterpret(magnitude | ((word >> from.sign_bit()) << 31))
     }
 }

@@ -8,6 +8,15 @@ pub type Chunk = Vector<u32, Const<4>>;
 /// Stands for an index that points nowhere: it fails every range check.
 pub const NOWHERE: u32 = u32::MAX;
 
+/// The threads in a block of the kernels that give each thread one piece of their output.
+pub const FLAT_THREADS: u32 = 256;
+
+/// This thread's number in such a kernel. The grid's second axis continues its first.
+#[cube]
+pub fn flat_thread() -> u32 {
+    (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) * FLAT_THREADS + UNIT_POS_X
+}
+
 /// A value that reaches a kernel as 32-bit words, in the order of its bytes.
 pub trait Words: CubeType {
     fn declare(builder: &mut KernelBuilder) -> Self::ExpandType;
@@ -91,6 +100,27 @@ macro_rules! reborrow {
 pub(crate) use reborrow;
 
 scalars! {
+    /// The strides of a tensor's leading axes, in steps of its last.
+    pub struct Strides {
+        /// Between requests, or pages.
+        outer: u32,
+        /// Between tokens.
+        token: u32,
+        /// Between heads.
+        head: u32,
+    }
+}
+
+#[cube]
+impl Strides {
+    pub(crate) fn offset(&self, outer: u32, token: u32, head: u32) -> usize {
+        outer as usize * self.outer as usize
+            + token as usize * self.token as usize
+            + head as usize * self.head as usize
+    }
+}
+
+scalars! {
     /// The layout of a list of i32 or i64 indices.
     pub struct IndexList {
         /// Words from one entry to the next.
@@ -114,20 +144,42 @@ impl IndexList {
         index_at(words, at as usize * self.stride as usize, self.wide != 0)
     }
 
+    /// An entry that does not fit comes out as `i32::MIN`.
+    pub(crate) fn signed_entry(&self, words: &[u32], at: u32) -> i32 {
+        let word = at as usize * self.stride as usize;
+        let (low, high) = (words[word] as i32, words[word + self.wide as usize] as i32);
+        select(self.wide == 0 || high == low >> 31, low, i32::MIN)
+    }
+
     pub(crate) fn is_negative(&self, words: &[u32], at: u32) -> bool {
         words[at as usize * self.stride as usize + self.wide as usize] >> 31 != 0
     }
 }
 
-/// The chunk of four words from `words[at]`.
+/// The vector of the words from `words[at]`.
+#[cube]
+pub fn vector_of<N: Size>(words: &Array<u32>, #[comptime] at: usize) -> Vector<u32, N> {
+    let mut vector = Vector::<u32, N>::empty();
+    #[unroll]
+    for i in 0..N::value() {
+        vector.insert(i, words[at + i]);
+    }
+    vector
+}
+
 #[cube]
 pub fn chunk_of(words: &Array<u32>, #[comptime] at: usize) -> Chunk {
-    let mut chunk = Chunk::empty();
-    #[unroll]
-    for i in 0..4usize {
-        chunk.insert(i, words[at + i]);
-    }
-    chunk
+    vector_of::<Const<4>>(words, at)
+}
+
+#[cube]
+pub fn chunk(a: u32, b: u32, c: u32, d: u32) -> Chunk {
+    let mut words = Array::<u32>::new(4usize);
+    words[0] = a;
+    words[1] = b;
+    words[2] = c;
+    words[3] = d;
+    chunk_of(&words, 0usize)
 }
 
 /// Sets a bit of the status word.

@@ -2,14 +2,20 @@
 
 use crate::Gpu;
 use crate::executor::{Binding, Executor};
-use attn_kernels::IndexList;
-use attn_spec::{DType, Error, Result, Tensor};
+use attn_kernels::{Axis, Format, IndexList, Strides, ViewLayout};
+use attn_spec::{CacheLayout, DType, Error, Result, Tensor};
 
 /// A tensor's place, and its strides in the steps by which a kernel indexes it.
 pub struct Bound<'a, B> {
     pub binding: Binding<'a, B>,
     /// 0 on an axis that has nowhere to step to, and past the last axis.
     pub strides: [u32; 4],
+}
+
+impl<B> Bound<'_, B> {
+    pub fn leading(&self) -> Strides {
+        Strides { outer: self.strides[0], token: self.strides[1], head: self.strides[2] }
+    }
 }
 
 /// What a kernel's index into a tensor counts.
@@ -19,6 +25,40 @@ pub enum Step {
     Element,
     /// Runs of this many elements along the last axis.
     Run(usize),
+}
+
+/// Rows of 16-bit elements move 16 bytes at a time.
+pub const EIGHT: Step = Step::Run(8);
+
+/// The same elements, with an axis of length 1 at `axis`.
+pub fn with_axis<B>(mut tensor: Tensor<B>, axis: usize) -> Tensor<B> {
+    tensor.shape.insert(axis, 1);
+    tensor.strides.insert(axis, 0);
+    tensor
+}
+
+/// Whether a tensor's start, its rows' length and its other strides are multiples of 16 bytes.
+pub fn is_aligned<E: Executor>(tensor: &Tensor<&E::Buffer>) -> bool {
+    let stepped = tensor.shape.iter().zip(&tensor.strides).rev().skip(1).filter(|axis| *axis.0 > 1);
+    let mut lengths = stepped.map(|axis| axis.1).chain(tensor.shape.last()).chain([&tensor.offset]);
+    E::start(tensor.buffer).is_multiple_of(16)
+        && lengths.all(|len| len.is_multiple_of(16 / tensor.dtype.bytes()))
+}
+
+/// How kernels move the rows of checked caches. In the shuffled layout those have two parts of `sizes`.
+pub fn format_of<E: Executor>(
+    caches: [&Tensor<&E::Buffer>; 2],
+    layout: CacheLayout,
+    sizes: [usize; 2],
+) -> Format {
+    let whole = Format::new(caches[0].dtype);
+    if layout == CacheLayout::Shuffled {
+        Format { shuffled: Some((caches[0].shape[1] as u32, sizes.map(|size| size as u32))), ..whole }
+    } else if caches.into_iter().all(is_aligned::<E>) {
+        whole
+    } else {
+        Format { piece_values: 8, ..whole }
+    }
 }
 
 impl<E: Executor> Gpu<E> {
@@ -65,6 +105,36 @@ impl<E: Executor> Gpu<E> {
         Ok(Bound { binding: Binding { buffer: tensor.buffer, offset, len }, strides })
     }
 
+    /// A cache, in pieces. Inside a shuffled slab, kernels follow the layout and not the shape.
+    pub(crate) fn bind_cache<'a>(
+        &'a self,
+        name: &str,
+        cache: Option<&Tensor<&'a E::Buffer>>,
+        format: Format,
+    ) -> Result<Bound<'a, E::Buffer>> {
+        let mut cache = cache.cloned();
+        if let Some(cache) = cache.as_mut().filter(|_| format.shuffled.is_some()) {
+            cache.shape[3] *= std::mem::replace(&mut cache.shape[1], 1);
+            if format.dtype == DType::Nvfp4 && !self.arch().has_wide_addresses() {
+                require_addressable(name, cache, 2)?;
+            }
+        }
+        self.bind(name, cache.as_ref(), Step::Run(format.piece_bytes() / format.dtype.bytes()))
+    }
+
+    /// A tensor that is read an element at a time.
+    pub(crate) fn bind_view<'a>(
+        &'a self,
+        name: &str,
+        tensor: &Tensor<&'a E::Buffer>,
+    ) -> Result<([Binding<'a, E::Buffer>; 1], ViewLayout)> {
+        let Bound { binding, strides } = self.bind(name, Some(tensor), Step::Element)?;
+        let last = |len: &usize| len.saturating_sub(1).min(i32::MAX as usize) as u32;
+        let [a, b, c, d] = [0, 1, 2, 3]
+            .map(|axis| Axis { stride: strides[axis], last: tensor.shape.get(axis).map_or(0, last) });
+        Ok(([binding], ViewLayout { a, b, c, d }))
+    }
+
     /// Index tensors are addressed in 32-bit words on every target.
     pub(crate) fn bind_indices<'a>(
         &'a self,
@@ -93,7 +163,7 @@ fn span<B>(tensor: &Tensor<B>) -> usize {
 }
 
 /// Refuses a tensor that a 32-bit index, counting runs of `run` elements, cannot cover.
-pub fn require_addressable<B>(name: &str, tensor: &Tensor<B>, run: usize) -> Result<()> {
+fn require_addressable<B>(name: &str, tensor: &Tensor<B>, run: usize) -> Result<()> {
     let (span, limit) = (span(tensor), run << 32);
     if span > limit {
         return Err(Error::Unsupported(format!(

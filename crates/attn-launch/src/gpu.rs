@@ -85,7 +85,7 @@ impl<E: Executor> Gpu<E> {
     ) -> Result<()> {
         let attention = Attention::new(self, config.clone())?;
         let mut workspace = self.allocate(attention.workspace_bytes(batch)?)?;
-        operands.check(config, batch, |buffer| E::size(buffer))?;
+        attention.check(batch, operands)?;
         attention.run(&attention.plan(batch, &mut workspace)?, operands)
     }
 

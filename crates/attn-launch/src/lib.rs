@@ -6,11 +6,13 @@
 //! No runtime is on by default. The features `cuda` and `hip` launch through a CubeCL client, and
 //! `cudarc` on a stream of your own.
 
+mod arguments;
 mod attention;
 mod bind;
+mod cache;
 mod executor;
 mod gpu;
-mod mla;
+mod merge;
 mod plan;
 #[doc(hidden)]
 pub mod strategy;
@@ -24,6 +26,20 @@ pub use executor::cudarc::CudaDriver;
 pub use executor::dry::DryRun;
 pub use gpu::Gpu;
 pub use plan::Plan;
+
+/// Your own score and mask function, for [`Attention::with_score`].
+///
+/// This is CubeCL code, so unlike the rest of the library it follows CubeCL's version.
+pub mod score {
+    pub use attn_kernels::{Pair, Score, View};
+    pub use cubecl;
+
+    /// All that an implementation needs in scope, including what `#[cube]` expands to.
+    pub mod prelude {
+        pub use attn_kernels::{Pair, PairExpand, Score, View, ViewExpand};
+        pub use cubecl::{self, prelude::*};
+    }
+}
 
 #[cfg(all(doctest, feature = "cuda"))]
 #[doc = include_str!("../../../README.md")]

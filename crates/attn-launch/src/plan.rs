@@ -1,10 +1,10 @@
 //! The launch that lists a batch's work items.
 
 use crate::executor::{Binding, Executor, Launch};
-use crate::strategy::Strategy;
+use crate::strategy::{self, Strategy};
 use crate::{Attention, Gpu};
-use attn_kernels::{Kernel, KeyKind, PLAN_THREADS, PlanBuffers, PlanScalars, Window};
-use attn_spec::{Batch, Config, Error, Keys, MAX_LENGTH, Queries, Result, Tensor};
+use attn_kernels::{Kernel, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars, Window};
+use attn_spec::{Batch, Config, Error, Keys, MAX_LENGTH, Offset, Queries, Result, Tensor};
 
 /// A batch's work items, in the workspace that it borrows. One plan serves every layer of a step, as long
 /// as its runs are queued one after another.
@@ -17,9 +17,10 @@ pub struct Plan<'a, E: Executor> {
 }
 
 pub(crate) fn window(config: &Config) -> Window {
+    let reach = |keys: Option<usize>| keys.unwrap_or(usize::MAX).min(Window::UNBOUNDED as usize) as i32;
     Window {
-        left: config.window_left.unwrap_or(usize::MAX).min(Window::UNBOUNDED as usize) as i32,
-        right: if config.causal { 0 } else { Window::UNBOUNDED },
+        left: reach(config.window_left),
+        right: if config.causal { 0 } else { reach(config.window_right) },
     }
 }
 
@@ -31,10 +32,10 @@ impl<'a, E: Executor> Plan<'a, E> {
     pub(crate) fn launch(
         attention: &Attention<'a, E>,
         batch: &Batch<&'a E::Buffer>,
+        strategy: Strategy,
         workspace: &'a E::Buffer,
     ) -> Result<Self> {
-        let (gpu, strategy) = (attention.gpu, attention.strategy(batch)?);
-        let [.., needed] = strategy.workspace_layout();
+        let (gpu, needed) = (attention.gpu, strategy.workspace_bytes());
         let (size, start) = (E::size(workspace), E::start(workspace));
         if size < needed || !start.is_multiple_of(16) {
             let given = format_args!("{size} bytes from byte {start}");
@@ -46,20 +47,15 @@ impl<'a, E: Executor> Plan<'a, E> {
         }
         let plan = Self { gpu, config: attention.config.clone(), batch: batch.clone(), strategy, workspace };
         let (buffers, scalars) = plan.arguments()?;
-        gpu.executor().launch(Launch {
-            kernel: Kernel::Plan(gpu.arch()),
-            grid: [strategy.item_capacity.div_ceil(PLAN_THREADS).min(gpu.device().multiprocessors.max(1)), 1],
-            maps: Vec::new(),
-            buffers: buffers.into(),
-            scalars: bytemuck::cast_slice(&[scalars]),
-        })?;
+        let blocks = strategy.item_capacity.div_ceil(PLAN_THREADS).min(gpu.device().multiprocessors.max(1));
+        gpu.executor().launch(Launch::new(Kernel::Plan(gpu.arch()), blocks, buffers, scalars))?;
         Ok(plan)
     }
 
-    /// The items, counters, partial outputs and partial log-sum-exps.
-    pub(crate) fn workspace(&self) -> [Binding<'a, E::Buffer>; 4] {
+    /// The items, counters, partial outputs, partial log-sum-exps and carried states.
+    pub(crate) fn workspace(&self) -> [Binding<'a, E::Buffer>; 5] {
         let layout = self.strategy.workspace_layout();
-        let element_bytes = [16, 4, 16, 4];
+        let element_bytes = [16, 4, 16, 4, 16];
         std::array::from_fn(|region| {
             let len = (layout[region + 1] - layout[region]) / element_bytes[region];
             Binding { buffer: self.workspace, offset: layout[region], len }
@@ -90,6 +86,18 @@ impl<'a, E: Executor> Plan<'a, E> {
         Ok(strides[0])
     }
 
+    fn offsets(
+        &self,
+        name: &str,
+        offset: Option<&Offset<&'a E::Buffer>>,
+    ) -> Result<(Binding<'a, E::Buffer>, Offsets)> {
+        let (bound, list) = self.gpu.bind_indices(name, offset.and_then(Offset::device))?;
+        let host = offset.and_then(Offset::host);
+        let given = if host.is_some() { OffsetKind::HOST } else { OffsetKind::DEVICE };
+        let kind = if offset.is_some() { given } else { OffsetKind::NONE };
+        Ok((bound.binding, Offsets { kind, host: host.unwrap_or(0) as i32, list }))
+    }
+
     fn arguments(&self) -> Result<(PlanBuffers<Binding<'a, E::Buffer>>, PlanScalars)> {
         let Self { gpu, config, batch, strategy, .. } = self;
         let (tokens, indptr) = match &batch.queries {
@@ -116,6 +124,8 @@ impl<'a, E: Executor> Plan<'a, E> {
         let query_indptr = gpu.bind_indices("query indptr", indptr)?;
         let key_index = gpu.bind_indices(names[0], index)?;
         let key_extra = gpu.bind_indices(names[1], extra.as_ref())?;
+        let causal_offsets = self.offsets("causal_offset", batch.causal_offset.as_ref())?;
+        let key_offsets = self.offsets("key_offset", Some(&batch.key_offset))?;
 
         let scalars = PlanScalars {
             requests: batch.requests as u32,
@@ -130,13 +140,14 @@ impl<'a, E: Executor> Plan<'a, E> {
             table_rows: table_rows.min(i32::MAX as usize) as u32,
             table_stride: self.table_stride()?,
             page_size: config.page_size as u32,
-            has_offset: batch.causal_offset.is_some().into(),
-            causal_offset: batch.causal_offset.unwrap_or(0) as i32,
+            causal_offsets: causal_offsets.1,
+            key_offsets: key_offsets.1,
             window: window(config),
             kv_heads: config.kv_heads as u32,
             group: (config.heads / config.kv_heads) as u32,
             tile_rows: strategy.tiles.rows,
             tile_keys: strategy.tiles.keys,
+            segment_tiles: strategy::segment_tiles(config, strategy.tiles).unwrap_or(0),
             target_items: strategy.target_items,
             max_splits: strategy.max_splits,
             merge_cost: strategy.merge_cost,
@@ -149,6 +160,8 @@ impl<'a, E: Executor> Plan<'a, E> {
             query_indptr: query_indptr.0.binding,
             key_index: key_index.0.binding,
             key_extra: key_extra.0.binding,
+            causal_offsets: causal_offsets.0,
+            key_offsets: key_offsets.0,
             items,
             counters,
             status: gpu.status_word(),

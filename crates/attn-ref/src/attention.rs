@@ -1,4 +1,5 @@
-use crate::number::{byte_offset, element, encode, last_axis};
+use crate::cache::read_row;
+use crate::number::{byte_offset, element, encode, last_axis, offset_of, scale_of};
 use attn_spec::{Batch, Config, DType, Error, Keys, LseBase, Operands, Queries, Result, Tensor};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -12,12 +13,57 @@ pub struct Row {
     pub lse: f64,
 }
 
+impl Row {
+    /// The softmax of `scores`, applied to the first `size` elements of each `value`. A score of minus
+    /// infinity is no key at all.
+    pub(crate) fn softmax(
+        scores: &[f64],
+        value: impl Fn(usize) -> Vec<f64>,
+        size: usize,
+        base: LseBase,
+    ) -> Self {
+        let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let mut out = vec![0.0; size];
+        if peak == f64::NEG_INFINITY {
+            return Self { out, lse: peak };
+        }
+        let total: f64 = scores.iter().map(|score| (score - peak).exp()).sum();
+        for (j, score) in scores.iter().enumerate().filter(|scored| *scored.1 != f64::NEG_INFINITY) {
+            let weight = (score - peak).exp() / total;
+            out.iter_mut().zip(value(j)).for_each(|(out, v)| *out += weight * v);
+        }
+        let lse = peak + total.ln();
+        Self { out, lse: if base == LseBase::Two { lse / std::f64::consts::LN_2 } else { lse } }
+    }
+}
+
+/// The query and the key that a score belongs to.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Pair {
+    /// The request.
+    pub request: usize,
+    /// The query head.
+    pub head: usize,
+    /// The query's number among all the tokens of the batch.
+    pub token: usize,
+    /// The query's number in its request.
+    pub query: usize,
+    /// The query's position.
+    pub position: i64,
+    /// The key's position.
+    pub key: i64,
+}
+
+/// A custom score, or minus infinity to hide the key.
+type Custom<'a> = &'a (dyn Fn(f64, Pair) -> f64 + Sync);
+
 /// A checked attention problem in host memory.
-#[derive(Debug)]
 pub struct Oracle<'a> {
     config: &'a Config,
     batch: Batch<&'a [u8]>,
     operands: Operands<&'a [u8]>,
+    custom: Custom<'a>,
 }
 
 fn index(tensor: &Tensor<&[u8]>, at: &[usize]) -> usize {
@@ -32,7 +78,12 @@ impl<'a> Oracle<'a> {
     /// Checks the problem, indices included.
     pub fn new(config: &'a Config, batch: Batch<&'a [u8]>, operands: Operands<&'a [u8]>) -> Result<Self> {
         batch.check_on_host(config, &operands)?;
-        Ok(Self { config, batch, operands })
+        Ok(Self { config, batch, operands, custom: &|score, _| score })
+    }
+
+    /// Passes each visible score through `custom`, after the biases. Minus infinity hides the key.
+    pub fn with_score(self, custom: Custom<'a>) -> Self {
+        Self { custom, ..self }
     }
 
     /// The query tokens that `request` owns.
@@ -81,6 +132,38 @@ impl<'a> Oracle<'a> {
         Ok(heads.map(|head| self.row(request, &tokens, token, head, &keys)).collect())
     }
 
+    fn is_visible(&self, pair: Pair) -> bool {
+        let Self { config, operands, .. } = self;
+        let distance = i128::from(pair.position - pair.key);
+        let in_tree = |tree: &Tensor<&[u8]>| {
+            let Ok(draft) = usize::try_from(pair.key - (pair.position - pair.query as i64)) else {
+                return true;
+            };
+            let bits = 8 * tree.dtype.bytes();
+            let word = byte_offset(tree, &Self::row_index(tree, 0, pair.token, draft / bits));
+            draft / bits >= tree.shape[tree.shape.len() - 1]
+                || tree.buffer[word + draft % bits / 8] >> (draft % 8) & 1 == 1
+        };
+        (distance >= 0 || !config.causal)
+            && config.window_left.is_none_or(|left| distance <= left as i128)
+            && config.window_right.is_none_or(|right| -distance <= right as i128)
+            && operands.mask.as_ref().is_none_or(|mask| broadcast(mask, pair) != 0.0)
+            && operands.tree_mask.as_ref().is_none_or(in_tree)
+    }
+
+    fn bias(&self, pair: Pair) -> f64 {
+        let Operands { bias, relative_bias, alibi_slopes, .. } = &self.operands;
+        let distance = pair.position - pair.key;
+        let relative = relative_bias.as_ref().and_then(|table| {
+            let distance =
+                usize::try_from(distance).ok().filter(|d| *d < table.shape[table.shape.len() - 1])?;
+            Some(element(table, &[Self::row_index(table, 1, pair.token, pair.head), vec![distance]].concat()))
+        });
+        let alibi =
+            alibi_slopes.as_ref().map(|slopes| -element(slopes, &[pair.head]) * distance.abs() as f64);
+        [relative, alibi, bias.as_ref().map(|bias| broadcast(bias, pair))].into_iter().flatten().sum()
+    }
+
     fn row(
         &self,
         request: usize,
@@ -89,45 +172,37 @@ impl<'a> Oracle<'a> {
         head: usize,
         keys: &[(usize, usize)],
     ) -> Row {
-        let Self { config, operands, .. } = self;
+        let Self { config, batch, operands, .. } = self;
         let kv_head = head / (config.heads / config.kv_heads);
-        let query = token - tokens.start;
+        let (query, key_offset) = (token - tokens.start, offset_of(&batch.key_offset, request));
+        let last_tokens = key_offset + keys.len() as i64 - tokens.len() as i64;
         let position =
-            query as i64 + self.batch.causal_offset.unwrap_or(keys.len() as i64 - tokens.len() as i64);
-        let along = |tensor| last_axis(tensor, &Self::row_index(tensor, 1, token, head)).collect::<Vec<_>>();
-        let q = along(&operands.q);
-        let bias = operands.relative_bias.as_ref().map(along).unwrap_or_default();
-        let scale = f64::from(config.scale) * f64::from(operands.q_scale) * f64::from(operands.k_scale);
+            query as i64 + batch.causal_offset.as_ref().map_or(last_tokens, |at| offset_of(at, request));
+        let parts = [&operands.q].into_iter().chain(&operands.q_rope);
+        let q: Vec<_> =
+            parts.flat_map(|part| last_axis(part, &Self::row_index(part, 1, token, head))).collect();
+        let [q_scale, k_scale, v_scale] = [&operands.q_scale, &operands.k_scale, &operands.v_scale]
+            .map(|scale| f64::from(scale_of(scale, kv_head)));
+        let stored = |cache, (page, slot)| read_row(cache, config, [page, slot, kv_head]);
 
-        let visible = |j: usize| {
-            let distance = position - j as i64;
-            let shown = |mask: &Tensor<&[u8]>| {
-                element(mask, &[request % mask.shape[0], head % mask.shape[1], query, j]) != 0.0
-            };
-            (distance >= 0 || !config.causal)
-                && config.window_left.is_none_or(|left| i128::from(distance) <= left as i128)
-                && operands.mask.as_ref().is_none_or(shown)
-        };
         let score = |j: usize| {
-            let k = last_axis(&operands.k, &[keys[j].0, keys[j].1, kv_head]);
-            let score = scale * k.zip(&q).map(|(k, q)| k * q).sum::<f64>();
+            let pair = Pair { request, head, token, query, position, key: key_offset + j as i64 };
+            if !self.is_visible(pair) {
+                return f64::NEG_INFINITY;
+            }
+            let dot: f64 = stored(&operands.k, keys[j]).iter().zip(&q).map(|(k, q)| k * q).sum();
+            let score = f64::from(config.scale) * q_scale * k_scale * dot;
             let capped = config.soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh());
-            capped + usize::try_from(position - j as i64).ok().and_then(|d| bias.get(d)).unwrap_or(&0.0)
+            (self.custom)(capped + self.bias(pair), pair)
         };
-        let scores: Vec<_> = (0..keys.len()).filter(|&j| visible(j)).map(|j| (j, score(j))).collect();
-
-        let peak = scores.iter().map(|scored| scored.1).fold(f64::NEG_INFINITY, f64::max);
-        let mut out = vec![0.0; config.value_size];
-        if peak == f64::NEG_INFINITY {
-            return Row { out, lse: peak };
-        }
-        let lse = peak + scores.iter().map(|(_, score)| (score - peak).exp()).sum::<f64>().ln();
-        for (j, score) in scores {
-            let weight = (score - lse).exp() * f64::from(operands.v_scale);
-            let v = last_axis(operands.v.as_ref().unwrap_or(&operands.k), &[keys[j].0, keys[j].1, kv_head]);
-            out.iter_mut().zip(v).for_each(|(out, v)| *out += weight * v);
-        }
-        Row { out, lse: if config.lse_base == LseBase::Two { lse / std::f64::consts::LN_2 } else { lse } }
+        // The sink comes last, and has no value.
+        let sink = operands.sinks.as_ref().map(|sinks| element(sinks, &[head]));
+        let scores: Vec<_> = (0..keys.len()).map(score).chain(sink).collect();
+        let values = operands.v.as_ref().unwrap_or(&operands.k);
+        let value = |j: usize| keys.get(j).map_or(Vec::new(), |key| stored(values, *key));
+        let mut row = Row::softmax(&scores, value, config.value_size, config.lse_base);
+        row.out.iter_mut().for_each(|out| *out *= v_scale);
+        row
     }
 
     /// The result of every token, padding included, by token and then head.
@@ -144,28 +219,39 @@ impl<'a> Oracle<'a> {
 
     /// The buffers of `out` and `lse` as a call would leave them.
     pub fn outputs(&self) -> Result<(Vec<u8>, Option<Vec<u8>>)> {
-        let Operands { out, lse, .. } = &self.operands;
-        let (mut out_bytes, mut lse_bytes) =
-            (out.buffer.to_vec(), lse.as_ref().map(|lse| lse.buffer.to_vec()));
-        for (token, heads) in self.rows()?.into_iter().enumerate() {
-            for (head, row) in heads.into_iter().enumerate() {
-                let at = Self::row_index(out, 1, token, head);
-                for (column, value) in row.out.into_iter().enumerate() {
-                    encode(
-                        out.dtype,
-                        value,
-                        &mut out_bytes[byte_offset(out, &[&at[..], &[column]].concat())..],
-                    );
-                }
-                if let Some((lse, bytes)) = lse.as_ref().zip(lse_bytes.as_mut()) {
-                    encode(
-                        DType::F32,
-                        row.lse,
-                        &mut bytes[byte_offset(lse, &Self::row_index(lse, 0, token, head))..],
-                    );
-                }
+        Ok(store(self.rows()?, &self.operands.out, self.operands.lse.as_ref()))
+    }
+}
+
+fn broadcast(tensor: &Tensor<&[u8]>, Pair { request, head, query, key, .. }: Pair) -> f64 {
+    let at = [request, head, query, key as usize];
+    element(
+        tensor,
+        &std::array::from_fn::<_, 4, _>(|axis| if tensor.shape[axis] == 1 { 0 } else { at[axis] }),
+    )
+}
+
+/// The buffers of `out` and `lse` once they hold `rows`, which come by token and then head.
+pub(crate) fn store(
+    rows: Vec<Vec<Row>>,
+    out: &Tensor<&[u8]>,
+    lse: Option<&Tensor<&[u8]>>,
+) -> (Vec<u8>, Option<Vec<u8>>) {
+    let (mut out_bytes, mut lse_bytes) = (out.buffer.to_vec(), lse.map(|lse| lse.buffer.to_vec()));
+    for (token, heads) in rows.into_iter().enumerate() {
+        for (head, row) in heads.into_iter().enumerate() {
+            let at = Oracle::row_index(out, 1, token, head);
+            for (column, value) in row.out.into_iter().enumerate() {
+                encode(out.dtype, value, &mut out_bytes[byte_offset(out, &[&at[..], &[column]].concat())..]);
+            }
+            if let Some((lse, bytes)) = lse.zip(lse_bytes.as_mut()) {
+                encode(
+                    DType::F32,
+                    row.lse,
+                    &mut bytes[byte_offset(lse, &Oracle::row_index(lse, 0, token, head))..],
+                );
             }
         }
-        Ok((out_bytes, lse_bytes))
     }
+    (out_bytes, lse_bytes)
 }

@@ -1,10 +1,12 @@
-//! The oracle: attention in plain f64 and the MLA cache write byte by byte.
+//! The oracle: attention in plain f64, and caches byte by byte.
 //!
 //! It is written for obviousness, not speed, and shares no logic with the kernels.
 
 mod attention;
-mod mla;
+mod cache;
+mod merge;
 pub mod number;
 
-pub use attention::{Oracle, Row};
-pub use mla::write_mla_cache;
+pub use attention::{Oracle, Pair, Row};
+pub use cache::{append, copy_pages, write_mla_cache};
+pub use merge::merge;

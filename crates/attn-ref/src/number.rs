@@ -1,6 +1,6 @@
 //! Elements to and from f64.
 
-use attn_spec::{DType, Tensor};
+use attn_spec::{DType, Offset, Scale, Tensor};
 use half::{bf16, f16};
 use std::sync::LazyLock;
 
@@ -68,6 +68,15 @@ pub fn byte_offset<B>(tensor: &Tensor<B>, at: &[usize]) -> usize {
 /// The element at `at`.
 pub fn element(tensor: &Tensor<&[u8]>, at: &[usize]) -> f64 {
     decode(tensor.dtype, &tensor.buffer[byte_offset(tensor, at)..])
+}
+
+pub(crate) fn scale_of(scale: &Scale<&[u8]>, kv_head: usize) -> f32 {
+    let on_device = scale.device().map(|scales| element(scales, &[kv_head % scales.len()]) as f32);
+    on_device.or(scale.host()).unwrap_or(1.0)
+}
+
+pub(crate) fn offset_of(offset: &Offset<&[u8]>, request: usize) -> i64 {
+    offset.device().map(|offsets| element(offsets, &[request]) as i64).or(offset.host()).unwrap_or(0)
 }
 
 /// The elements along the last axis, at `at` on the others.

@@ -1,8 +1,5 @@
 use crate::error::{require, require_at_most};
-use crate::{Config, DType, MAX_LENGTH, Result, Tensor};
-
-/// The most (token, head) pairs in a batch, so that a row's number fits a signed word.
-const MAX_ROWS: usize = 1 << 30;
+use crate::{CacheLayout, Config, DType, MAX_LENGTH, MAX_ROWS, Offset, Result, Tensor};
 
 /// Which query tokens belong to which request.
 #[derive(Clone, Debug)]
@@ -61,19 +58,27 @@ pub struct Batch<B> {
     pub queries: Queries<B>,
     /// Their keys.
     pub keys: Keys<B>,
-    /// The position of each request's first query, if that is not `kv_len - q_len`.
-    pub causal_offset: Option<i64>,
+    /// The position of each request's first query, if that is not `key_offset + kv_len - q_len`.
+    pub causal_offset: Option<Offset<B>>,
+    /// The position of each request's first key: 0, unless the keys are a later part of their sequence.
+    pub key_offset: Offset<B>,
 }
 
 impl<B> Batch<B> {
     /// A batch whose queries are the last tokens of their requests.
     pub fn new(requests: usize, queries: Queries<B>, keys: Keys<B>) -> Self {
-        Self { requests, queries, keys, causal_offset: None }
+        Self { requests, queries, keys, causal_offset: None, key_offset: 0.into() }
     }
 
-    /// Puts query `i` of every request at position `i + offset`.
-    pub fn with_causal_offset(self, offset: i64) -> Self {
-        Self { causal_offset: Some(offset), ..self }
+    /// Puts query `i` of a request at position `i + offset`.
+    pub fn with_causal_offset(self, offset: impl Into<Offset<B>>) -> Self {
+        Self { causal_offset: Some(offset.into()), ..self }
+    }
+
+    /// Puts key `j` of a request at position `j + offset`. Unless these are a sequence's last keys, give
+    /// the queries' positions too.
+    pub fn with_key_offset(self, offset: impl Into<Offset<B>>) -> Self {
+        Self { key_offset: offset.into(), ..self }
     }
 
     /// The query tokens in all, padding included.
@@ -102,22 +107,27 @@ impl<B> Batch<B> {
                 last_page_lens: last_page_lens.as_ref().map(moved),
             },
         };
-        Batch { requests: self.requests, queries, keys, causal_offset: self.causal_offset }
+        let causal_offset = self.causal_offset.as_ref().map(|offset| offset.map(&buffer));
+        Batch {
+            requests: self.requests,
+            queries,
+            keys,
+            causal_offset,
+            key_offset: self.key_offset.map(&buffer),
+        }
     }
 
     /// Checks types, shapes and limits, reading no element. `bytes` gives a buffer's size.
     pub fn check(&self, config: &Config, bytes: impl Fn(&B) -> usize) -> Result<()> {
         require_at_most("requests", self.requests, MAX_LENGTH)?;
         require_at_most("query tokens", self.tokens(), MAX_LENGTH.min(MAX_ROWS / config.heads.max(1)))?;
-        if let Some(offset) = self.causal_offset {
-            let holds = offset.unsigned_abs() <= MAX_LENGTH as u64;
-            require(holds, "causal_offset", offset, format_args!("-{MAX_LENGTH} to {MAX_LENGTH}"))?;
+        if let Some(offset) = &self.causal_offset {
+            offset.check("causal_offset", -(MAX_LENGTH as i64), self.requests, &bytes)?;
         }
+        self.key_offset.check("key_offset", 0, self.requests, &bytes)?;
 
         let index = |name, tensor: &Tensor<B>, shape: &[Option<usize>]| {
-            tensor.require_type(name, DType::INDICES)?;
-            tensor.require_shape(name, shape)?;
-            tensor.require_inside(name, bytes(&tensor.buffer))
+            tensor.check(name, DType::INDICES, shape, &bytes)
         };
         let (each, bounds) = (Some(self.requests), Some(self.requests + 1));
         match &self.queries {
@@ -125,7 +135,11 @@ impl<B> Batch<B> {
             Queries::Ragged { indptr, .. } => index("query indptr", indptr, &[bounds])?,
         }
         match &self.keys {
-            Keys::Dense { len } => require_at_most("key length", *len, MAX_LENGTH),
+            Keys::Dense { len } => {
+                let plain = config.cache_layout == CacheLayout::Plain;
+                require(plain, "keys", "dense ones", "paged ones, as the layout is shuffled")?;
+                require_at_most("key length", *len, MAX_LENGTH)
+            }
             Keys::Table { table, lens, rows } => {
                 index("page table", table, &[each.filter(|_| rows.is_none()), None])?;
                 index("key lengths", lens, &[each])?;

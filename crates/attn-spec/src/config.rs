@@ -1,5 +1,7 @@
+use crate::cache::require_part_size;
 use crate::error::{require, require_finite, require_positive};
-use crate::{DType, MAX_LENGTH, Result};
+use crate::tensor::require_type;
+use crate::{CacheLayout, DType, MAX_LENGTH, Result};
 
 const MAX_HEADS: usize = 1 << 16;
 const MAX_HEAD_SIZE: usize = 576;
@@ -22,8 +24,10 @@ pub enum LseBase {
 pub struct Config {
     /// The type of the queries: bf16, f16 or fp8.
     pub query_type: DType,
-    /// The type of the keys and values: that of the queries, or fp8.
+    /// The type of the keys and values: that of the queries, fp8 or NVFP4.
     pub cache_type: DType,
+    /// How the cache arranges a page's tokens.
+    pub cache_layout: CacheLayout,
     /// Query heads: a multiple of `kv_heads`.
     pub heads: usize,
     /// Key and value heads.
@@ -42,10 +46,14 @@ pub struct Config {
     pub causal: bool,
     /// How many keys before its position a query sees.
     pub window_left: Option<usize>,
+    /// How many keys after its position a query sees, if it is not causal.
+    pub window_right: Option<usize>,
     /// `cap` in `score = cap * tanh(score / cap)`.
     pub soft_cap: Option<f32>,
     /// The base of the log-sum-exp output.
     pub lse_base: LseBase,
+    /// Whether a query's result has the same bits however its request is batched, chunked and paged.
+    pub batch_invariant: bool,
 }
 
 impl Config {
@@ -54,6 +62,7 @@ impl Config {
         Self {
             query_type: dtype,
             cache_type: dtype,
+            cache_layout: CacheLayout::Plain,
             heads,
             kv_heads,
             head_size,
@@ -63,14 +72,21 @@ impl Config {
             scale: (head_size as f64).sqrt().recip() as f32,
             causal: false,
             window_left: None,
+            window_right: None,
             soft_cap: None,
             lse_base: LseBase::E,
+            batch_invariant: false,
         }
     }
 
     /// Sets [`Self::cache_type`].
     pub fn with_cache_type(self, cache_type: DType) -> Self {
         Self { cache_type, ..self }
+    }
+
+    /// Sets [`Self::cache_layout`].
+    pub fn with_cache_layout(self, cache_layout: CacheLayout) -> Self {
+        Self { cache_layout, ..self }
     }
 
     /// Sets [`Self::value_size`].
@@ -103,6 +119,11 @@ impl Config {
         Self { window_left: Some(keys), ..self }
     }
 
+    /// Sets [`Self::window_right`].
+    pub fn with_window_right(self, keys: usize) -> Self {
+        Self { window_right: Some(keys), ..self }
+    }
+
     /// Sets [`Self::soft_cap`].
     pub fn with_soft_cap(self, cap: f32) -> Self {
         Self { soft_cap: Some(cap), ..self }
@@ -113,24 +134,19 @@ impl Config {
         Self { lse_base, ..self }
     }
 
+    /// Sets [`Self::batch_invariant`].
+    pub fn with_batch_invariance(self, batch_invariant: bool) -> Self {
+        Self { batch_invariant, ..self }
+    }
+
     /// Refuses what no back end accepts.
     pub fn check(&self) -> Result<()> {
         let Self { query_type, cache_type, heads, kv_heads, head_size, value_size, page_size, .. } = *self;
-        for (name, dtype) in [("query_type", query_type), ("cache_type", cache_type)] {
-            require(
-                dtype.is_fp8() || DType::HALVES.contains(&dtype),
-                name,
-                dtype,
-                "bf16, f16, e4m3 or e5m2",
-            )?;
-        }
-        let compatible = query_type == cache_type || query_type.is_fp8() || cache_type.is_fp8();
-        require(
-            compatible,
-            "cache_type",
-            cache_type,
-            format_args!("{query_type}, like the queries, or fp8"),
-        )?;
+        require_type("query_type", query_type, DType::QUERIES)?;
+        require_type("cache_type", cache_type, DType::CACHES)?;
+        let compatible = query_type == cache_type || query_type.is_fp8() || cache_type.bytes() == 1;
+        let accepted = format_args!("{query_type}, like the queries, or fp8 or NVFP4");
+        require(compatible, "cache_type", cache_type, accepted)?;
 
         for (name, count, limit) in [
             ("kv_heads", kv_heads, MAX_HEADS),
@@ -152,6 +168,16 @@ impl Config {
         {
             let holds = (8..=limit).contains(&size) && size.is_multiple_of(8);
             require(holds, name, size, format_args!("a multiple of 8, from 8 to {limit}"))?;
+        }
+        if self.cache_layout == CacheLayout::Shuffled {
+            let accepted = "plain, as the values are not in the keys";
+            require(self.values_in_keys, "cache_layout", "shuffled", accepted)?;
+            require_part_size("value_size", value_size)?;
+            require_part_size("head_size - value_size", head_size - value_size)?;
+        }
+        self.cache_layout.check("cache_layout", cache_type, page_size)?;
+        if let Some(right @ 1..) = self.window_right {
+            require(!self.causal, "window_right", right, "none, as attention is causal")?;
         }
         require_finite("scale", self.scale)?;
         self.soft_cap.map_or(Ok(()), |cap| require_positive("soft_cap", cap))

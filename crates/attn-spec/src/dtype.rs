@@ -15,8 +15,8 @@ pub enum DType {
     E4M3,
     /// OCP fp8 e5m2.
     E5M2,
-    /// Raw bytes.
-    U8,
+    /// The bytes of an NVFP4 cache: four-bit e2m1 codes, with an e4m3 scale for every 16.
+    Nvfp4,
     /// A signed 32-bit index.
     I32,
     /// A signed 64-bit index.
@@ -27,16 +27,24 @@ pub enum DType {
 
 impl DType {
     pub(crate) const HALVES: &[Self] = &[Self::BF16, Self::F16];
+    pub(crate) const FLOATS: &[Self] = &[Self::BF16, Self::F16, Self::F32];
+    pub(crate) const QUERIES: &[Self] = &[Self::BF16, Self::F16, Self::E4M3, Self::E5M2];
+    pub(crate) const CACHES: &[Self] = &[Self::BF16, Self::F16, Self::E4M3, Self::E5M2, Self::Nvfp4];
     pub(crate) const INDICES: &[Self] = &[Self::I32, Self::I64];
 
     /// Bytes per element.
     pub const fn bytes(self) -> usize {
         match self {
-            Self::E4M3 | Self::E5M2 | Self::U8 | Self::Bool => 1,
+            Self::E4M3 | Self::E5M2 | Self::Nvfp4 | Self::Bool => 1,
             Self::BF16 | Self::F16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
         }
+    }
+
+    /// The elements that a row of `values` takes: the same, except in NVFP4.
+    pub const fn row_len(self, values: usize) -> usize {
+        if matches!(self, Self::Nvfp4) { values / 16 * 9 } else { values }
     }
 
     /// Whether this is one of the 8-bit floats.

@@ -63,7 +63,7 @@ pub(crate) fn require_at_most(argument: &str, value: usize, limit: usize) -> Res
 pub struct Status(u32);
 
 impl Status {
-    /// A length, offset or table row was out of range.
+    /// A length, offset, position or table row was out of range.
     pub const BAD_LENGTH: Self = Self(1);
     /// A page or token id lay outside the cache.
     pub const BAD_PAGE: Self = Self(2);

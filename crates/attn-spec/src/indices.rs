@@ -1,7 +1,11 @@
 //! Checks of the values in index tensors, for callers whose indices are in host memory.
 
-use crate::error::require;
-use crate::{Batch, Config, DType, Error, Keys, MAX_LENGTH, MlaWrite, Operands, Queries, Result, Tensor};
+use crate::operands::require_cover;
+use crate::value::require_offset;
+use crate::{
+    Append, Batch, Config, DType, Error, Keys, MAX_LENGTH, MlaWrite, Offset, Operands, PageCopy, Queries,
+    Result, Tensor, Value,
+};
 use std::collections::HashSet;
 use std::ops::Range;
 
@@ -33,6 +37,16 @@ fn span(name: &str, indptr: &Host, request: usize, limit: usize) -> Result<Range
     Ok(start..entry_in(name, indptr, &[request + 1], start..limit + 1)?)
 }
 
+fn offset_of(name: &str, offset: &Offset<&[u8]>, request: usize, least: i64) -> Result<i64> {
+    match offset {
+        Value::Host(offset) => Ok(*offset),
+        Value::Device(offsets) => {
+            let offset = entry(offsets, &[request]);
+            require_offset(&format!("{name}[{request}]"), offset, least).map(|()| offset)
+        }
+    }
+}
+
 impl Batch<&[u8]> {
     /// Checks the config, this batch and the operands, then every length and page id that would be used.
     pub fn check_on_host(&self, config: &Config, operands: &Operands<&[u8]>) -> Result<()> {
@@ -47,10 +61,13 @@ impl Batch<&[u8]> {
             Queries::Uniform { len } => *len,
             Queries::Ragged { indptr, tokens } => span("query indptr", indptr, request, *tokens)?.len(),
         };
+        let key_offset = offset_of("key_offset", &self.key_offset, request, 0)?;
+        let given = |offset| offset_of("causal_offset", offset, request, -(MAX_LENGTH as i64));
+        let causal_offset = self.causal_offset.as_ref().map(given).transpose()?;
         let page_size = config.page_size;
         // Pages left of every query's window may have been freed.
         let pages_in_use = |kv_len: usize| {
-            let position = self.causal_offset.unwrap_or(kv_len as i64 - q_len as i64);
+            let position = causal_offset.map_or(kv_len as i64 - q_len as i64, |offset| offset - key_offset);
             let left_edge = |left| usize::try_from(position).unwrap_or(0).saturating_sub(left);
             let first = config.window_left.map_or(0, left_edge);
             if first < kv_len && q_len > 0 { first / page_size..kv_len.div_ceil(page_size) } else { 0..0 }
@@ -87,12 +104,42 @@ impl Batch<&[u8]> {
                 kv_len
             }
         };
-        operands.mask.as_ref().map_or(Ok(()), |mask| {
-            let covers = q_len == 0 || kv_len == 0 || (mask.shape[2] >= q_len && mask.shape[3] >= kv_len);
-            let accepted =
-                format_args!("room for the {q_len} queries and {kv_len} keys of request {request}");
-            require(covers, "mask", format_args!("shape {:?}", mask.shape), accepted)
-        })
+        for (name, tensor) in [("mask", &operands.mask), ("bias", &operands.bias)] {
+            if let Some(tensor) = tensor.as_ref().filter(|_| kv_len > 0) {
+                require_cover(name, tensor, q_len, key_offset as usize + kv_len)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The entries numbered `used`, which must lie below `capacity` and differ.
+fn distinct(
+    name: &str,
+    list: &Host,
+    used: impl Iterator<Item = usize>,
+    capacity: usize,
+) -> Result<HashSet<usize>> {
+    let mut taken = HashSet::new();
+    for at in used {
+        let value = entry_in(name, list, &[at], 0..capacity)?;
+        if !taken.insert(value) {
+            return Err(Error::invalid(format_args!("{name}[{at}]"), value, "one that no earlier entry has"));
+        }
+    }
+    Ok(taken)
+}
+
+fn check_slots(slots: &Host, cache: &Host) -> Result<()> {
+    let used = (0..slots.len()).filter(|&token| entry(slots, &[token]) >= 0);
+    distinct("slots", slots, used, cache.shape[0].saturating_mul(cache.shape[1])).map(drop)
+}
+
+impl Append<&[u8]> {
+    /// Checks this write, then that every slot is in the cache and none repeats.
+    pub fn check_on_host(&self) -> Result<()> {
+        self.check(|buffer| buffer.len())?;
+        check_slots(&self.slots, &self.k_cache)
     }
 }
 
@@ -100,18 +147,23 @@ impl MlaWrite<&[u8]> {
     /// Checks this write, then that every slot is in the cache and none repeats.
     pub fn check_on_host(&self) -> Result<()> {
         self.check(|buffer| buffer.len())?;
-        let capacity = self.cache.shape[0].saturating_mul(self.block_size());
-        let mut taken = HashSet::new();
-        for token in (0..self.slots.len()).filter(|&token| entry(&self.slots, &[token]) >= 0) {
-            let slot = entry_in("slots", &self.slots, &[token], 0..capacity)?;
-            if !taken.insert(slot) {
-                return Err(Error::invalid(
-                    format_args!("slots[{token}]"),
-                    slot,
-                    "a slot that no earlier token has",
-                ));
+        check_slots(&self.slots, &self.cache)
+    }
+}
+
+impl PageCopy<&[u8]> {
+    /// Checks this copy, then that every page is in its cache, and none is written twice or also read.
+    pub fn check_on_host(&self) -> Result<()> {
+        self.check(|buffer| buffer.len())?;
+        let Self { source, target, from, to } = self;
+        let mut used = (0..from.len()).filter(|&copy| entry(from, &[copy]) >= 0 && entry(to, &[copy]) >= 0);
+        let written = distinct("to", to, used.clone(), target.shape[0])?;
+        let in_place = std::ptr::eq(source.buffer, target.buffer) && source.offset == target.offset;
+        used.try_for_each(|copy| match entry_in("from", from, &[copy], 0..source.shape[0])? {
+            page if in_place && written.contains(&page) => {
+                Err(Error::invalid(format_args!("from[{copy}]"), page, "a page that the call does not write"))
             }
-        }
-        Ok(())
+            _ => Ok(()),
+        })
     }
 }

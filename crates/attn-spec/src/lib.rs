@@ -4,23 +4,32 @@
 //! slices, CubeCL handles and raw device pointers. Nothing here touches a device.
 
 mod batch;
+mod cache;
 mod config;
 mod device;
 mod dtype;
 mod error;
 mod indices;
-mod mla;
+mod merge;
 mod operands;
 mod tensor;
+mod value;
+mod write;
 
 pub use batch::{Batch, Keys, Queries};
+pub use cache::{Cache, CacheLayout, PageCopy, PageOrder};
 pub use config::{Config, LseBase};
 pub use device::{Chip, DeviceInfo, Target};
 pub use dtype::DType;
 pub use error::{Error, Result, Status};
-pub use mla::{CacheFormat, CacheLayout, MlaWrite};
-pub use operands::Operands;
+pub use merge::{MAX_MERGED, Merge, Partial};
+pub use operands::{MAX_EXTRAS, Operands};
 pub use tensor::Tensor;
+pub use value::{Offset, Scale, Value};
+pub use write::{Append, MlaWrite};
 
 /// The most keys in a request, queries in a batch or slots in a table row.
 pub const MAX_LENGTH: usize = 1 << 28;
+
+/// The most (token, head) pairs in a call, so that a row's number fits a signed word.
+const MAX_ROWS: usize = 1 << 30;

@@ -1,5 +1,8 @@
-use crate::error::{require, require_finite};
-use crate::{Batch, Config, DType, Keys, Queries, Result, Tensor};
+use crate::error::{require, require_at_most, require_finite};
+use crate::{Batch, Config, DType, Keys, Queries, Result, Scale, Tensor};
+
+/// The most tensors of a custom score function.
+pub const MAX_EXTRAS: usize = 4;
 
 /// The tensors of one layer.
 ///
@@ -8,8 +11,10 @@ use crate::{Batch, Config, DType, Keys, Queries, Result, Tensor};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Operands<B> {
-    /// `[tokens, heads, head_size]`.
+    /// `[tokens, heads, head_size]`, less the last elements if those are in `q_rope`.
     pub q: Tensor<B>,
+    /// `[tokens, heads, size]`: the end of each query. What is left for `q` must be a multiple of 64.
+    pub q_rope: Option<Tensor<B>>,
     /// `[pages, page_size, kv_heads, head_size]`; dense keys are one page a request.
     pub k: Tensor<B>,
     /// `[pages, page_size, kv_heads, value_size]`, unless the values are in the keys.
@@ -18,123 +23,196 @@ pub struct Operands<B> {
     pub out: Tensor<B>,
     /// Written: `[tokens, heads]`, f32.
     pub lse: Option<Tensor<B>>,
-    /// `[requests, heads, queries, keys]`, bool: true shows a key. The first two axes may have length 1.
+    /// `[requests, heads, queries, key positions]`, bool: true shows a key. An axis of length 1 is broadcast.
     pub mask: Option<Tensor<B>>,
+    /// `[tokens, words]`, i32 or i64: bit `d` of a token's words, from the lowest, shows the key at the
+    /// position of its request's query `d`. Other keys are left alone.
+    pub tree_mask: Option<Tensor<B>>,
+    /// Shaped like `mask`; bf16, f16 or f32: added to the scores.
+    pub bias: Option<Tensor<B>>,
     /// `[tokens, heads, extent]`, bf16, f16 or f32: element `d` is added to the score of the key `d` before
     /// the query's position.
     pub relative_bias: Option<Tensor<B>>,
+    /// `[heads]`, bf16, f16 or f32: a score loses its head's slope times its key's distance from the query.
+    pub alibi_slopes: Option<Tensor<B>>,
+    /// `[heads]`, bf16, f16 or f32: the score of one more key, whose value is zero.
+    pub sinks: Option<Tensor<B>>,
+    /// The tensors of a custom score function, of up to four axes each.
+    pub extras: Vec<Tensor<B>>,
     /// The factor that dequantises queries.
-    pub q_scale: f32,
+    pub q_scale: Scale<B>,
     /// The factor that dequantises keys.
-    pub k_scale: f32,
-    /// The factor that dequantises values.
-    pub v_scale: f32,
+    pub k_scale: Scale<B>,
+    /// The factor that dequantises values. If those are in the keys, it is usually `k_scale` again.
+    pub v_scale: Scale<B>,
+}
+
+/// Writes what treats every optional tensor alike.
+macro_rules! optional_tensors {
+    ($($field:ident = $setter:ident),*) => {
+        impl<B> Operands<B> {
+            /// Separate keys and values.
+            pub fn new(q: Tensor<B>, k: Tensor<B>, v: Tensor<B>, out: Tensor<B>) -> Self {
+                Self { v: Some(v), ..Self::latent(q, k, out) }
+            }
+
+            /// One cache that holds both keys and values: see [`Config::with_values_in_keys`].
+            pub fn latent(q: Tensor<B>, k: Tensor<B>, out: Tensor<B>) -> Self {
+                let [q_scale, k_scale, v_scale] = [1.0; 3].map(Scale::Host);
+                Self { q, k, v: None, out, $($field: None,)* extras: Vec::new(), q_scale, k_scale, v_scale }
+            }
+
+            $(
+                #[doc = concat!("Sets [`Self::", stringify!($field), "`].")]
+                pub fn $setter(self, $field: Tensor<B>) -> Self {
+                    Self { $field: Some($field), ..self }
+                }
+            )*
+
+            /// The same operands in other buffers.
+            pub fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> Operands<C> {
+                let moved = |tensor: &'a Tensor<B>| tensor.map(&buffer);
+                Operands {
+                    q: moved(&self.q),
+                    k: moved(&self.k),
+                    v: self.v.as_ref().map(moved),
+                    out: moved(&self.out),
+                    $($field: self.$field.as_ref().map(moved),)*
+                    extras: self.extras.iter().map(moved).collect(),
+                    q_scale: self.q_scale.map(&buffer),
+                    k_scale: self.k_scale.map(&buffer),
+                    v_scale: self.v_scale.map(&buffer),
+                }
+            }
+        }
+    };
+}
+
+optional_tensors! {
+    q_rope = with_q_rope,
+    lse = with_lse,
+    mask = with_mask,
+    tree_mask = with_tree_mask,
+    bias = with_bias,
+    relative_bias = with_relative_bias,
+    alibi_slopes = with_alibi_slopes,
+    sinks = with_sinks
 }
 
 impl<B> Operands<B> {
-    /// Separate keys and values.
-    pub fn new(q: Tensor<B>, k: Tensor<B>, v: Tensor<B>, out: Tensor<B>) -> Self {
-        Self { v: Some(v), ..Self::latent(q, k, out) }
-    }
-
-    /// One cache that holds both keys and values: see [`Config::with_values_in_keys`].
-    pub fn latent(q: Tensor<B>, k: Tensor<B>, out: Tensor<B>) -> Self {
-        let (v, lse, mask, relative_bias) = (None, None, None, None);
-        Self { q, k, v, out, lse, mask, relative_bias, q_scale: 1.0, k_scale: 1.0, v_scale: 1.0 }
-    }
-
-    /// Sets [`Self::lse`].
-    pub fn with_lse(self, lse: Tensor<B>) -> Self {
-        Self { lse: Some(lse), ..self }
-    }
-
-    /// Sets [`Self::mask`].
-    pub fn with_mask(self, mask: Tensor<B>) -> Self {
-        Self { mask: Some(mask), ..self }
-    }
-
-    /// Sets [`Self::relative_bias`].
-    pub fn with_relative_bias(self, bias: Tensor<B>) -> Self {
-        Self { relative_bias: Some(bias), ..self }
+    /// Sets [`Self::extras`].
+    pub fn with_extras(self, extras: impl Into<Vec<Tensor<B>>>) -> Self {
+        Self { extras: extras.into(), ..self }
     }
 
     /// Sets the three dequantisation factors.
-    pub fn with_scales(self, q_scale: f32, k_scale: f32, v_scale: f32) -> Self {
-        Self { q_scale, k_scale, v_scale, ..self }
-    }
-
-    /// The same operands in other buffers.
-    pub fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> Operands<C> {
-        let moved = |tensor: &'a Tensor<B>| tensor.map(&buffer);
-        Operands {
-            q: moved(&self.q),
-            k: moved(&self.k),
-            v: self.v.as_ref().map(moved),
-            out: moved(&self.out),
-            lse: self.lse.as_ref().map(moved),
-            mask: self.mask.as_ref().map(moved),
-            relative_bias: self.relative_bias.as_ref().map(moved),
-            q_scale: self.q_scale,
-            k_scale: self.k_scale,
-            v_scale: self.v_scale,
-        }
+    pub fn with_scales(self, q: impl Into<Scale<B>>, k: impl Into<Scale<B>>, v: impl Into<Scale<B>>) -> Self {
+        Self { q_scale: q.into(), k_scale: k.into(), v_scale: v.into(), ..self }
     }
 
     /// Checks types and shapes against a checked config and batch. `bytes` gives a buffer's size.
     pub fn check<C>(&self, config: &Config, batch: &Batch<C>, bytes: impl Fn(&B) -> usize) -> Result<()> {
-        let check = |name, tensor: &Tensor<B>, types: &[DType], shape: &[Option<usize>]| {
-            tensor.require_type(name, types)?;
-            tensor.require_shape(name, shape)?;
-            tensor.require_inside(name, bytes(&tensor.buffer))
-        };
-        let check_rows = |name, tensor: &Tensor<B>, types: &[DType], row: &[Option<usize>]| {
+        self.check_rows(config, batch, &bytes)?;
+        self.check_cache(config, batch, &bytes)?;
+        self.check_score_options(config, batch, &bytes)?;
+        for (name, scale) in
+            [("q_scale", &self.q_scale), ("k_scale", &self.k_scale), ("v_scale", &self.v_scale)]
+        {
+            scale.check(name, config.kv_heads, require_finite, &bytes)?;
+        }
+        let known = |scale: &Scale<B>| scale.host().unwrap_or(1.0);
+        require_finite(
+            "scale * q_scale * k_scale",
+            config.scale * known(&self.q_scale) * known(&self.k_scale),
+        )
+    }
+
+    /// The tensors that have a row for each query token.
+    fn check_rows<C>(&self, config: &Config, batch: &Batch<C>, bytes: impl Fn(&B) -> usize) -> Result<()> {
+        let check = |name, tensor: Option<&Tensor<B>>, types: &[DType], row: &[Option<usize>]| {
+            let Some(tensor) = tensor else { return Ok(()) };
             let tokens = match batch.queries {
-                Queries::Uniform { len } if tensor.shape.len() == row.len() + 3 => {
+                Queries::Uniform { len } if tensor.shape.len() == row.len() + 2 => {
                     &[Some(batch.requests), Some(len)][..]
                 }
                 _ => &[Some(batch.tokens())],
             };
-            check(name, tensor, types, &[tokens, &[Some(config.heads)], row].concat())
+            tensor.check(name, types, &[tokens, row].concat(), &bytes)
         };
-        check_rows("q", &self.q, &[config.query_type], &[Some(config.head_size)])?;
+        let heads = Some(config.heads);
+        check("q_rope", self.q_rope.as_ref(), &[config.query_type], &[heads, None])?;
+        let mut q_size = config.head_size;
+        if let Some(&rope) = self.q_rope.as_ref().and_then(|rope| rope.shape.last()) {
+            q_size = q_size.saturating_sub(rope);
+            let accepted = format_args!("some, leaving q a multiple of 64 out of {}", config.head_size);
+            let holds = rope > 0 && q_size > 0 && q_size.is_multiple_of(64);
+            require(holds, "q_rope", format_args!("{rope} elements a head"), accepted)?;
+        }
+        check("q", Some(&self.q), &[config.query_type], &[heads, Some(q_size)])?;
+        check("out", Some(&self.out), DType::HALVES, &[heads, Some(config.value_size)])?;
+        check("lse", self.lse.as_ref(), &[DType::F32], &[heads])?;
+        check("relative_bias", self.relative_bias.as_ref(), DType::FLOATS, &[heads, None])?;
+        check("tree_mask", self.tree_mask.as_ref(), DType::INDICES, &[None])?;
+        self.out.require_disjoint("out")?;
+        self.lse.iter().try_for_each(|lse| lse.require_disjoint("lse"))
+    }
 
+    fn check_cache<C>(&self, config: &Config, batch: &Batch<C>, bytes: impl Fn(&B) -> usize) -> Result<()> {
         let (pages, page_size) = match batch.keys {
             Keys::Dense { len } => (Some(batch.requests), len),
             _ => (None, config.page_size),
         };
-        let cache = |pages, size| [pages, Some(page_size), Some(config.kv_heads), Some(size)];
-        check("k", &self.k, &[config.cache_type], &cache(pages, config.head_size))?;
-        match &self.v {
-            Some(v) => {
-                require(!config.values_in_keys, "v", "a tensor", "none, as the values are in the keys")?;
-                check("v", v, &[config.cache_type], &cache(Some(self.k.shape[0]), config.value_size))?;
-            }
-            None => {
-                require(config.values_in_keys, "v", "none", "a tensor, as the values are not in the keys")?
-            }
-        }
-
-        check_rows("out", &self.out, DType::HALVES, &[Some(config.value_size)])?;
-        self.out.require_disjoint("out")?;
-        if let Some(lse) = &self.lse {
-            check_rows("lse", lse, &[DType::F32], &[])?;
-            lse.require_disjoint("lse")?;
-        }
-        if let Some(bias) = &self.relative_bias {
-            check_rows("relative_bias", bias, &[DType::BF16, DType::F16, DType::F32], &[None])?;
-        }
-        if let Some(mask) = &self.mask {
-            let or_broadcast = |axis, len| Some(if mask.shape.get(axis) == Some(&1) { 1 } else { len });
-            let queries = if let Queries::Uniform { len } = batch.queries { Some(len) } else { None };
-            let keys = if let Keys::Dense { len } = batch.keys { Some(len) } else { None };
-            let shape = [or_broadcast(0, batch.requests), or_broadcast(1, config.heads), queries, keys];
-            check("mask", mask, &[DType::Bool], &shape)?;
-        }
-
-        for (name, scale) in [("q_scale", self.q_scale), ("k_scale", self.k_scale), ("v_scale", self.v_scale)]
-        {
-            require_finite(name, scale)?;
-        }
-        require_finite("scale * q_scale * k_scale", config.scale * self.q_scale * self.k_scale)
+        let dtype = config.cache_type;
+        let shape = |pages, size| [pages, Some(page_size), Some(config.kv_heads), Some(dtype.row_len(size))];
+        self.k.check("k", &[dtype], &shape(pages, config.head_size), &bytes)?;
+        config.cache_layout.check_strides("k", &self.k)?;
+        let Some(v) = &self.v else {
+            return require(
+                config.values_in_keys,
+                "v",
+                "none",
+                "a tensor, as the values are not in the keys",
+            );
+        };
+        require(!config.values_in_keys, "v", "a tensor", "none, as the values are in the keys")?;
+        v.check("v", &[dtype], &shape(Some(self.k.shape[0]), config.value_size), &bytes)
     }
+
+    fn check_score_options<C>(
+        &self,
+        config: &Config,
+        batch: &Batch<C>,
+        bytes: impl Fn(&B) -> usize,
+    ) -> Result<()> {
+        for (name, tensor, types) in
+            [("mask", &self.mask, &[DType::Bool][..]), ("bias", &self.bias, DType::FLOATS)]
+        {
+            let Some(tensor) = tensor else { continue };
+            let queries = if let Queries::Uniform { len } = batch.queries { Some(len) } else { None };
+            let leading =
+                [tensor.one_or(0, batch.requests), tensor.one_or(1, config.heads), tensor.one_or(2, queries)];
+            tensor.check(name, types, &[&leading[..], &[None]].concat(), &bytes)?;
+            if let (Keys::Dense { len }, Some(offset)) = (&batch.keys, batch.key_offset.host()) {
+                require_cover(name, tensor, queries.unwrap_or(1), len + offset as usize)?;
+            }
+        }
+        for (name, tensor) in [("alibi_slopes", &self.alibi_slopes), ("sinks", &self.sinks)] {
+            tensor
+                .iter()
+                .try_for_each(|tensor| tensor.check(name, DType::FLOATS, &[Some(config.heads)], &bytes))?;
+        }
+        require_at_most("extras", self.extras.len(), MAX_EXTRAS)?;
+        let types = [DType::FLOATS, DType::INDICES, &[DType::Bool]].concat();
+        self.extras.iter().enumerate().try_for_each(|(i, extra)| {
+            extra.check(&format!("extras[{i}]"), &types, &[None; 4][..extra.shape.len().min(4)], &bytes)
+        })
+    }
+}
+
+/// Refuses a mask or bias that has no element for some of a request's queries and key positions.
+pub(crate) fn require_cover<B>(name: &str, tensor: &Tensor<B>, queries: usize, keys: usize) -> Result<()> {
+    let covers = |axis: usize, len| tensor.shape[axis] == 1 || tensor.shape[axis] >= len;
+    let holds = queries == 0 || keys == 0 || (covers(2, queries) && covers(3, keys));
+    let accepted = format_args!("room for {queries} queries and {keys} key positions");
+    require(holds, name, format_args!("shape {:?}", tensor.shape), accepted)
 }

@@ -59,6 +59,29 @@ impl<B> Tensor<B> {
         }
     }
 
+    /// The same view, borrowing its buffer.
+    pub fn borrowed(&self) -> Tensor<&B> {
+        self.map(|buffer| buffer)
+    }
+
+    /// Refuses another type or shape, and a view that reaches past its buffer, whose size `bytes` gives.
+    pub(crate) fn check(
+        &self,
+        name: &str,
+        types: &[DType],
+        shape: &[Option<usize>],
+        bytes: impl Fn(&B) -> usize,
+    ) -> Result<()> {
+        self.require_type(name, types)?;
+        self.require_shape(name, shape)?;
+        self.require_inside(name, bytes(&self.buffer))
+    }
+
+    /// The length to ask of an axis that may be broadcast.
+    pub(crate) fn one_or(&self, axis: usize, len: impl Into<Option<usize>>) -> Option<usize> {
+        if self.shape.get(axis) == Some(&1) { Some(1) } else { len.into() }
+    }
+
     /// Refuses a view that reaches past its buffer of `buffer_bytes`.
     pub(crate) fn require_inside(&self, name: &str, buffer_bytes: usize) -> Result<()> {
         let (rank, strides) = (self.shape.len(), &self.strides);
@@ -84,8 +107,7 @@ impl<B> Tensor<B> {
     }
 
     pub(crate) fn require_type(&self, name: &str, accepted: &[DType]) -> Result<()> {
-        let names = fmt_list(accepted, " or ", ToString::to_string);
-        require(accepted.contains(&self.dtype), name, format_args!("type {}", self.dtype), names)
+        require_type(name, self.dtype, accepted)
     }
 
     /// `None` stands for an axis of any length.
@@ -109,6 +131,11 @@ impl<B> Tensor<B> {
         let given = format_args!("strides {:?}", self.strides);
         require(disjoint || self.is_empty(), name, given, "strides that give each element its own place")
     }
+}
+
+pub(crate) fn require_type(name: &str, dtype: DType, accepted: &[DType]) -> Result<()> {
+    let names = fmt_list(accepted, " or ", ToString::to_string);
+    require(accepted.contains(&dtype), name, format_args!("type {dtype}"), names)
 }
 
 fn product(lengths: &[usize]) -> usize {

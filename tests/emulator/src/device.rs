@@ -3,6 +3,7 @@
 use crate::SUCCESS;
 use cubecl_hip_sys::hipDeviceProp_tR0600;
 use std::ffi::{c_char, c_void};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 const MEMORY: usize = 4 << 30;
 const OUT_OF_MEMORY: i32 = 2;
@@ -97,13 +98,14 @@ export! {
         SUCCESS
     }
     [hipStreamCreateWithFlags, hipEventCreateWithFlags](out: *mut *mut c_void) {
+        static HANDLES: AtomicUsize = AtomicUsize::new(1);
         // SAFETY: the caller passes room for a handle, which nothing ever follows.
-        unsafe { out.write(std::ptr::dangling_mut()) };
+        unsafe { out.write(std::ptr::without_provenance_mut(HANDLES.fetch_add(1, Ordering::Relaxed))) };
         SUCCESS
     }
-    [hipEventElapsedTime, hipStreamBeginCapture, hipStreamEndCapture]() { NOT_SUPPORTED }
+    [hipEventElapsedTime]() { NOT_SUPPORTED }
     [
         hipSetDevice, hipSetDeviceFlags, hipMemPoolTrimTo, hipStreamDestroy, hipStreamSynchronize,
-        hipStreamWaitEvent, hipEventRecord, hipEventSynchronize, hipEventDestroy
+        hipStreamWaitEvent, hipEventRecord, hipEventSynchronize, hipEventDestroy, hipGraphUpload, hipGraphDestroy
     ]() { SUCCESS }
 }

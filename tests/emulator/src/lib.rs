@@ -7,6 +7,7 @@
 #![allow(clippy::missing_safety_doc, reason = "each function's contract is that of its namesake")]
 
 mod device;
+mod launch;
 mod program;
 mod translate;
 

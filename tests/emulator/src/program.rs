@@ -1,4 +1,4 @@
-//! Compiling a kernel into a host library, and launching it. A program's "code" is that library's path.
+//! Compiling a kernel into a host library, and loading it. A program's "code" is that library's path.
 
 use crate::{SUCCESS, translate};
 use libloading::Library;
@@ -6,7 +6,6 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::{Mutex, PoisonError};
 use std::{env, fs, io};
 
 const COMPILER: &str = "clang++-22";
@@ -16,12 +15,18 @@ const FLAGS: &str = "-x c++ -std=c++20 -O1 -march=native -mno-avx512bf16 -mno-av
 const COMPILATION_FAILED: i32 = 6;
 const INVALID_IMAGE: i32 = 200;
 
-type Entry = unsafe extern "C" fn(
+pub type Entry = unsafe extern "C" fn(
     grid: *const [u32; 3],
     threads: u32,
     shared_bytes: u32,
     arguments: *const *mut c_void,
 );
+
+/// A module has one kernel, so this is the handle of both.
+pub struct Function {
+    pub entry: Entry,
+    pub arguments: usize,
+}
 
 pub struct Program {
     source: String,
@@ -105,42 +110,24 @@ getters! {
     code: hiprtcGetCodeSize, hiprtcGetCode;
 }
 
-/// A module has one kernel, so its entry point is the handle of both.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn hipModuleLoadData(out: *mut Entry, code: *const c_char) -> i32 {
-    // SAFETY: `code` is the path of a library that `compile` made, whose entry point has this type. The
+pub unsafe extern "C" fn hipModuleLoadData(out: *mut &'static Function, code: *const c_char) -> i32 {
+    // SAFETY: `code` is the path of a library that `compile` made, whose symbols have these types. The
     // library is never unloaded, and the caller passes room for the handle.
     let loaded = unsafe {
-        Library::new(&*CStr::from_ptr(code).to_string_lossy())
-            .and_then(|library| Box::leak(Box::new(library)).get::<Entry>("emulator_entry"))
-            .map(|entry| out.write(*entry))
+        Library::new(&*CStr::from_ptr(code).to_string_lossy()).and_then(|library| {
+            let library = Box::leak(Box::new(library));
+            let arguments = library.get::<*const usize>("emulator_arguments")?.read();
+            out.write(Box::leak(Box::new(Function { entry: *library.get("emulator_entry")?, arguments })));
+            Ok(())
+        })
     };
     loaded.map_or(INVALID_IMAGE, |()| SUCCESS)
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn hipModuleGetFunction(out: *mut Entry, module: Entry) -> i32 {
+pub unsafe extern "C" fn hipModuleGetFunction(out: *mut &'static Function, module: &'static Function) -> i32 {
     // SAFETY: the caller passes room for the handle.
     unsafe { out.write(module) };
-    SUCCESS
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn hipModuleLaunchKernel(
-    entry: Entry,
-    grid_x: u32,
-    grid_y: u32,
-    grid_z: u32,
-    block_x: u32,
-    block_y: u32,
-    block_z: u32,
-    shared_bytes: u32,
-    _stream: *mut c_void,
-    arguments: *const *mut c_void,
-) -> i32 {
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _running = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
-    // SAFETY: the caller passes the kernel's arguments, and the lock guards the library's globals.
-    unsafe { entry(&[grid_x, grid_y, grid_z], block_x * block_y * block_z, shared_bytes, arguments) };
     SUCCESS
 }

@@ -57,7 +57,7 @@ impl CodeObject {
         let Kernel::Attend(bp) = kernel else { return faults };
 
         let size = bp.tiles.warp_rows;
-        let copy = if bp.cache_type.is_fp8() { "v_cvt_scalef32_pk" } else { "global_load_lds_dwordx4" };
+        let copy = if bp.cache.dtype.bytes() == 1 { "v_cvt_scalef32_pk" } else { "global_load_lds_dwordx4" };
         let required = [
             &format!("v_mfma_f32_{size}x{size}x{}_{}", 512 / size, bp.query_type),
             "ds_read_b64_tr_b16",

@@ -25,7 +25,7 @@ fn compile(name: &str, kernel: &Kernel, architecture: &str) -> (String, String) 
         );
     }
     std::fs::write(path("cu"), &source.text).unwrap();
-    let options = vec![format!("--gpu-architecture={architecture}")];
+    let options = vec![format!("--gpu-architecture={}", architecture.replace("sm", "compute"))];
     let ptx = cudarc::nvrtc::compile_ptx_with_opts(
         source.text,
         cudarc::nvrtc::CompileOptions { options, ..Default::default() },
@@ -44,7 +44,7 @@ fn faults(name: &str, kernel: &Kernel, architecture: &str, target: Target) -> Ve
     if let Kernel::Attend(bp) = kernel {
         required.push(if target == Target::Hopper { "HGMMA" } else { "HMMA" });
         required.extend(bp.bulk_keys.map(|_| "UTMALDG"));
-        required.extend((!bp.query_type.is_fp8()).then_some("LDGSTS"));
+        required.extend((!bp.query_type.is_fp8() || bp.bulk_keys.is_none()).then_some("LDGSTS"));
     }
     let mut faults: Vec<_> =
         required.iter().filter(|op| !sass.contains(*op)).map(|op| format!("no {op}")).collect();

@@ -21,6 +21,16 @@ impl Fragment {
     /// One row that a single lane holds whole.
     pub const SOLO: Self = Self { lanes: 1, rows: 1, run: 1, partners: 1, partner_stride: 1 };
 
+    /// The same rows, with one number each that a lane has to itself.
+    pub fn unshared(self) -> Self {
+        Self { rows: self.rows, ..Self::SOLO }
+    }
+
+    /// The distance in the tile from one of a lane's rows to the next.
+    pub fn row_stride(self) -> u32 {
+        self.lanes / self.partners
+    }
+
     /// The registers that a lane needs for a product of `columns`.
     pub fn registers(self, columns: u32) -> usize {
         self.rows * (columns / self.partners) as usize
@@ -71,5 +81,5 @@ pub fn lane_row(#[comptime] row: usize, #[comptime] bp: Blueprint) -> u32 {
     let fragment = bp.fragment();
     let stride = fragment.partner_stride;
     let first = lane(bp) % stride + lane(bp) / (stride * fragment.partners) * stride;
-    warp_row(bp) + first + row as u32 * (fragment.lanes / fragment.partners)
+    warp_row(bp) + first + row as u32 * fragment.row_stride()
 }

@@ -18,6 +18,7 @@ use crate::signature::Chunk;
 use attn_spec::DType;
 use cubecl::prelude::*;
 pub use fragment::Fragment;
+pub use nvidia::copy_word;
 use serde::Serialize;
 use tile::Smem;
 
@@ -47,6 +48,16 @@ impl Arch {
 
     /// Whether buffers are indexed with 64 bits.
     pub fn has_wide_addresses(self) -> bool {
+        self != Self::Portable
+    }
+
+    /// Whether an asynchronous copy can put any lane's piece anywhere in shared memory.
+    pub(crate) fn copies_anywhere(self) -> bool {
+        self.is_nvidia()
+    }
+
+    /// Whether a warp can skip work that the others do. Portable lanes meet at the block's barriers.
+    pub(crate) fn has_independent_warps(self) -> bool {
         self != Self::Portable
     }
 
@@ -161,7 +172,7 @@ pub fn commit_copies(#[comptime] arch: Arch) {
     }
 }
 
-/// Waits for the block's oldest tile, leaving in flight the key and value tiles of all other stages. Where an
+/// Waits for this thread's part of the oldest tile, leaving in flight the key and value tiles of all other stages. Where an
 /// item has run out of tiles, some of those groups are empty.
 #[cube]
 pub fn await_copies(all_stages_in_flight: bool, #[comptime] bp: Blueprint) {
@@ -170,24 +181,29 @@ pub fn await_copies(all_stages_in_flight: bool, #[comptime] bp: Blueprint) {
     } else if bp.arch == Arch::Gfx950 {
         gfx950::await_copies(all_stages_in_flight, bp);
     }
-    sync_cube();
 }
 
-/// `x`, which is the same for all loaders of eight aligned rows. On gfx950 those are a wave, and a load at
-/// such an index is a scalar one, which does not wait for the copies ahead of it.
+/// `x`, which is the same for a whole warp. On gfx950 a load at such an index is a scalar one,
+/// which does not wait for the copies ahead of it.
 #[cube]
-pub fn same_for_eight_rows(x: u32, #[comptime] arch: Arch) -> u32 {
+pub fn same_for_warp(x: u32, #[comptime] arch: Arch) -> u32 {
     if arch == Arch::Gfx950 { gfx950::uniform(x) } else { x }
 }
 
-/// A barrier for the workers that also orders their global accesses for other blocks.
+/// A barrier for the workers. With [`count_arrival`] between two, it orders their global accesses for other blocks.
 #[cube]
 pub fn sync_workers(#[comptime] bp: Blueprint) {
-    if bp.arch == Arch::Hopper {
-        hopper::sync_workers(bp);
-    } else {
-        sync_storage();
+    match bp.arch {
+        Arch::Hopper => hopper::sync_workers(bp),
+        Arch::Sm80 | Arch::Sm89 => sync_cube(),
+        _ => sync_storage(),
     }
+}
+
+/// Adds one to a counter, and gives its earlier value.
+#[cube]
+pub fn count_arrival(counters: &mut [Atomic<u32>], at: usize, #[comptime] arch: Arch) -> u32 {
+    if arch.is_nvidia() { nvidia::count_arrival(counters, at) } else { counters[at].fetch_add(1u32) }
 }
 
 /// The word of the lane whose number differs in the bits of `mask`. Every worker must call this together.
@@ -209,12 +225,12 @@ pub fn exp2(x: f32, #[comptime] arch: Arch) -> f32 {
     }
 }
 
-/// Two `dtype` elements in the low bits of a word, rounded to nearest even. e4m3 saturates.
+/// Two `dtype` elements in the low bits of a word, rounded to nearest even. fp8 saturates.
 #[cube]
 pub fn pair(low: f32, high: f32, #[comptime] dtype: DType, #[comptime] arch: Arch) -> u32 {
     if arch.is_nvidia_with_fp8() || (arch.is_nvidia() && !dtype.is_fp8()) {
         nvidia::pair(low, high, dtype)
-    } else if arch == Arch::Gfx950 {
+    } else if arch == Arch::Gfx950 && dtype != DType::E5M2 {
         gfx950::pair(low, high, dtype)
     } else {
         number::pair(low, high, dtype)
@@ -230,6 +246,32 @@ pub fn widen(word: u32, #[comptime] from: DType, #[comptime] to: DType, #[compti
         gfx950::widen(word, from, to)
     } else {
         pair(number::element(word, 0u32, from), number::element(word, 1u32, from), to, arch)
+    }
+}
+
+/// The two e2m1 codes in a `byte` of `word`, times the e4m3 `scale`, as 16-bit elements.
+#[cube]
+pub fn widen_fp4(
+    word: u32,
+    #[comptime] byte: u32,
+    scale: u32,
+    #[comptime] to: DType,
+    #[comptime] arch: Arch,
+) -> u32 {
+    if arch.is_nvidia() {
+        nvidia::widen_fp4((word >> (8 * byte)) & 0xff, widen(scale * 0x101, DType::E4M3, to, arch), to)
+    } else {
+        let scale = number::element(scale, 0u32, DType::E4M3);
+        pair(fp4(word, 2 * byte, arch) * scale, fp4(word, 2 * byte + 1, arch) * scale, to, arch)
+    }
+}
+
+#[cube]
+fn fp4(word: u32, #[comptime] index: u32, #[comptime] arch: Arch) -> f32 {
+    if arch == Arch::Gfx950 {
+        gfx950::fp4(word, index)
+    } else {
+        number::decode(word >> (4 * index), number::Narrow::E2M1)
     }
 }
 

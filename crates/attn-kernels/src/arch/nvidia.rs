@@ -23,8 +23,17 @@ native! {
 
     Ptx fn store_u16(to: u64, half: u32) { "st.global.u16 [$to], $half;" }
 
-    /// Reads `bytes` and fills the rest of the chunk with zeros.
-    Ptx fn copy_async(to: u32, from: u64, bytes: u32) { "cp.async.cg.shared.global.L2::128B [$to], [$from], 16, $bytes;" }
+    Ptx fn increment(counter: u64) -> u32 { "atom.add.acq_rel.gpu.global.u32 $out, [$counter], 1;" }
+
+    /// Copies `size` bytes, or zeros if `read` is 0. Only whole chunks can bypass L1.
+    Ptx fn copy_async(to: u32, from: u64, read: u32; size: usize) {
+        format!("cp.async.{}.shared.global.L2::{}B [$to], [$from], {size}, $read;", if size == 16 { "cg" } else { "ca" }, if crate::x(32) { 256 } else { 128 })
+    }
+
+    /// Adding minus zero changes nothing, and sm_80 has no plain product of bf16.
+    PurePtx fn multiply_pairs(a: u32, b: u32; dtype: DType) -> u32 {
+        format!("{{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.{dtype}x2 $out, $a, $b, z; }}")
+    }
 
     pub Ptx fn commit_copies() { "cp.async.commit_group;" }
 
@@ -70,7 +79,34 @@ pub fn shared_address(smem: &Smem, chunk: u32) -> u32 {
 
 #[cube]
 pub fn copy<N: Size>(smem: &Smem, to: u32, source: &[Vector<u32, N>], at: usize, live: bool) {
-    copy_async(shared_address(smem, to), address::<Vector<u32, N>>(source, at), select(live, 16u32, 0u32));
+    let size = 4 * N::value().comptime();
+    copy_async(
+        shared_address(smem, to),
+        address::<Vector<u32, N>>(source, at),
+        select(live, size as u32, 0u32),
+        size,
+    );
+}
+
+/// Starts a copy of `words[at]`, or of zero, to the start of a chunk.
+#[cube]
+pub fn copy_word(smem: &Smem, to: u32, words: &[u32], at: usize, live: bool) {
+    copy_async(shared_address(smem, to), address::<u32>(words, at), select(live, 4u32, 0u32), 4usize);
+}
+
+#[cube]
+pub fn count_arrival(counters: &mut [Atomic<u32>], at: usize) -> u32 {
+    increment(half_address(counters, 2 * at))
+}
+
+/// A code's bits, put at the bottom of the exponent, are its value over a power of two.
+#[cube]
+pub fn widen_fp4(byte: u32, scales: u32, #[comptime] to: DType) -> u32 {
+    let (shift, power) =
+        comptime![if to == DType::F16 { (9u32, 0x7400_7400u32) } else { (6u32, 0x7e80_7e80u32) }];
+    let tiny =
+        ((byte * (0x1001u32 << shift)) & (0x7_0007u32 << shift)) | ((byte * 0x100_1000u32) & 0x8000_8000u32);
+    multiply_pairs(multiply_pairs(tiny, power, to), scales, to)
 }
 
 #[cube]

@@ -1,27 +1,29 @@
 //! The algorithm, written once for every chip and case.
 
 pub mod args;
-mod merge;
-mod output;
+pub mod custom;
+pub mod output;
+pub mod piece;
 mod score;
-mod softmax;
+pub mod softmax;
 pub mod source;
+mod splits;
 
-use crate::arch::{self, tile::Smem};
-use crate::blueprint::Blueprint;
+use crate::arch::{self, fragment::lane_row, tile::Smem};
+use crate::blueprint::{Blueprint, Side};
 use crate::schedule::Item;
 use args::Args;
 use cubecl::prelude::*;
 use softmax::Softmax;
 
 /// What a lane holds while its warp works on one item. For each key tile a pipeline calls
-/// [`arch::scores`], [`Self::weigh`], [`Self::prepare_values`] and [`arch::values`].
+/// [`arch::scores`], [`Self::weigh`], [`Self::round_weights`], [`Self::rescale`] and [`arch::values`].
 #[derive(CubeType)]
 pub struct Attention {
     pub scores: Array<f32>,
     pub weights: Array<u32>,
     pub sums: Array<f32>,
-    softmax: Softmax,
+    pub softmax: Softmax,
 }
 
 #[cube]
@@ -36,32 +38,63 @@ impl Attention {
         }
     }
 
+    /// Forgets all keys. It leaves `scores` alone, which may already be the next item's.
+    pub fn reset(&mut self) {
+        self.softmax.reset();
+        #[unroll]
+        for i in 0..self.sums.len() {
+            self.sums[i] = 0.0;
+        }
+    }
+
     /// Turns the products of a tile into unnormalised probabilities. It leaves `weights` and `sums` alone,
     /// so the previous tile's values may still be accumulating.
     pub fn weigh(&mut self, item: &Item, tile: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
-        score::apply(&mut self.scores, item, tile, args, bp);
-        self.softmax.absorb(&mut self.scores, args.scalars.log2_per_score, smem);
+        let factor = score::apply(&mut self.scores, item, tile, args, bp);
+        self.softmax.absorb(&mut self.scores, factor, smem);
     }
 
-    /// Rounds the probabilities into `weights` and brings `sums` to their scale.
-    pub fn prepare_values(&mut self, #[comptime] bp: Blueprint) {
+    pub fn round_weights(&mut self, #[comptime] bp: Blueprint) {
         #[unroll]
         for i in 0..self.weights.len() {
             self.weights[i] =
                 arch::pair(self.scores[2 * i], self.scores[2 * i + 1], bp.compute_type(), bp.arch);
         }
+    }
+
+    /// Brings `sums` to the scale of the latest weights.
+    pub fn rescale(&mut self) {
         self.softmax.rescale(&mut self.sums);
     }
 
     /// Writes the item's rows, or its share of them if their keys were split.
     pub fn finish(&mut self, item: &Item, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
-        score::check_mask(item, args, bp);
-        let lse = self.softmax.normalise(&mut self.sums, args.scalars.v_scale, smem);
-        if item.splits == 1 {
-            output::write_rows(&self.sums, &lse, item, args, smem, bp);
-        } else {
+        score::check_cover(item, args, Side::Mask, bp);
+        score::check_cover(item, args, Side::Bias, bp);
+        let v_scale = args.scaled(args.scalars.v_scale, item.kv_head, Side::ValueScale, bp);
+        let mut lse = self.softmax.normalise(&mut self.sums, v_scale, smem);
+        if item.whole == 0 {
             output::write_partials(&self.sums, &lse, item, args, smem, bp);
-            merge::merge_if_last(item, args, smem, bp);
+            splits::merge_if_last(item, args, smem, bp);
+        } else {
+            if bp.segment_tiles.is_some() {
+                if item.splits > 1 {
+                    splits::carry(&mut self.sums, &mut lse, item, args, smem, bp);
+                }
+            }
+            if item.later_tiles == 0 {
+                splits::conclude(
+                    &mut self.sums,
+                    &mut lse,
+                    item,
+                    lane_row(0usize, bp),
+                    bp.fragment(),
+                    args,
+                    smem,
+                    bp,
+                );
+                output::write_rows(&self.sums, &lse, item, args, smem, bp);
+            }
         }
     }
 }

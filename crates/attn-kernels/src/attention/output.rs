@@ -2,7 +2,7 @@
 
 use super::args::Args;
 use crate::arch::fragment::{lane_row, part, warp_column};
-use crate::arch::{self, tile::Smem};
+use crate::arch::{self, Arch, tile::Smem};
 use crate::blueprint::Blueprint;
 use crate::schedule::Item;
 use crate::signature::chunk_of;
@@ -14,7 +14,7 @@ pub fn words_of(
     sums: &Array<f32>,
     #[comptime] registers: [usize; 8],
     #[comptime] dtype: attn_spec::DType,
-    #[comptime] bp: Blueprint,
+    #[comptime] arch: Arch,
 ) -> Array<u32> {
     let mut words = Array::<u32>::new(2 * dtype.bytes());
     #[unroll]
@@ -22,7 +22,7 @@ pub fn words_of(
         words[i] = if dtype.bytes() == 4 {
             u32::reinterpret(sums[registers[i]])
         } else {
-            arch::pair(sums[registers[2 * i]], sums[registers[2 * i + 1]], dtype, bp.arch)
+            arch::pair(sums[registers[2 * i]], sums[registers[2 * i + 1]], dtype, arch)
         };
     }
     words
@@ -71,7 +71,7 @@ fn leads_row(#[comptime] bp: Blueprint) -> bool {
 #[cube]
 pub fn write_lse(lse: f32, item: &Item, row: u32, args: &mut Args, #[comptime] bp: Blueprint) {
     if bp.lse {
-        let at = args.scalars.lse.row(item, row, bp.group);
+        let at = item.offset(row, &args.scalars.lse, bp.group);
         args.slices.lse[at] = lse * args.scalars.lse_per_log2;
     }
 }
@@ -88,10 +88,10 @@ pub fn write_rows(
     #[unroll]
     for held in 0..bp.fragment().rows {
         let row = lane_row(held, bp);
-        let start = args.scalars.out.row(item, row, bp.group);
+        let start = item.offset(row, &args.scalars.out, bp.group);
         #[unroll]
         for group in 0..sums.len().comptime() / bp.fragment().rows / 8 {
-            let mut words = words_of(sums, comptime![registers(held, group, bp)], bp.out_type, bp);
+            let mut words = words_of(sums, comptime![registers(held, group, bp)], bp.out_type, bp.arch);
             let chunk = regroup(&mut words, group, smem, bp);
             if row < item.rows && chunk < bp.value_size / 8 {
                 args.slices.out[start + chunk as usize] = chunk_of(&words, 0usize);
@@ -125,7 +125,8 @@ pub fn write_partials(
         let (lse_at, start) = partial_at(item, item.split, row, bp);
         #[unroll]
         for group in 0..sums.len().comptime() / bp.fragment().rows / 8 {
-            let mut words = words_of(sums, comptime![registers(held, group, bp)], attn_spec::DType::F32, bp);
+            let mut words =
+                words_of(sums, comptime![registers(held, group, bp)], attn_spec::DType::F32, bp.arch);
             let chunk = regroup(&mut words, group, smem, bp);
             if row < item.rows && chunk < bp.value_size / 8 {
                 args.slices.partial_out[start + 2 * chunk as usize] = chunk_of(&words, 0usize);

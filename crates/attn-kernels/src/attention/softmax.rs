@@ -6,16 +6,19 @@ use cubecl::prelude::*;
 
 /// Independent chains of comparisons, to hide each one's latency.
 const CHAINS: usize = 4;
+/// How far an exponent may pass the peak before the peak follows. Sums are then seldom rescaled, and weights
+/// of up to 256 are as exact as any.
+const SLACK: f32 = 8.0;
 
 /// The state of each of a lane's rows.
 #[derive(CubeType)]
 pub struct Softmax {
-    /// The largest exponent so far: minus infinity until a key is visible.
-    peak: Array<f32>,
+    /// Within [`SLACK`] of the largest exponent so far: minus infinity until a key is visible.
+    pub peak: Array<f32>,
     /// This lane's share of the sum of `exp2(exponent - peak)`.
-    total: Array<f32>,
+    pub total: Array<f32>,
     /// What the latest rise of the peak did to all earlier weights.
-    decay: Array<f32>,
+    pub decay: Array<f32>,
     #[cube(comptime)]
     fragment: Fragment,
     #[cube(comptime)]
@@ -25,13 +28,32 @@ pub struct Softmax {
 #[cube]
 impl Softmax {
     pub fn new(#[comptime] fragment: Fragment, #[comptime] arch: Arch) -> Softmax {
-        let mut peak = Array::<f32>::new(fragment.rows);
+        let mut softmax = Softmax {
+            peak: Array::<f32>::new(fragment.rows),
+            total: Array::<f32>::new(fragment.rows),
+            decay: Array::<f32>::new(fragment.rows),
+            fragment,
+            arch,
+        };
+        softmax.reset();
+        softmax
+    }
+
+    pub fn reset(&mut self) {
         #[unroll]
-        for row in 0..fragment.rows {
-            peak[row] = f32::NEG_INFINITY;
+        for row in 0..self.peak.len() {
+            self.peak[row] = f32::NEG_INFINITY;
+            self.total[row] = 0.0;
         }
-        let total = Array::<f32>::new(fragment.rows);
-        Softmax { peak, total, decay: Array::<f32>::new(fragment.rows), fragment, arch }
+    }
+
+    /// Moves a row's peak, and gives what to subtract from its exponents.
+    pub fn move_peak(&mut self, #[comptime] row: usize, peak: f32) -> f32 {
+        // With nothing visible yet, any finite shift gives weights of zero where -inf would give NaN.
+        let shift = select(peak == f32::NEG_INFINITY, 0.0f32, peak);
+        self.decay[row] = arch::exp2(self.peak[row] - shift, comptime![self.arch]);
+        self.peak[row] = peak;
+        shift
     }
 
     /// Replaces each score by its weight, `exp2(score * factor - peak)`. `factor` is positive.
@@ -47,36 +69,51 @@ impl Softmax {
                 let score = scores[fragment.register(row, n)];
                 highs[n % CHAINS] = if n < CHAINS { score } else { highs[n % CHAINS].max(score) };
             }
-            let mut high = highs[0].max(highs[1]).max(highs[2].max(highs[3]));
+            let mut high = highs[0];
+            #[unroll]
+            for chain in 1..CHAINS.min(count) {
+                high = high.max(highs[chain]);
+            }
             #[unroll]
             for level in 0..fragment.partners.ilog2() {
                 high = high.max(self.partner(high, level, smem));
             }
 
-            let peak = self.peak[row].max(high * factor);
-            // With nothing visible yet, any finite shift gives weights of zero where -inf would give NaN.
-            let shift = select(peak == f32::NEG_INFINITY, 0.0f32, peak);
-            self.decay[row] = arch::exp2(self.peak[row] - shift, arch);
-            self.peak[row] = peak;
-            let mut total = self.total[row] * self.decay[row];
+            let risen = high * factor > self.peak[row] + comptime![if crate::x(16) { 0.0 } else { SLACK }];
+            let shift = self.move_peak(row, select(risen, high * factor, self.peak[row]));
+            let mut added = 0.0f32;
             #[unroll]
             for n in 0..count {
                 let weight = arch::exp2(fma(scores[fragment.register(row, n)], factor, -shift), arch);
                 scores[fragment.register(row, n)] = weight;
-                total += weight;
+                added = if n == 0 { weight } else { added + weight };
             }
-            self.total[row] = total;
+            self.total[row] = fma(self.total[row], self.decay[row], added);
         }
     }
 
     /// Brings sums of earlier weights to the latest peak.
     pub fn rescale(&self, sums: &mut Array<f32>) {
-        scale_rows(sums, &self.decay, comptime![self.fragment]);
+        let mut moved = false;
+        #[unroll]
+        for row in 0..self.decay.len() {
+            moved = moved || self.decay[row] != 1.0;
+        }
+        if moved || comptime![crate::x(16)] {
+            scale_rows(sums, &self.decay, comptime![self.fragment]);
+        }
     }
 
     /// Turns the sums into `factor` times the weighted means, and gives each row's log-sum-exp in base 2.
     /// A row that saw no key becomes zeros and minus infinity.
     pub fn normalise(&self, sums: &mut Array<f32>, factor: f32, smem: &mut Smem) -> Array<f32> {
+        let (norms, lse) = self.norms(factor, smem);
+        scale_rows(sums, &norms, comptime![self.fragment]);
+        lse
+    }
+
+    /// For each row, `factor` over its total, and its log-sum-exp.
+    pub fn norms(&self, factor: f32, smem: &mut Smem) -> (Array<f32>, Array<f32>) {
         let fragment = comptime![self.fragment];
         let mut lse = Array::<f32>::new(fragment.rows);
         let mut norms = Array::<f32>::new(fragment.rows);
@@ -89,10 +126,9 @@ impl Softmax {
             }
             let total = select(total == 0.0, 1.0f32, total);
             norms[row] = factor / total;
-            lse[row] = self.peak[row] + total.ln() * std::f32::consts::LOG2_E;
+            lse[row] = fma(total.ln(), std::f32::consts::LOG2_E, self.peak[row]);
         }
-        scale_rows(sums, &norms, fragment);
-        lse
+        (norms, lse)
     }
 
     fn partner(&self, mine: f32, #[comptime] level: u32, smem: &mut Smem) -> f32 {
@@ -102,9 +138,40 @@ impl Softmax {
 }
 
 #[cube]
-fn scale_rows(sums: &mut Array<f32>, factors: &Array<f32>, #[comptime] fragment: Fragment) {
+pub fn scale_rows(sums: &mut Array<f32>, factors: &Array<f32>, #[comptime] fragment: Fragment) {
     #[unroll]
     for i in 0..sums.len() {
         sums[i] *= factors[fragment.row_of(i)];
+    }
+}
+
+/// Attention over partial results, for eight columns of one row: each one's log-sum-exp is its score, and
+/// its output its value.
+#[derive(CubeType)]
+pub struct Blend {
+    softmax: Softmax,
+    pub sums: Array<f32>,
+}
+
+#[cube]
+impl Blend {
+    pub fn new(#[comptime] arch: Arch) -> Blend {
+        Blend { softmax: Softmax::new(Fragment::SOLO, arch), sums: Array::<f32>::new(8usize) }
+    }
+
+    /// Folds in the result whose columns start at `values[first]`.
+    pub fn add(&mut self, lse: f32, values: &Array<f32>, #[comptime] first: usize, smem: &mut Smem) {
+        let mut weight = Array::<f32>::new(1usize);
+        weight[0] = lse;
+        self.softmax.absorb(&mut weight, 1.0f32, smem);
+        #[unroll]
+        for i in 0..8usize {
+            self.sums[i] = fma(weight[0], values[first + i], self.sums[i] * self.softmax.decay[0]);
+        }
+    }
+
+    /// Makes the sums the result, and gives its log-sum-exp.
+    pub fn finish(&mut self, smem: &mut Smem) -> Array<f32> {
+        self.softmax.normalise(&mut self.sums, 1.0f32, smem)
     }
 }

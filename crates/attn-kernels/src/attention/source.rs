@@ -1,72 +1,51 @@
-//! From a key's number to its address, and from global memory to a tile.
+//! From a query's or key's number to its address.
 //!
-//! Eight neighbouring loaders copy a row. Rows that must not be read arrive as zeros: masking a score is
-//! not enough, since 0 x NaN is NaN.
+//! Rows that must not be read arrive as zeros: masking a score is not enough, since 0 x NaN is NaN.
 
-use super::args::{Args, CacheWords, QueryWords, Strides};
-use crate::arch::tile::{Smem, swizzle};
-use crate::arch::{self};
-use crate::blueprint::{Blueprint, Stages};
+use super::args::{Args, QueryWords};
+use super::piece::{Place, Row, copy_row};
+use crate::arch::{self, tile::Smem};
+use crate::blueprint::{Blueprint, PANEL, Stages};
+use crate::cache::PieceWords;
 use crate::schedule::Item;
-use crate::signature::{NOWHERE, chunk_of, index_at, report};
+use crate::signature::{NOWHERE, Strides, index_at, report};
 use attn_spec::Status;
 use cubecl::prelude::*;
 
-/// The row of a tile that this thread helps to copy in a pass.
-#[cube]
-fn loader_row(pass: u32, #[comptime] bp: Blueprint) -> u32 {
-    UNIT_POS_X % bp.loaders() / 8 + pass * (bp.loaders() / 8)
-}
-
-/// A row of an operand in global memory. One that is not `live` must still have an `offset` in range.
-#[derive(CubeType)]
-struct Row {
-    offset: usize,
-    live: bool,
-}
-
-#[cube]
-fn copy_row<N: Size>(
-    source: &[Vector<u32, N>],
-    from: Row,
-    smem: &mut Smem,
-    tile: u32,
-    row: u32,
-    #[comptime] stages: Stages,
-    #[comptime] bp: Blueprint,
-) {
-    // Loaders write in order, as gfx950's copies must, and apply the swizzle to what they read.
-    let eighth = (UNIT_POS_X % 8) ^ swizzle(row, bp.arch);
-    if row < stages.rows {
-        #[unroll]
-        for panel in 0..stages.panels {
-            let to = tile + row * 8 + UNIT_POS_X % 8 + panel * stages.panel_size();
-            let filled = eighth + panel * 8 < stages.filled;
-            let at = from.offset + select(filled, eighth as usize + panel as usize * 8, 0usize);
-            if stages.stored.is_fp8() {
-                let stored = source[at];
-                let mut words = Array::<u32>::new(4usize);
-                #[unroll]
-                for i in 0..4usize {
-                    let two = select(from.live && filled, stored.extract(i / 2) >> (i as u32 % 2 * 16), 0u32);
-                    words[i] = arch::widen(two, stages.stored, bp.compute_type(), bp.arch);
-                }
-                smem.chunks[to as usize] = chunk_of(&words, 0usize);
-            } else {
-                arch::copy::<N>(smem, to, source, at, from.live && filled, bp.arch);
-            }
-        }
-    }
+/// The panels of the query tile that come from `q`, and those from `q_rope`.
+fn query_parts(bp: Blueprint) -> (Stages, Stages) {
+    let part = |size: u32| Stages { panels: size.div_ceil(PANEL), filled: size / 8, ..bp.queries() };
+    (part(bp.head_size - bp.rope_size), part(bp.rope_size))
 }
 
 /// Rows past the item's keep whatever they held: no row affects another, and theirs are never written.
 #[cube]
 pub fn copy_queries(item: &Item, tile: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
-    for pass in 0..(item.rows - 1) / (bp.loaders() / 8) + 1 {
-        let row = loader_row(pass, bp);
-        let from = Row { offset: args.scalars.q.row(item, row, bp.group), live: row < item.rows };
-        copy_row::<QueryWords>(&args.slices.q, from, smem, tile, row, bp.queries(), bp);
+    let (first, rope) = comptime![query_parts(bp)];
+    for pass in 0..(item.rows - 1) / first.pass_rows(bp) + 1 {
+        let to = Place::new(pass, first, bp);
+        let from = query_row(item, to.row, &args.scalars.q, bp);
+        copy_row::<QueryWords>(&args.slices.q, &args.slices.k_words, from, &to, tile, smem, false, first, bp);
+        if bp.rope_size > 0 {
+            let (from, tile) = (query_row(item, to.row, &args.scalars.q_rope, bp), tile + first.size());
+            copy_row::<QueryWords>(
+                &args.slices.q_rope,
+                &args.slices.k_words,
+                from,
+                &to,
+                tile,
+                smem,
+                false,
+                rope,
+                bp,
+            );
+        }
     }
+}
+
+#[cube]
+fn query_row(item: &Item, row: u32, strides: &Strides, #[comptime] bp: Blueprint) -> Row {
+    Row { start: item.offset(row, strides, bp.group), slot: 0u32, live: row < item.rows }
 }
 
 /// Whether all of `first .. first + count` may be read. Slots past a request's length, or left of all its
@@ -81,8 +60,10 @@ pub fn are_readable(item: &Item, first: u32, count: u32, args: &Args, #[comptime
 #[cube]
 fn page_of(item: &Item, key: u32, args: &Args, #[comptime] bp: Blueprint) -> u32 {
     if let Some(paging) = bp.paging {
-        let entry = item.first_entry + key.min(item.kv_len - 1) / paging.page_size;
-        let entry = if paging.page_size % 8 == 0 { arch::same_for_eight_rows(entry, bp.arch) } else { entry };
+        let entry = item.first_entry + key.min(item.kv_len.max(1) - 1) / paging.page_size;
+        let warp_rows = bp.fragment().lanes / bp.keys().row_loaders();
+        let entry =
+            if paging.page_size % warp_rows == 0 { arch::same_for_warp(entry, bp.arch) } else { entry };
         index_at(&args.slices.table, entry as usize * (1 + paging.wide as usize), paging.wide)
     } else {
         item.request
@@ -127,6 +108,12 @@ pub enum Operand {
     Values,
 }
 
+impl Operand {
+    pub fn stages(self, bp: Blueprint) -> Stages {
+        if self == Self::Keys { bp.keys() } else { bp.values() }
+    }
+}
+
 /// The rows of a key tile that this thread copies.
 #[derive(CubeType)]
 pub struct KeyRows {
@@ -139,8 +126,10 @@ pub struct KeyRows {
 impl KeyRows {
     pub fn find(item: &Item, tile: u32, args: &Args, #[comptime] bp: Blueprint) -> KeyRows {
         let first_key = tile * bp.tiles.keys;
-        let passes = bp.tiles.keys.div_ceil(bp.loaders() / 8);
-        let pages = find_pages(item, first_key + loader_row(0u32, bp), passes, bp.loaders() / 8, args, bp);
+        let stages = bp.keys();
+        let first_row = Place::new(0u32, stages, bp).row;
+        let pages =
+            find_pages(item, first_key + first_row, stages.passes(bp), stages.pass_rows(bp), args, bp);
         KeyRows { pages, first_key, kv_head: item.kv_head }
     }
 
@@ -153,15 +142,19 @@ impl KeyRows {
         #[comptime] bp: Blueprint,
     ) {
         match operand {
-            Operand::Keys => self.copy_from(&args.slices.k, &args.scalars.k, tile, smem, bp.keys(), bp),
-            Operand::Values => self.copy_from(&args.slices.v, &args.scalars.v, tile, smem, bp.values(), bp),
+            Operand::Keys => self.copy_from(&args.slices.k, &args.scalars.k, args, tile, smem, bp.keys(), bp),
+            Operand::Values => {
+                self.copy_from(&args.slices.v, &args.scalars.v, args, tile, smem, bp.values(), bp)
+            }
         }
     }
 
+    #[allow(clippy::too_many_arguments)]
     fn copy_from(
         &self,
-        source: &[Vector<u32, CacheWords>],
+        source: &[Vector<u32, PieceWords>],
         strides: &Strides,
+        args: &Args,
         tile: u32,
         smem: &mut Smem,
         #[comptime] stages: Stages,
@@ -169,15 +162,18 @@ impl KeyRows {
     ) {
         #[unroll]
         for pass in 0..self.pages.len() {
-            let row = loader_row(pass as u32, bp);
-            let live = self.pages[pass] != NOWHERE;
-            let offset = strides.offset(self.pages[pass], slot_of(self.first_key + row, bp), self.kv_head);
-            copy_row::<CacheWords>(
+            let to = Place::new(pass as u32, stages, bp);
+            let (slot, live) = (slot_of(self.first_key + to.row, bp), self.pages[pass] != NOWHERE);
+            let start = select(live, strides.offset(self.pages[pass], slot, self.kv_head), 0usize);
+            let from = Row { start, slot, live };
+            copy_row::<PieceWords>(
                 source,
-                Row { offset: select(live, offset, 0usize), live },
-                smem,
+                &args.slices.k_words,
+                from,
+                &to,
                 tile,
-                row,
+                smem,
+                bp.expands_late(),
                 stages,
                 bp,
             );

@@ -1,7 +1,8 @@
 //! Every thread both copies and computes. Each product runs while the next operand is in flight.
 
 use crate::arch::tile::{Smem, stage_of};
-use crate::arch::{self};
+use crate::arch::{self, fragment::warp_row};
+use crate::attention::piece::expand_tile;
 use crate::attention::source::{KeyRows, Operand, copy_queries};
 use crate::attention::{Attention, args::Args};
 use crate::blueprint::Blueprint;
@@ -18,9 +19,7 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
             break;
         }
         let mut attention = Attention::new(bp);
-        if item.tiles > 0 {
-            walk(&mut attention, turn, args, smem, bp);
-        }
+        walk(&mut attention, turn, args, smem, bp);
         queue::post_next(turn, args, smem, bp);
         attention.finish(&queue::item(turn, smem, bp), args, smem, bp);
         turn += 1;
@@ -41,10 +40,19 @@ fn fetch(
     let item = queue::item(turn, smem, bp);
     if step < item.tiles {
         let rows = KeyRows::find(&item, item.first_tile + step, args, bp);
-        let stages = comptime![if operand == Operand::Keys { bp.keys() } else { bp.values() }];
-        rows.copy(operand, stage_of(step, stages), args, smem, bp);
+        rows.copy(operand, stage_of(step, operand.stages(bp)), args, smem, bp);
     }
     arch::commit_copies(bp.arch);
+}
+
+/// Waits until every thread can read an item's `step`th keys or values.
+#[cube]
+fn receive(step: u32, tiles: u32, #[comptime] operand: Operand, smem: &mut Smem, #[comptime] bp: Blueprint) {
+    arch::await_copies(step + bp.tiles.stages <= tiles, bp);
+    if bp.expands_late() {
+        expand_tile(stage_of(step, operand.stages(bp)), smem, operand.stages(bp), bp);
+    }
+    sync_cube();
 }
 
 #[cube]
@@ -63,21 +71,29 @@ fn walk(attention: &mut Attention, turn: u32, args: &Args, smem: &mut Smem, #[co
         }
     }
 
+    // A decode in a batch of prefills has rows for one warp only.
+    let may_idle = bp.arch.has_independent_warps() && bp.row_warps() > 1;
+    let busy = if may_idle { arch::same_for_warp(warp_row(bp), bp.arch) < item.rows } else { true.runtime() };
     for step in 0..item.tiles {
-        arch::await_copies(step + stages <= item.tiles, bp);
+        receive(step, item.tiles, Operand::Keys, smem, bp);
         if separate {
             fetch(turn, step + (stages - 1), Operand::Values, args, smem, bp);
         }
-        arch::scores(&mut attention.scores, smem, q, stage_of(step, bp.keys()), bp);
+        if busy {
+            arch::scores(&mut attention.scores, smem, q, stage_of(step, bp.keys()), bp);
+        }
         if separate {
-            arch::await_copies(step + stages <= item.tiles, bp);
+            receive(step, item.tiles, Operand::Values, smem, bp);
             fetch(turn, step + stages, Operand::Keys, args, smem, bp);
         }
-        // Reading the item again is cheaper than the registers that would keep it.
-        let item = queue::item(turn, smem, bp);
-        attention.weigh(&item, item.first_tile + step, args, smem, bp);
-        attention.prepare_values(bp);
-        arch::values(&mut attention.sums, &attention.weights, smem, stage_of(step, bp.values()), bp);
+        if busy {
+            // Reading the item again is cheaper than the registers that would keep it.
+            let item = queue::item(turn, smem, bp);
+            attention.weigh(&item, item.first_tile + step, args, smem, bp);
+            attention.round_weights(bp);
+            attention.rescale();
+            arch::values(&mut attention.sums, &attention.weights, smem, stage_of(step, bp.values()), bp);
+        }
         if !separate {
             sync_cube();
             fetch(turn, step + stages, Operand::Keys, args, smem, bp);

@@ -1,10 +1,10 @@
 //! The unit of work: some rows of one request and KV head, against some of its key tiles.
 
-use crate::signature::{Chunk, chunk_of};
+use crate::signature::{Chunk, Strides, chunk};
 use cubecl::prelude::*;
 
 /// The size of a work item in the workspace.
-pub const ITEM_BYTES: usize = 64;
+pub const ITEM_BYTES: usize = 80;
 pub const ITEM_CHUNKS: u32 = ITEM_BYTES as u32 / 16;
 
 /// A request's rows are its (token, head in the group) pairs, so a key tile is read once for a whole group.
@@ -32,16 +32,25 @@ pub struct Item {
     pub first_entry: u32,
 
     pub first_tile: u32,
+    /// At least one.
     pub tiles: u32,
     /// Every row sees every key of the tiles in `first_clear .. end_clear`.
     pub first_clear: u32,
     pub end_clear: u32,
+
+    /// The position of the request's first key in its sequence.
+    pub key_offset: u32,
+    /// The tiles of later segments, which the same block runs next, as one split each.
+    pub later_tiles: u32,
+    /// 1 if one block runs all the splits of these rows.
+    pub whole: u32,
 }
 
 #[cube]
 impl Item {
     pub fn read(chunks: &[Chunk], at: usize) -> Item {
         let (a, b, c, d) = (chunks[at], chunks[at + 1], chunks[at + 2], chunks[at + 3]);
+        let e = chunks[at + 4];
         Item {
             split: a.extract(0usize),
             splits: a.extract(1usize),
@@ -59,6 +68,9 @@ impl Item {
             tiles: d.extract(1usize),
             first_clear: d.extract(2usize),
             end_clear: d.extract(3usize),
+            key_offset: e.extract(0usize),
+            later_tiles: e.extract(1usize),
+            whole: e.extract(2usize),
         }
     }
 
@@ -67,6 +79,7 @@ impl Item {
         chunks[at + 1] = chunk(self.request, self.kv_head, self.first_row, self.rows);
         chunks[at + 2] = chunk(self.first_token, self.position as u32, self.kv_len, self.first_entry);
         chunks[at + 3] = chunk(self.first_tile, self.tiles, self.first_clear, self.end_clear);
+        chunks[at + 4] = chunk(self.key_offset, self.later_tiles, self.whole, 0u32);
     }
 
     pub fn is_end(&self) -> bool {
@@ -82,14 +95,10 @@ impl Item {
         let row = self.first_row + row.min(self.rows - 1);
         (row / group, self.kv_head * group + row % group)
     }
-}
 
-#[cube]
-fn chunk(a: u32, b: u32, c: u32, d: u32) -> Chunk {
-    let mut words = Array::<u32>::new(4usize);
-    words[0] = a;
-    words[1] = b;
-    words[2] = c;
-    words[3] = d;
-    chunk_of(&words, 0usize)
+    /// The offset of a row of the tile in a tensor that is laid out like the queries.
+    pub fn offset(&self, row: u32, strides: &Strides, #[comptime] group: u32) -> usize {
+        let (query, head) = self.query_and_head(row, group);
+        strides.offset(self.request, self.first_token + query, head)
+    }
 }

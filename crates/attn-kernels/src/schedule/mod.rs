@@ -10,4 +10,4 @@ pub use item::{ITEM_BYTES, Item};
 pub use plan::{PLAN_THREADS, PlanBuffers, PlanScalars};
 pub use queue::MAILBOX_CHUNKS;
 pub use range::Window;
-pub use request::KeyKind;
+pub use request::{KeyKind, OffsetKind, Offsets};

@@ -6,7 +6,7 @@
 
 use super::item::{ITEM_CHUNKS, Item};
 use super::range::{Window, div_ceil};
-use super::request::Request;
+use super::request::{Offsets, Request};
 use crate::arch::{self, Arch};
 use crate::signature::{Chunk, IndexList, buffers, reborrow, scalars};
 use cubecl::prelude::*;
@@ -23,6 +23,10 @@ buffers! {
         key_index: u32,
         /// See [`KeyKind`](crate::KeyKind).
         key_extra: u32,
+        /// The position of each request's first query.
+        causal_offsets: u32,
+        /// The position of each request's first key.
+        key_offsets: u32,
         /// Written: the number of items, in the room of one, then the items.
         items: Chunk,
         /// Zeroed: the queue's counter, then one for each item.
@@ -61,10 +65,10 @@ scalars! {
         table_stride: u32,
         /// Tokens in a page.
         page_size: u32,
-        /// Whether `causal_offset` is given.
-        has_offset: u32,
-        /// The position of each request's first query.
-        causal_offset: i32,
+        /// How `causal_offsets` is given.
+        causal_offsets: Offsets,
+        /// How `key_offsets` is given.
+        key_offsets: Offsets,
         /// What a position sees.
         window: Window,
         /// KV heads.
@@ -75,6 +79,8 @@ scalars! {
         tile_rows: u32,
         /// Keys in a tile.
         tile_keys: u32,
+        /// For batch invariance, the tiles in a segment; otherwise 0.
+        segment_tiles: u32,
         /// The number of equal items that the batch's work is measured against. Splits add no more than this.
         target_items: u32,
         /// The most splits of one request.
@@ -108,13 +114,24 @@ fn total_work(slices: &PlanSlices, scalars: &PlanScalars) -> f32 {
     total.max(1.0)
 }
 
+/// (the items that share a row tile's keys, the partial results that they leave for each row).
 #[cube]
-fn count_splits(request: &Request, work: f32, scalars: &PlanScalars) -> u32 {
-    let longest = request.longest(scalars) as f32;
-    let fair = longest * scalars.target_items as f32 / work;
+fn count_splits(request: &Request, work: f32, scalars: &PlanScalars) -> (u32, u32) {
+    let longest = request.longest(scalars);
+    let fair = longest as f32 * scalars.target_items as f32 / work;
     // This minimises `longest / splits + splits * merge_cost`.
-    let worthwhile = (longest / scalars.merge_cost).sqrt();
-    (fair.min(worthwhile).min(longest) as u32).clamp(1, scalars.max_splits)
+    let worthwhile = (longest as f32 / scalars.merge_cost).sqrt();
+    let mut splits = (fair.min(worthwhile) as u32).min(longest).clamp(1, scalars.max_splits);
+    let mut partials = splits;
+    if scalars.segment_tiles > 0 {
+        // Every segment leaves a result, and a request may take the share of the room that it has of the work.
+        partials = div_ceil(longest, scalars.segment_tiles) + 1;
+        let room =
+            0.99 * scalars.partial_capacity as f32 * request.row_tiles(scalars) as f32 * longest as f32
+                / work;
+        splits = select(request.rows as f32 * partials as f32 <= room, splits.min(partials - 1).max(1), 1u32);
+    }
+    (splits, select(splits > 1, partials, 0u32))
 }
 
 /// A request, and where its items and partial results start.
@@ -136,7 +153,7 @@ fn make_item(
     scalars: &PlanScalars,
 ) -> Item {
     let request = Request::read(placement.request, slices, scalars);
-    let splits = count_splits(&request, work, scalars);
+    let (splits, partials) = count_splits(&request, work, scalars);
     let split = (index - placement.first_item) % splits;
     let unit = (index - placement.first_item) / splits;
 
@@ -151,14 +168,24 @@ fn make_item(
     let first_row = row_tile * scalars.tile_rows;
     let rows = (request.rows - first_row).min(scalars.tile_rows);
     let range = request.key_tiles(row_tile, scalars);
-    let start = range.count * split / splits;
-    let partial_row = placement.first_partial + splits * (kv_head * request.rows + first_row);
+    // Splits divide whole segments, or else whole tiles.
+    let segmented = scalars.segment_tiles > 0;
+    let grain = scalars.segment_tiles.max(1);
+    let (first_grain, end_tile) = (range.first / grain, range.first + range.count);
+    let grains = (div_ceil(end_tile, grain) - first_grain).max(splits);
+    let (from, to) = (grains * split / splits, grains * (split + 1) / splits);
+    let first_tile = ((first_grain + from) * grain).clamp(range.first, end_tile);
+    // An item with no keys visits one tile that its rows cannot see, which spares the pipelines a special case.
+    let all_tiles = (((first_grain + to) * grain).min(end_tile) - first_tile).max(1);
+    let tiles = select(segmented, all_tiles.min(grain - first_tile % grain), all_tiles);
+
+    let partial_row = placement.first_partial + partials * (kv_head * request.rows + first_row);
     // Only query ranges that overlap, which have been reported, can outgrow the workspace.
     let fits =
-        partial_row <= scalars.partial_capacity && splits * rows <= scalars.partial_capacity - partial_row;
+        partial_row <= scalars.partial_capacity && partials * rows <= scalars.partial_capacity - partial_row;
     Item {
-        split,
-        splits: select(fits, splits, 1u32),
+        split: select(segmented, from, split),
+        splits: select(segmented, grains, splits),
         counter: index - split + 1,
         partial_row,
         request: select(placement.request < scalars.requests, placement.request, 0u32),
@@ -169,10 +196,13 @@ fn make_item(
         position: request.position,
         kv_len: request.kv_len,
         first_entry: request.first_entry,
-        first_tile: range.first + start,
-        tiles: range.count * (split + 1) / splits - start,
+        first_tile,
+        tiles,
         first_clear: range.first_clear,
         end_clear: range.end_clear,
+        key_offset: request.key_offset,
+        later_tiles: all_tiles - tiles,
+        whole: (splits == 1 || !fits) as u32,
     }
 }
 
@@ -201,12 +231,12 @@ pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Ar
     for first in range_stepped(0u32, all_requests, PLAN_THREADS) {
         let count = (all_requests - first).min(PLAN_THREADS);
         let request = Request::read(first + me.min(count - 1), slices, scalars);
-        let splits = count_splits(&request, work, scalars);
+        let (splits, row_partials) = count_splits(&request, work, scalars);
         let my_tiles = div_ceil(request.longest(scalars), splits);
         let my_items = request.row_tiles(scalars) * scalars.kv_heads * splits;
         item_tiles[me as usize] = my_tiles;
         item_counts[me as usize] = my_items;
-        partial_counts[me as usize] = select(splits > 1, request.rows * scalars.kv_heads * splits, 0u32);
+        partial_counts[me as usize] = request.rows * scalars.kv_heads * row_partials;
         sync_cube();
 
         let round_start = items;

@@ -10,8 +10,8 @@ use crate::blueprint::Blueprint;
 use crate::signature::Chunk;
 use cubecl::prelude::*;
 
-/// Consumers may be finishing one item while producers have staged two more and post a fourth.
-const SLOTS: u32 = 4;
+/// Consumers may be finishing one item and starting the next while producers stage two more and post a fifth.
+const SLOTS: u32 = 8;
 pub const MAILBOX_CHUNKS: u32 = SLOTS * ITEM_CHUNKS;
 
 #[cube]
@@ -43,15 +43,34 @@ pub fn post_first(args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
     }
 }
 
-/// Posts the item after that of `turn`. Called once for each item, so the last ticket can reset the queue.
+/// Called once for each item of the plan, so the last ticket can reset the queue.
+#[cube]
+fn draw(turn: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
+    let ticket = args.slices.counters[0].fetch_add(1u32);
+    if ticket + 1 == args.slices.items[0].extract(0usize) {
+        args.slices.counters[0].store(0u32);
+    }
+    post(CUBE_COUNT_X + ticket, turn, args, smem, bp);
+}
+
+/// Posts the item after that of `turn`: its next segment, if it has one.
 #[cube]
 pub fn post_next(turn: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
     if is_postman(bp) {
-        let ticket = args.slices.counters[0].fetch_add(1u32);
-        if ticket + 1 == args.slices.items[0].extract(0usize) {
-            args.slices.counters[0].store(0u32);
+        if let Some(segment_tiles) = bp.segment_tiles {
+            let mut next = item(turn, smem, bp);
+            if next.later_tiles > 0 {
+                next.split += 1;
+                next.first_tile += next.tiles;
+                next.tiles = next.later_tiles.min(segment_tiles);
+                next.later_tiles -= next.tiles;
+                next.write(smem.chunks.as_mut_slice(), slot(turn + 1, bp));
+            } else {
+                draw(turn + 1, args, smem, bp);
+            }
+        } else {
+            draw(turn + 1, args, smem, bp);
         }
-        post(CUBE_COUNT_X + ticket, turn + 1, args, smem, bp);
     }
 }
 

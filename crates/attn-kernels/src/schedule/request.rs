@@ -2,7 +2,7 @@
 
 use super::plan::{PlanScalars, PlanSlices};
 use super::range::{TileRange, div_ceil};
-use crate::signature::report;
+use crate::signature::{IndexList, report, scalars};
 use attn_spec::{MAX_LENGTH, Status};
 use cubecl::prelude::*;
 
@@ -19,11 +19,49 @@ impl KeyKind {
     pub const CSR: u32 = 2;
 }
 
+/// The values of [`Offsets::kind`].
+#[derive(Debug)]
+pub struct OffsetKind;
+
+impl OffsetKind {
+    /// Not given.
+    pub const NONE: u32 = 0;
+    /// The same for every request.
+    pub const HOST: u32 = 1;
+    /// In a list.
+    pub const DEVICE: u32 = 2;
+}
+
+scalars! {
+    /// A position for each request.
+    pub struct Offsets {
+        /// An [`OffsetKind`].
+        kind: u32,
+        /// The position that the host gave, or 0.
+        host: i32,
+        /// The layout of the list.
+        list: IndexList,
+    }
+}
+
+/// (a request's position, whether that lies between `least` and the limit).
+#[cube]
+fn offset(offsets: &Offsets, words: &[u32], request: u32, least: i32, scalars: &PlanScalars) -> (i32, bool) {
+    let mut offset = offsets.host;
+    if offsets.kind == OffsetKind::DEVICE && request < scalars.requests {
+        offset = offsets.list.signed_entry(words, request);
+    }
+    let sound = offset >= least && offset <= MAX_LENGTH as i32;
+    (select(sound, offset, 0i32), sound)
+}
+
 #[derive(CubeType)]
 pub struct Request {
     pub first_token: u32,
     pub rows: u32,
+    /// Of the first query, counted from the first key.
     pub position: i32,
+    pub key_offset: u32,
     pub kv_len: u32,
     pub first_entry: u32,
 }
@@ -87,15 +125,27 @@ fn keys(request: u32, slices: &PlanSlices, scalars: &PlanScalars) -> (u32, u32, 
 
 #[cube]
 impl Request {
-    /// A request with a bad query range has no rows, and one with a bad key range no keys.
+    /// A request with a bad query range has no rows, and one with a bad key range or position no keys.
     pub fn read(request: u32, slices: &PlanSlices, scalars: &PlanScalars) -> Request {
         let (first_token, q_len, sound_queries) = queries(request, slices, scalars);
         let (first_entry, kv_len, sound_keys) = keys(request, slices, scalars);
-        if !(sound_queries && sound_keys) {
+        let (key_offset, sound_offset) =
+            offset(&scalars.key_offsets, &slices.key_offsets, request, 0i32, scalars);
+        let (given, sound_position) =
+            offset(&scalars.causal_offsets, &slices.causal_offsets, request, -(MAX_LENGTH as i32), scalars);
+        if !(sound_queries && sound_keys && sound_offset && sound_position) {
             report(&slices.status, Status::BAD_LENGTH);
         }
-        let position = select(scalars.has_offset != 0, scalars.causal_offset, kv_len as i32 - q_len as i32);
-        Request { first_token, rows: q_len * scalars.group, position, kv_len, first_entry }
+        let is_last = scalars.causal_offsets.kind == OffsetKind::NONE;
+        let kv_len = select(sound_offset && sound_position, kv_len, 0u32);
+        Request {
+            first_token,
+            rows: q_len * scalars.group,
+            position: select(is_last, kv_len as i32 - q_len as i32, given - key_offset),
+            key_offset: key_offset as u32,
+            kv_len,
+            first_entry: select(kv_len > 0, first_entry, 0u32),
+        }
     }
 
     pub fn row_tiles(&self, scalars: &PlanScalars) -> u32 {
@@ -110,10 +160,12 @@ impl Request {
         scalars.window.tiles(first, last, self.kv_len, scalars.tile_keys)
     }
 
-    /// An estimate of the most key tiles that one row tile visits.
+    /// No row tile visits more key tiles than this.
     pub fn longest(&self, scalars: &PlanScalars) -> u32 {
-        let first = self.key_tiles(0u32, scalars).count;
-        let last = self.key_tiles(self.row_tiles(scalars).max(1) - 1, scalars).count;
-        select(self.rows > 0, first.max(last), 0u32)
+        let last = self.position + (self.rows / scalars.group) as i32 - 1;
+        let all = scalars.window.tiles(self.position, last, self.kv_len, scalars.tile_keys).count;
+        let span =
+            scalars.window.left as u32 + scalars.window.right as u32 + scalars.tile_rows / scalars.group;
+        select(self.rows > 0, all.min(span / scalars.tile_keys + 2), 0u32)
     }
 }

@@ -60,6 +60,10 @@ impl Backend<Handle> for Client {
         Ok(self.read_one(buffer.clone()).map_err(device_error)?.to_vec())
     }
 
+    fn wait(&self) -> Result<()> {
+        cubecl::future::block_on(self.sync()).map_err(device_error)
+    }
+
     fn clear(&self, buffer: &Handle) -> Result<()> {
         self.write(buffer, cubecl::bytes::Bytes::from_elems(vec![0u8; Self::size(buffer)]));
         Ok(())
@@ -76,7 +80,7 @@ impl Backend<Handle> for Client {
     fn launch(&self, launch: Launch<Handle>) -> Result<()> {
         let Launch { kernel, grid: [x, y], maps, buffers, scalars } = launch;
         let arguments = KernelArguments::new()
-            .with_info(kernel.pack(scalars, maps.len(), buffers.iter().map(|binding| binding.len)))
+            .with_info(kernel.pack(&scalars, maps.len(), buffers.iter().map(|binding| binding.len)))
             .with_tensor_maps(maps.iter().map(tensor_map).collect())
             .with_buffers(buffers.iter().map(|binding| handle(binding).binding()).collect());
         Client::launch(self, Box::new(kernel), CubeCount::Static(x, y, 1), arguments);

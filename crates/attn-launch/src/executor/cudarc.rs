@@ -106,7 +106,11 @@ impl Backend<Buffer> for CudaDriver {
 
     fn download(&self, buffer: &Buffer) -> Result<Vec<u8>> {
         let bytes = self.stream.clone_dtoh(buffer).map_err(device_error)?;
-        self.stream.synchronize().map(|()| bytes).map_err(device_error)
+        self.wait().map(|()| bytes)
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.stream.synchronize().map_err(device_error)
     }
 
     fn clear(&self, buffer: &Buffer) -> Result<()> {
@@ -126,7 +130,7 @@ impl Backend<Buffer> for CudaDriver {
         self.stream.context().bind_to_thread().map_err(device_error)?;
         let maps = maps.iter().map(|map| self.encode(map)).collect::<Result<Vec<_>>>()?;
         let addresses: Vec<_> = buffers.iter().map(|binding| self.address(binding)).collect();
-        let info = kernel.pack(scalars, maps.len(), buffers.iter().map(|binding| binding.len)).data;
+        let info = kernel.pack(&scalars, maps.len(), buffers.iter().map(|binding| binding.len)).data;
 
         // The driver copies as many bytes as a parameter has, so a struct is passed by its first word.
         let mut builder = self.stream.launch_builder(&function);

@@ -45,6 +45,10 @@ impl Backend<usize> for DryRun {
         Err(Error::Unsupported("a dry run has no results".into()))
     }
 
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+
     fn clear(&self, _: &usize) -> Result<()> {
         Ok(())
     }

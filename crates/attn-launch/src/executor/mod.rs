@@ -5,8 +5,13 @@ mod client;
 pub mod cudarc;
 pub mod dry;
 
-use attn_kernels::Kernel;
+use attn_kernels::{FLAT_THREADS, Kernel};
 use attn_spec::{DeviceInfo, Error, Result};
+use bytemuck::Pod;
+
+/// The longest grid axis that every runtime accepts.
+const GRID_AXIS: u32 = 65535;
+const MAX_PIECES: usize = 1 << 31;
 
 /// Owns device memory and launches kernels: a CubeCL `Client`, or a `CudaDriver`. It cannot be
 /// implemented outside this crate.
@@ -22,6 +27,7 @@ pub trait Backend<B> {
     fn upload(&self, bytes: &[u8]) -> Result<B>;
     /// Waits for all earlier launches.
     fn download(&self, buffer: &B) -> Result<Vec<u8>>;
+    fn wait(&self) -> Result<()>;
     fn clear(&self, buffer: &B) -> Result<()>;
     fn size(buffer: &B) -> usize;
 
@@ -40,7 +46,42 @@ pub struct Launch<'a, B> {
     pub grid: [u32; 2],
     pub maps: Vec<TensorMap<'a, B>>,
     pub buffers: Vec<Binding<'a, B>>,
-    pub scalars: &'a [u32],
+    pub scalars: Vec<u32>,
+}
+
+impl<'a, B> Launch<'a, B> {
+    pub fn new(
+        kernel: Kernel,
+        blocks: u32,
+        buffers: impl Into<Vec<Binding<'a, B>>>,
+        scalars: impl Pod,
+    ) -> Self {
+        let mut launch =
+            Self { kernel, grid: [blocks, 1], maps: Vec::new(), buffers: Vec::new(), scalars: Vec::new() };
+        launch.push(buffers, scalars);
+        launch
+    }
+
+    /// Adds arguments that only some blueprints of a kernel have.
+    pub fn push(&mut self, buffers: impl Into<Vec<Binding<'a, B>>>, scalars: impl Pod) {
+        self.buffers.extend(buffers.into());
+        self.scalars.extend(bytemuck::cast_slice(&[scalars]));
+    }
+
+    /// A launch with a thread for each of the `pieces` of `argument`. With none it only compiles the kernel.
+    pub fn flat(
+        kernel: Kernel,
+        (argument, pieces): (&str, usize),
+        buffers: impl Into<Vec<Binding<'a, B>>>,
+        scalars: impl Pod,
+    ) -> Result<Self> {
+        if pieces > MAX_PIECES {
+            return Err(Error::invalid(argument, format_args!("{pieces} pieces to write"), "at most 2^31"));
+        }
+        let blocks = (pieces as u32).div_ceil(FLAT_THREADS).max(1);
+        let rows = blocks.div_ceil(GRID_AXIS);
+        Ok(Self { grid: [blocks.div_ceil(rows), rows], ..Self::new(kernel, 0, buffers, scalars) })
+    }
 }
 
 /// `len` elements of a kernel's slice, from the byte `offset` of a buffer.
@@ -57,6 +98,13 @@ pub struct TensorMap<'a, B> {
     pub shape: [usize; 4],
     pub strides: [usize; 4],
     pub box_keys: usize,
+}
+
+impl<'a, B> Binding<'a, B> {
+    /// The same 16-byte elements, as words.
+    pub fn words(&self) -> Self {
+        Self { len: 4 * self.len, ..*self }
+    }
 }
 
 impl<B> TensorMap<'_, B> {

@@ -5,7 +5,7 @@
 pub(crate) mod tiles;
 
 pub use attn_kernels::Tiles;
-use attn_kernels::{Arch, Blueprint, ITEM_BYTES, Scoring};
+use attn_kernels::{Arch, Blueprint, Format, ITEM_BYTES, Scoring};
 use attn_spec::{Batch, Chip, Config, DType, DeviceInfo, Error, Queries, Result, Target};
 use serde::Serialize;
 
@@ -15,6 +15,11 @@ const MAX_SPLITS: usize = 128;
 /// A share of any current GPU's last-level cache that keys and values can count on.
 const CACHED_BYTES: usize = 16 << 20;
 const MAX_ITEMS: usize = 1 << 28;
+/// The keys of a batch-invariant segment. Shorter ones split a long request more finely, and cost prefill more.
+const SEGMENT_KEYS: u32 = 2048;
+/// The room for the segments of split requests, and the most of them that a row is given room for.
+const SEGMENT_SCRATCH: usize = 64 << 20;
+const MAX_SEGMENTS: usize = 2048;
 
 /// The instructions of `target` on this chip.
 pub fn arch(device: &DeviceInfo, target: Target) -> Arch {
@@ -27,24 +32,31 @@ pub fn arch(device: &DeviceInfo, target: Target) -> Arch {
     }
 }
 
-/// The kernel of a checked config, with no paging, cap, mask, bias or log-sum-exp.
+pub(crate) fn segment_tiles(config: &Config, tiles: Tiles) -> Option<u32> {
+    config.batch_invariant.then(|| SEGMENT_KEYS / tiles.keys)
+}
+
+/// The kernel of a checked config, with none of what the batch and the operands add.
 pub(crate) fn blueprint(config: &Config, arch: Arch, tiles: Tiles) -> Blueprint {
     Blueprint {
         arch,
         tiles,
         query_type: config.query_type,
-        cache_type: config.cache_type,
+        cache: Format::new(config.cache_type),
         out_type: DType::BF16,
         group: (config.heads / config.kv_heads) as u32,
         head_size: config.head_size as u32,
+        rope_size: 0,
         value_size: config.value_size as u32,
         values_in_keys: config.values_in_keys,
         paging: None,
         bulk_keys: None,
         windowed: config.window_left.is_some(),
         scoring: Scoring::Raw,
-        bias_type: None,
-        masked: false,
+        sides: Default::default(),
+        custom: None,
+        extras: Default::default(),
+        segment_tiles: segment_tiles(config, tiles),
         lse: false,
     }
 }
@@ -70,6 +82,8 @@ pub struct Strategy {
     pub partial_capacity: u32,
     /// The bytes in a row of partial output.
     partial_bytes: u32,
+    /// The bytes in which blocks carry their rows from one segment to the next.
+    carry_bytes: usize,
 }
 
 /// The rows of an average request.
@@ -115,6 +129,11 @@ impl Strategy {
         let partial_bytes = 4 * config.value_size;
         // Prefill's tiles come from cache, so each is quicker than its bytes suggest and a merge weighs more.
         let merged_bytes = rows.clamp(1, tile_rows) * partial_bytes * if tile_rows > 64 { 3 } else { 1 };
+        // A split leaves one result, or one for each of its segments, whose number the host does not know.
+        let partial_capacity = match bp.segment_tiles {
+            None => (target_items * most_rows.min(tile_rows)).min(all_rows * MAX_SPLITS),
+            Some(_) => (SEGMENT_SCRATCH / partial_bytes).min(all_rows * MAX_SEGMENTS),
+        };
         Ok(Self {
             tiles: bp.tiles,
             blocks: blocks as u32,
@@ -123,16 +142,23 @@ impl Strategy {
             merge_cost: merged_bytes as f32 / (bp.tiles.keys as usize * key_bytes) as f32,
             cached_keys: (CACHED_BYTES / key_bytes) as u32,
             item_capacity: item_capacity as u32,
-            partial_capacity: (target_items * most_rows.min(tile_rows)).min(all_rows * MAX_SPLITS) as u32,
+            partial_capacity: partial_capacity as u32,
             partial_bytes: partial_bytes as u32,
+            carry_bytes: blocks * bp.carry_bytes(),
         })
     }
 
-    /// Where the workspace's items, counters, partial outputs and partial log-sum-exps start, and its size.
-    pub(crate) fn workspace_layout(&self) -> [usize; 5] {
+    pub(crate) fn workspace_bytes(&self) -> usize {
+        let [.., end] = self.workspace_layout();
+        end
+    }
+
+    /// Where each region of the workspace starts, and where the last ends.
+    pub(crate) fn workspace_layout(&self) -> [usize; 6] {
         let (items, partials) = (self.item_capacity as usize + 1, self.partial_capacity.max(1) as usize);
+        let partial_out = partials * self.partial_bytes as usize;
         let mut end = 0;
-        [0, items * ITEM_BYTES, items * 4, partials * self.partial_bytes as usize, partials * 4].map(
+        [0, items * ITEM_BYTES, items * 4, partial_out, partials * 4, self.carry_bytes.max(1)].map(
             |bytes: usize| {
                 end += bytes.next_multiple_of(256);
                 end

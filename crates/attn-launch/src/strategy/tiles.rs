@@ -5,7 +5,14 @@ use attn_kernels::{Arch, Tiles};
 use attn_spec::{Config, DeviceInfo, Error, Result};
 
 const fn shape(rows: u32, warp_rows: u32, column_warps: u32, keys: u32, stages: u32) -> Tiles {
-    Tiles { rows, warp_rows, column_warps, keys, stages, query_stages: 1 }
+    Tiles { rows, warp_rows, column_warps, keys, stages, query_stages: 1, held_queries: false }
+}
+
+/// A number of rows from each of the classes that the tables below tell apart.
+pub(crate) const ROW_CLASSES: [usize; 3] = [16, 64, usize::MAX];
+
+fn is_narrow(config: &Config) -> bool {
+    config.cache_type.bytes() == 1
 }
 
 /// Registers set these limits. Heads of 64 are bound by the softmax, which a third warpgroup helps to hide.
@@ -14,6 +21,10 @@ fn hopper(config: &Config, rows: usize) -> Tiles {
         (_, 257..) => shape(64, 16, 2, 64, 4),
         (..=64, 129..) => shape(64, 16, 1, 64, 4),
         (..=64, _) => shape(64, 16, 1, 128, 4),
+        // The warpgroup that expands a narrow cache takes registers from the others.
+        (_, ..=64) if is_narrow(config) => shape(128, 16, 1, 128, 4),
+        (_, ..=128) if is_narrow(config) => shape(128, 16, 1, 96, 3),
+        _ if is_narrow(config) => shape(128, 16, 1, 48, 3),
         (_, ..=64) => shape(192, 16, 1, 128, 4),
         (_, ..=128) => shape(128, 16, 1, 128, 2),
         (_, ..=192) => shape(128, 16, 1, 96, 2),
@@ -56,7 +67,7 @@ fn gfx950(config: &Config, rows: usize) -> Tiles {
     let (_, by_rows) = GFX950[GFX950.partition_point(|(limit, _)| *limit < size)];
     let tiles = by_rows[usize::from(rows > 16) + usize::from(rows > 64)];
     // fp8 is converted on its way through registers, so it is a second block that hides latency, not a stage.
-    if config.cache_type.is_fp8() { Tiles { keys: tiles.keys.min(64), stages: 1, ..tiles } } else { tiles }
+    if is_narrow(config) { Tiles { keys: tiles.keys.min(64), stages: 1, ..tiles } } else { tiles }
 }
 
 fn ideal(device: &DeviceInfo, arch: Arch, config: &Config, rows: usize) -> Tiles {
@@ -100,6 +111,8 @@ fn fit(device: &DeviceInfo, arch: Arch, config: &Config, ideal: Tiles) -> Result
 
 /// The tiles for requests of about `rows` rows.
 pub(crate) fn choose(device: &DeviceInfo, arch: Arch, config: &Config, rows: usize) -> Result<Tiles> {
+    // One kernel for every batch leaves nothing that could round differently.
+    let rows = if config.batch_invariant { usize::MAX } else { rows };
     fit(device, arch, config, ideal(device, arch, config, rows))
 }
 

@@ -113,6 +113,11 @@ template <class To> static vector<To, 2> from_fp8(float (*decode)(unsigned char)
   return {To(decode(word >> 16 * high) * scale), To(decode(word >> (16 * high + 8)) * scale)};
 }
 
+static vector<float, 2> from_fp4(unsigned word, float scale, unsigned byte) {
+  const float codes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  return {codes[word >> 8 * byte & 15] * scale, codes[word >> (8 * byte + 4) & 15] * scale};
+}
+
 } // namespace emulator
 
 // The compiler calls this for a cast to `__bf16`, and older libgcc lacks it. The result is the low half of a
@@ -138,3 +143,4 @@ extern "C" __attribute__((visibility("hidden"))) float __truncsfbf2(float x) {
 #define __builtin_amdgcn_cvt_scalef32_pk_bf16_bf8(...) emulator::from_fp8<__bf16>(emulator::from_e5m2, __VA_ARGS__)
 #define __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(...) emulator::from_fp8<_Float16>(emulator::from_e4m3, __VA_ARGS__)
 #define __builtin_amdgcn_cvt_scalef32_pk_f16_bf8(...) emulator::from_fp8<_Float16>(emulator::from_e5m2, __VA_ARGS__)
+#define __builtin_amdgcn_cvt_scalef32_pk_f32_fp4 emulator::from_fp4

@@ -32,9 +32,12 @@ template <class Info, class... Parameters> static void call(void (*function)(Par
   } call{function, argument((Parameters *)nullptr)...};
 }
 
+template <class... Parameters> constexpr size_t count(void (*)(Parameters...)) { return sizeof...(Parameters); }
+
 } // namespace emulator
 
 #define EMULATOR_ENTRY(name)                                                                                 \
+  extern "C" const size_t emulator_arguments = emulator::count(name);                                        \
   extern "C" void emulator_entry(emulator::Dim3 *grid, unsigned threads, unsigned bytes, void **arguments) { \
     emulator::arguments = arguments;                                                                         \
     emulator::kernel = [] { emulator::call<info_st>(name), emulator::require_no_loads(); };                  \

@@ -53,7 +53,15 @@ mod tests {
     ];
 
     fn tile(arch: Arch) -> Stages {
-        Stages { arch, first: 0, count: 1, rows: 256, panels: 9, filled: 72, stored: DType::BF16 }
+        Stages {
+            arch,
+            first: 0,
+            count: 1,
+            rows: 256,
+            panels: 9,
+            filled: 72,
+            stored: crate::Format::new(DType::BF16),
+        }
     }
 
     /// Whether reads of `width` bytes at these places touch each of the 64 banks exactly once.

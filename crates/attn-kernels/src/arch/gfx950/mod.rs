@@ -51,6 +51,11 @@ native! {
         }
     }
 
+    /// The e2m1 code numbered `index` in a word.
+    pub PureCpp fn fp4(word: u32; index: u32) -> f32 {
+        format!("$out = __builtin_amdgcn_cvt_scalef32_pk_f32_fp4($word, 1.0f, {})[{}];", index / 2, index % 2)
+    }
+
     pub PureCpp fn widen(word: u32; from: DType, to: DType) -> u32 {
         let from = if from == DType::E4M3 { "fp8" } else { "bf8" };
         format!("$out = __builtin_bit_cast(unsigned, __builtin_amdgcn_cvt_scalef32_pk_{to}_{from}($word, 1.0f, false));")
@@ -80,7 +85,7 @@ pub fn copy<N: Size>(smem: &Smem, to: u32, source: &[Vector<u32, N>], at: usize,
 /// The loads that every wave issues for the tiles in flight. Any other load only makes a wait safer.
 fn loads_in_flight(bp: Blueprint) -> u32 {
     let loads =
-        |tile: Stages| if tile.stored.is_fp8() { 0 } else { tile.rows * 8 / bp.loaders() * tile.panels };
+        |tile: Stages| if tile.stored.is_narrow() { 0 } else { tile.rows * 8 / bp.loaders() * tile.panels };
     let values = if bp.values_in_keys { 0 } else { loads(bp.values()) };
     ((bp.tiles.stages - 1) * (loads(bp.keys()) + values)).min(MAX_VMCNT)
 }

@@ -4,9 +4,9 @@ mod ring;
 mod roles;
 mod wgmma;
 
-pub use ring::{Ring, barrier_chunks, fence_copies, finish_copies, publish_barriers};
+pub use ring::{Ring, barrier_chunks, fence_copies, finish_copies, prefetch_map, publish_barriers};
 pub use roles::{
-    WARPGROUP, become_consumer, become_producer, pass_turn, start_turns, sync_producers, sync_workers,
-    take_turn, uniform,
+    Role, WARPGROUP, assume_role, pass_turn, start_turns, sync_producers, sync_workers, take_turn, uniform,
+    warpgroup_index,
 };
-pub use wgmma::{await_products, pin_scores, scores, values};
+pub use wgmma::{Queries, await_products, pin_scores, scores, values};

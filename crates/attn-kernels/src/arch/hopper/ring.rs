@@ -1,4 +1,5 @@
-//! An operand's stages as a ring that producers fill and consumers drain, with two `mbarrier`s a stage.
+//! An operand's stages as a ring that producers fill and consumers drain. Each stage has an
+//! `mbarrier` for each hand-over.
 
 use super::roles::WARPGROUP;
 use crate::arch::native::native;
@@ -7,9 +8,9 @@ use crate::arch::tile::{Smem, stage_of};
 use crate::blueprint::{Blueprint, PANEL, Stages};
 use cubecl::prelude::*;
 
-/// A chunk holds one stage's two barriers.
+/// Two chunks hold one stage's barriers.
 pub fn barrier_chunks(bp: Blueprint) -> u32 {
-    bp.tiles.query_stages + 2 * bp.tiles.stages
+    2 * (bp.tiles.query_stages + 2 * bp.tiles.stages)
 }
 
 native! {
@@ -39,6 +40,8 @@ native! {
     /// Lets the tensor cores read what threads, rather than the copy engine, wrote.
     pub Ptx fn fence_copies() { if crate::x(2) {""} else {"fence.proxy.async.shared::cta;"} }
 
+    pub Ptx fn prefetch_map(map: u64) { "prefetch.tensormap [$map];" }
+
     Ptx fn copy_box(to: u32, map: u64, column: u32, slot: u32, head: u32, page: u32, barrier: u32) {
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes \
          [$to], [$map, {$column, $slot, $head, $page}], [$barrier];"
@@ -53,6 +56,9 @@ pub struct Ring {
     barriers: u32,
     #[cube(comptime)]
     stages: Stages,
+    /// Whether expanders stand between producers and consumers.
+    #[cube(comptime)]
+    expands: bool,
 }
 
 #[cube]
@@ -60,29 +66,37 @@ impl Ring {
     /// The rings of the queries, keys and values. Values that are in the keys share their ring.
     pub fn all(smem: &Smem, #[comptime] bp: Blueprint) -> (Ring, Ring, Ring) {
         let base = shared_address(smem, 0u32);
-        let keys = bp.arch_chunks() + bp.tiles.query_stages;
-        let values = keys + !bp.values_in_keys as u32 * bp.tiles.stages;
+        let keys = bp.arch_chunks() + 2 * bp.tiles.query_stages;
+        let values = keys + 2 * !bp.values_in_keys as u32 * bp.tiles.stages;
         (
-            Ring { base, barriers: bp.arch_chunks(), stages: bp.queries() },
-            Ring { base, barriers: keys, stages: bp.keys() },
-            Ring { base, barriers: values, stages: bp.values() },
+            Ring { base, barriers: bp.arch_chunks(), stages: bp.queries(), expands: false },
+            Ring { base, barriers: keys, stages: bp.keys(), expands: bp.expands_late() },
+            Ring { base, barriers: values, stages: bp.values(), expands: bp.expands_late() },
         )
     }
 
-    /// For one thread, before any other use. One lane of each warp arrives at a barrier.
-    pub fn init(&self, #[comptime] bp: Blueprint) {
+    /// For one thread, before any other use. `readers` threads release each stage; one lane of a warp arrives.
+    pub fn init(&self, #[comptime] readers: u32) {
+        #[unroll]
         for stage in 0..comptime![self.stages.count] {
             init(self.filled(stage), WARPGROUP / 32);
-            init(self.drained(stage), bp.workers() / 32);
+            init(self.drained(stage), readers / 32);
+            if comptime![self.expands] {
+                init(self.expanded(stage), WARPGROUP / 32);
+            }
         }
     }
 
     fn filled(&self, step: u32) -> u32 {
-        self.base + (step % comptime![self.stages.count] + comptime![self.barriers]) * 16
+        self.base + (step % comptime![self.stages.count] * 2 + comptime![self.barriers]) * 16
     }
 
     fn drained(&self, step: u32) -> u32 {
         self.filled(step) + 8
+    }
+
+    fn expanded(&self, step: u32) -> u32 {
+        self.filled(step) + 16
     }
 
     fn lap(&self, step: u32) -> u32 {
@@ -92,7 +106,7 @@ impl Ring {
     /// Producers: waits until the stage of `step` is free, and gives it.
     pub fn reserve(&self, step: u32) -> u32 {
         wait(self.drained(step), self.lap(step) ^ 1);
-        stage_of(step, comptime![self.stages])
+        self.stage(step)
     }
 
     /// Producers: hands over a stage that they filled thread by thread.
@@ -119,9 +133,27 @@ impl Ring {
         }
     }
 
-    /// Consumers: waits until the stage of `step` is full, and gives it.
-    pub fn acquire(&self, step: u32) -> u32 {
+    /// Expanders: waits until the pieces of `step` have landed, and gives their stage.
+    pub fn acquire_pieces(&self, step: u32) -> u32 {
         wait(self.filled(step), self.lap(step));
+        self.stage(step)
+    }
+
+    /// Expanders: hands a stage on.
+    pub fn publish_expanded(&self, step: u32) {
+        fence_copies();
+        sync_warp();
+        if UNIT_POS_X % 32 == 0 {
+            arrive(self.expanded(step));
+        }
+    }
+
+    /// Consumers: waits until the stage of `step` is ready.
+    pub fn acquire(&self, step: u32) {
+        wait(if comptime![self.expands] { self.expanded(step) } else { self.filled(step) }, self.lap(step));
+    }
+
+    pub fn stage(&self, step: u32) -> u32 {
         stage_of(step, comptime![self.stages])
     }
 

@@ -11,15 +11,26 @@ const PRODUCERS: u32 = 1;
 const WORKERS: u32 = 2;
 const FIRST_TURN: u32 = 3;
 
-/// The registers of a (producer, consumer) thread, where an even share of the 65536 is too few for consumers.
-fn register_shares(bp: Blueprint) -> Option<(u32, u32)> {
-    match bp.workers() / WARPGROUP {
-        1 => None,
+/// Warpgroups come in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Consumer,
+    Expander,
+    Producer,
+}
+
+/// The registers of a thread, where an even share of the 65536 is too few for consumers.
+fn register_share(role: Role, bp: Blueprint) -> Option<u32> {
+    let shares = match (bp.workers() / WARPGROUP, bp.expands_late()) {
+        (1, false) => return None,
+        (1, true) => [232, 136, 136],
+        (2, true) => [208, 40, 56],
         // Only a producer that never gathers keys fits in 40.
-        2 if !bp.gathers() => Some((40, 232)),
-        2 => Some((56, 224)),
-        _ => Some((32, 160)),
-    }
+        (2, false) if !bp.gathers() => [232, 0, 40],
+        (2, false) => [224, 0, 56],
+        _ => [160, 0, 32],
+    };
+    Some(shares[role as usize])
 }
 
 native! {
@@ -31,23 +42,19 @@ native! {
 
     Ptx fn arrive(id: u32; threads: u32) { format!("bar.arrive $id, {threads};") }
 
-    Ptx fn fence_device() { "fence.acq_rel.gpu;" }
-
     /// Tells the compiler that all lanes have the same `x`, so that it can live in a uniform register.
     pub PurePtx fn uniform(x: u32) -> u32 { "shfl.sync.idx.b32 $out, $x, 0, 31, -1;" }
 }
 
 #[cube]
-pub fn become_producer(#[comptime] bp: Blueprint) {
-    if let Some((registers, _)) = comptime![register_shares(bp)] {
-        set_registers(registers, false);
-    }
+pub fn warpgroup_index() -> u32 {
+    uniform(UNIT_POS_X / WARPGROUP)
 }
 
 #[cube]
-pub fn become_consumer(#[comptime] bp: Blueprint) {
-    if let Some((_, registers)) = comptime![register_shares(bp)] {
-        set_registers(registers, true);
+pub fn assume_role(#[comptime] role: Role, #[comptime] bp: Blueprint) {
+    if let Some(registers) = comptime![register_share(role, bp)] {
+        set_registers(registers, role == Role::Consumer);
     }
 }
 
@@ -58,7 +65,6 @@ pub fn sync_producers() {
 
 #[cube]
 pub fn sync_workers(#[comptime] bp: Blueprint) {
-    fence_device();
     sync(WORKERS, bp.workers());
 }
 
@@ -73,17 +79,14 @@ pub fn start_turns(#[comptime] bp: Blueprint) {
 
 #[cube]
 pub fn take_turn(#[comptime] bp: Blueprint) {
-    if comptime![bp.workers() > WARPGROUP && !crate::x(4)] {
-        sync(uniform(UNIT_POS_X / WARPGROUP) + FIRST_TURN, 2 * WARPGROUP);
+    if comptime![bp.workers() > WARPGROUP && (!crate::x(4) || bp.shares_weights())] {
+        sync(warpgroup_index() + FIRST_TURN, 2 * WARPGROUP);
     }
 }
 
 #[cube]
 pub fn pass_turn(#[comptime] bp: Blueprint) {
-    if comptime![bp.workers() > WARPGROUP && !crate::x(4)] {
-        arrive(
-            (uniform(UNIT_POS_X / WARPGROUP) + 1) % (bp.workers() / WARPGROUP) + FIRST_TURN,
-            2 * WARPGROUP,
-        );
+    if comptime![bp.workers() > WARPGROUP && (!crate::x(4) || bp.shares_weights())] {
+        arrive((warpgroup_index() + 1) % (bp.workers() / WARPGROUP) + FIRST_TURN, 2 * WARPGROUP);
     }
 }

@@ -1,12 +1,13 @@
 //! The two products on `wgmma`: four warps multiply 64 rows, 16 deep at a time, while they do other work.
 
-use super::roles::{WARPGROUP, uniform};
+use super::roles::warpgroup_index;
 use crate::arch::native::{native, vector};
 use crate::arch::nvidia::shared_address;
-use crate::arch::tile::Smem;
+use crate::arch::{sm80, tile::Smem};
 use crate::blueprint::{Blueprint, PANEL};
 use attn_spec::DType;
 use cubecl::prelude::*;
+use std::ops::Range;
 
 /// The high word of a tile's descriptor: 1024 bytes from one group of eight rows to the next, and the
 /// 128-byte swizzle.
@@ -14,6 +15,17 @@ const TILE_LAYOUT: u32 = (1024 / 16) | (1 << 30);
 
 fn instruction(columns: u32, dtype: DType) -> String {
     format!("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype}")
+}
+
+fn from_registers(sums: &str, columns: Range<u32>, at: usize, dtype: DType, [accumulate, transposed]: [u32; 2]) -> String {
+    let (sums, a) = (vector(sums, columns.start as usize / 2..columns.end as usize / 2), vector("a", at..at + 4));
+    let instruction = instruction(columns.len() as u32, dtype);
+    format!("{{ .reg .b64 b; mov.b64 b, {{$b, {TILE_LAYOUT}}}; {instruction} {sums}, {a}, b, {accumulate}, 1, 1, {transposed}; }}")
+}
+
+/// The most columns of one instruction. ptxas wants its registers to fit an even share of the block's.
+fn widest(bp: Blueprint) -> u32 {
+    if bp.threads() > 384 { 128 } else { 256 }
 }
 
 native! {
@@ -27,10 +39,14 @@ native! {
         )
     }
 
-    /// `sums += A B`, with A in the four registers from `a[at]`.
-    Ptx fn multiply_registers(sums: &mut Array<f32>, a: &Array<u32>, b: u32; at: usize, columns: u32, dtype: DType) {
-        let (sums, a) = (vector("sums", 0..columns as usize / 2), vector("a", at..at + 4));
-        format!("{{ .reg .b64 b; mov.b64 b, {{$b, {TILE_LAYOUT}}}; {} {sums}, {a}, b, 1, 1, 1, 1; }}", instruction(columns, dtype))
+    /// `sums (+)= A B^T`, with A in the four registers from `a[at]`.
+    Ptx fn multiply_keys(sums: &mut Array<f32>, a: &Array<u32>, b: u32; at: usize, columns: u32, accumulate: bool, dtype: DType) {
+        from_registers(if accumulate { "sums" } else { "=sums" }, 0..columns, at, dtype, [u32::from(accumulate), 0])
+    }
+
+    /// Adds `A B` to the columns `first .. end` of the sums, with A in the four registers from `a[at]`.
+    Ptx fn multiply_values(sums: &mut Array<f32>, a: &Array<u32>, b: u32; at: usize, first: u32, end: u32, dtype: DType) {
+        from_registers("sums", first..end, at, dtype, [1, 1])
     }
 
     /// Keeps the compiler from moving uses of `sums` across the start or the end of a product.
@@ -52,7 +68,7 @@ fn descriptor(smem: &Smem, tile: u32, #[comptime] panel_size: u32) -> u32 {
 /// This warpgroup's place in the grid of rows and value columns.
 #[cube]
 fn warpgroup(#[comptime] bp: Blueprint) -> (u32, u32) {
-    let index = uniform(UNIT_POS_X / WARPGROUP);
+    let index = warpgroup_index();
     let row_groups = bp.row_warps() / 4;
     (index % row_groups, index / row_groups % bp.tiles.column_warps)
 }
@@ -71,23 +87,63 @@ pub fn scores(scores: &mut Array<f32>, smem: &Smem, q: u32, k: u32, #[comptime] 
     commit();
 }
 
+/// A warpgroup's queries: in their stage, or if the tiles say so in registers, which spares shared memory a
+/// fifth of its reads.
+#[derive(CubeType)]
+pub struct Queries {
+    stage: u32,
+    held: Array<u32>,
+}
+
+#[cube]
+impl Queries {
+    pub fn new(#[comptime] bp: Blueprint) -> Queries {
+        Queries { stage: 0u32, held: Array::<u32>::new(4 * bp.head_size.div_ceil(16) as usize) }
+    }
+
+    pub fn take(&mut self, stage: u32, smem: &Smem, #[comptime] bp: Blueprint) {
+        self.stage = stage;
+        if bp.tiles.held_queries {
+            #[unroll]
+            for step in 0..bp.head_size.div_ceil(16) {
+                sm80::load_queries(&mut self.held, 4 * step as usize, smem, stage, step, bp);
+            }
+        }
+    }
+
+    /// Starts `scores = Q K^T`.
+    pub fn multiply(&self, scores: &mut Array<f32>, smem: &Smem, k: u32, #[comptime] bp: Blueprint) {
+        if bp.tiles.held_queries {
+            let k = descriptor(smem, k, 1u32);
+            begin();
+            #[unroll]
+            for step in 0..bp.head_size.div_ceil(16) {
+                let k_at = k + (step / 4 * bp.keys().panel_size() + step % 4 * 2);
+                multiply_keys(scores, &self.held, k_at, 4 * step as usize, bp.tiles.keys, step > 0, bp.compute_type());
+            }
+            commit();
+        } else {
+            super::scores(scores, smem, self.stage, k, bp);
+        }
+    }
+}
+
 #[cube]
 pub fn values(sums: &mut Array<f32>, weights: &Array<u32>, smem: &Smem, v: u32, #[comptime] bp: Blueprint) {
     let panel_size = bp.values().panel_size();
     let v = descriptor(smem, v + warpgroup(bp).1 * (bp.warp_columns() / PANEL * panel_size), panel_size);
+    let width = comptime![widest(bp)];
     let registers = sums.len().comptime();
     pin(sums, registers);
     begin();
     #[unroll]
     for step in 0..bp.tiles.keys / 16 {
-        multiply_registers(
-            sums,
-            weights,
-            v + step * 16 * 8,
-            4 * step as usize,
-            bp.warp_columns(),
-            bp.compute_type(),
-        );
+        #[unroll]
+        for block in 0..bp.warp_columns().div_ceil(width) {
+            let (first, end) = (block * width, bp.warp_columns().min(block * width + width));
+            let v_at = v + (first / PANEL * panel_size + step * 16 * 8);
+            multiply_values(sums, weights, v_at, 4 * step as usize, first, end, bp.compute_type());
+        }
     }
     commit();
 }

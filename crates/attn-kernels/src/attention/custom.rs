@@ -1,0 +1,96 @@
+//! A score and mask function from the user's crate.
+
+#![allow(missing_docs, reason = "CubeCL leaves what it generates undocumented")]
+
+use crate::view::View;
+use cubecl::{intrinsic, prelude::*};
+use std::any::{TypeId, type_name};
+use std::f32::consts::{LN_2, LOG2_E};
+use std::hash::{Hash, Hasher};
+
+/// The query and the key that a score belongs to.
+#[derive(CubeType)]
+#[non_exhaustive]
+pub struct Pair {
+    /// The request.
+    pub request: u32,
+    /// The query head.
+    pub head: u32,
+    /// The query's number among all the tokens of the batch.
+    pub token: u32,
+    /// The query's number in its request.
+    pub query: u32,
+    /// The query's position.
+    pub position: i32,
+    /// The key's position.
+    pub key: u32,
+}
+
+/// Changes scores and hides keys, after the built-in cap and biases and together with the built-in masks.
+///
+/// Both functions are also called for keys that something else hides, or that lie past the request's end.
+#[cube]
+pub trait Score: 'static {
+    /// How many tensors the functions read: the length of `extras`.
+    const EXTRAS: usize;
+
+    /// The score that takes the place of `score`.
+    fn score(score: f32, pair: &Pair, extras: &Sequence<View>) -> f32;
+
+    /// Whether the query sees the key.
+    fn is_visible(pair: &Pair, extras: &Sequence<View>) -> bool;
+}
+
+#[cube]
+fn exponent<S: Score>(exponent: f32, pair: &Pair, extras: &Sequence<View>) -> f32 {
+    select(S::is_visible(pair, extras), S::score(exponent * LN_2, pair, extras) * LOG2_E, f32::NEG_INFINITY)
+}
+
+/// A [`Score`] as plain data.
+#[derive(Clone, Copy)]
+pub struct Hook {
+    id: TypeId,
+    name: &'static str,
+    /// [`Score::EXTRAS`].
+    pub extras: usize,
+    expand: fn(&Scope, NativeExpand<f32>, &PairExpand, &SequenceExpand<View>) -> NativeExpand<f32>,
+}
+
+impl Hook {
+    /// The hook of `S`.
+    pub fn of<S: Score>() -> Self {
+        Self {
+            id: TypeId::of::<S>(),
+            name: type_name::<S>(),
+            extras: S::EXTRAS,
+            expand: exponent::expand::<S>,
+        }
+    }
+}
+
+impl PartialEq for Hook {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
+impl Eq for Hook {}
+
+impl Hash for Hook {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id.hash(state);
+    }
+}
+
+impl std::fmt::Debug for Hook {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+/// A base-2 exponent, once the user's functions have seen it.
+#[cube]
+#[allow(unused_variables)]
+pub fn apply(exponent: f32, pair: &Pair, extras: &Sequence<View>, #[comptime] hook: Hook) -> f32 {
+    intrinsic!(|scope| (hook.expand)(scope, exponent, pair, extras))
+}

@@ -1,0 +1,127 @@
+//! Merges results that separate calls gave, eight columns to a thread.
+
+use crate::arch::{Arch, tile::Smem};
+use crate::attention::output::words_of;
+use crate::attention::softmax::Blend;
+use crate::number::element;
+use crate::signature::{Chunk, Strides, Words, buffers, chunk_of, flat_thread, scalars};
+use attn_spec::{DType, MAX_MERGED};
+use cubecl::prelude::*;
+use serde::Serialize;
+
+/// The compile-time parameters of a merge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct MergeBlueprint {
+    /// The instruction set.
+    pub arch: Arch,
+    /// The type of each part.
+    pub parts: [Option<DType>; MAX_MERGED],
+    /// The type of the output.
+    pub out_type: DType,
+    /// Whether the log-sum-exp is written.
+    pub lse: bool,
+}
+
+buffers! {
+    /// The buffers of one result. A merge takes those of its output, then of each part.
+    pub struct PartialBuffers for PartialSlices {
+        /// The weighted values.
+        out: Chunk,
+        /// The log-sum-exp.
+        lse: f32,
+    }
+}
+
+scalars! {
+    /// The strides of one result. They follow [`MergeScalars`], in the order of the buffers.
+    pub struct PartialScalars {
+        /// In eights of elements.
+        out: Strides,
+        /// In elements.
+        lse: Strides,
+    }
+}
+
+scalars! {
+    /// The shape of a merge.
+    pub struct MergeScalars {
+        /// Requests.
+        requests: u32,
+        /// Tokens a request.
+        len: u32,
+        /// Heads.
+        heads: u32,
+        /// Eights of elements in a value.
+        eights: u32,
+        /// The factor that takes the caller's log-sum-exp to base 2.
+        log2_per_lse: f32,
+        /// Its reciprocal.
+        lse_per_log2: f32,
+    }
+}
+
+#[derive(CubeType)]
+pub struct Partial {
+    slices: PartialSlices,
+    strides: PartialScalars,
+    #[cube(comptime)]
+    dtype: DType,
+}
+
+impl Partial {
+    pub fn declare(builder: &mut KernelBuilder, dtype: DType) -> PartialExpand {
+        PartialExpand {
+            slices: PartialSlices::declare(builder),
+            strides: PartialScalars::declare(builder),
+            dtype,
+        }
+    }
+}
+
+#[cube]
+pub fn merge(
+    result: &mut Partial,
+    parts: &Sequence<Partial>,
+    scalars: &MergeScalars,
+    #[comptime] bp: MergeBlueprint,
+) {
+    let (row, eight) = (flat_thread() / scalars.eights, (flat_thread() % scalars.eights) as usize);
+    let (head, token) = (row % scalars.heads, row / scalars.heads % scalars.len);
+    let request = row / scalars.heads / scalars.len;
+    if request >= scalars.requests {
+        terminate!();
+    }
+
+    let mut smem = Smem::none();
+    let mut blend = Blend::new(bp.arch);
+    #[unroll]
+    for index in 0..parts.len() {
+        let part = parts.index(index);
+        let (dtype, per_word) = comptime![(part.dtype, 4 / part.dtype.bytes())];
+        let lse = part.slices.lse[part.strides.lse.offset(request, token, head)];
+        let first = (part.strides.out.offset(request, token, head) + eight) * (2 / per_word);
+        let mut values = Array::<f32>::new(8usize);
+        #[unroll]
+        for i in 0..8usize {
+            let word = part.slices.out[first + i / per_word / 4].extract(i / per_word % 4);
+            values[i] = select(lse == f32::NEG_INFINITY, 0.0f32, element(word, (i % per_word) as u32, dtype));
+        }
+        blend.add(lse * scalars.log2_per_lse, &values, 0usize, &mut smem);
+    }
+    let lse = blend.finish(&mut smem);
+
+    let words =
+        words_of(&blend.sums, comptime![std::array::from_fn::<usize, 8, _>(|i| i)], bp.out_type, bp.arch);
+    let chunks = bp.out_type.bytes() / 2;
+    #[unroll]
+    for i in 0..chunks {
+        result.slices.out[(result.strides.out.offset(request, token, head) + eight) * chunks + i] =
+            chunk_of(&words, 4 * i);
+    }
+    if bp.lse {
+        if eight == 0 {
+            result.slices.lse[result.strides.lse.offset(request, token, head)] =
+                lse[0] * scalars.lse_per_log2;
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! From checked operands to the launch that runs a plan's items.
+
+use crate::bind::{EIGHT, Step, format_of, with_axis};
+use crate::executor::{Binding, Executor, Launch, TensorMap};
+use crate::merge::lse_per_log2;
+use crate::plan::{Plan, window};
+use crate::strategy;
+use attn_kernels::{
+    Arch, AttendBuffers, AttendScalars, Blueprint, Format, Hook, Kernel, Paging, Scoring, Side,
+};
+use attn_spec::{Batch, Config, DType, Error, Operands, Queries, Result, Tensor};
+use std::f32::consts::LOG2_E;
+
+/// The sides that are given, in the order of [`Side`], with their names.
+type Sides<'a, B> = Vec<(Side, &'static str, Tensor<&'a B>)>;
+
+impl<'a, E: Executor> Plan<'a, E> {
+    pub(crate) fn attend(
+        &self,
+        operands: &Operands<&'a E::Buffer>,
+        custom: Option<Hook>,
+    ) -> Result<Launch<'a, E::Buffer>> {
+        let sides = sides(operands, &self.batch)?;
+        let bp = self.blueprint(operands, &sides, custom);
+        let (buffers, scalars) = self.attend_arguments(operands, bp.cache)?;
+        let mut launch = Launch::new(Kernel::Attend(bp), self.strategy.blocks, buffers, scalars);
+        launch.maps.extend(
+            bp.bulk_keys.into_iter().flat_map(|keys| caches(operands).map(|cache| tensor_map(cache, keys))),
+        );
+        let extras = operands.extras.iter().map(|extra| ("extras", extra));
+        for (name, tensor) in sides.iter().map(|side| (side.1, &side.2)).chain(extras) {
+            let (binding, layout) = self.gpu.bind_view(name, tensor)?;
+            launch.push(binding, layout);
+        }
+        Ok(launch)
+    }
+
+    fn blueprint(
+        &self,
+        operands: &Operands<&E::Buffer>,
+        sides: &Sides<E::Buffer>,
+        custom: Option<Hook>,
+    ) -> Blueprint {
+        let config = &self.config;
+        let parts = [config.value_size, config.head_size.saturating_sub(config.value_size)];
+        let changes_scores =
+            |side: &(Side, _, _)| !matches!(side.0, Side::ValueScale | Side::Mask | Side::Tree | Side::Sinks);
+        let foldable =
+            scale(config, operands) > 1e-20 && custom.is_none() && !sides.iter().any(changes_scores);
+        let paging =
+            |ids: &Tensor<_>| Paging { page_size: config.page_size as u32, wide: ids.dtype == DType::I64 };
+        let mut bp = Blueprint {
+            cache: format_of::<E>(caches(operands), config.cache_layout, parts),
+            out_type: operands.out.dtype,
+            rope_size: (config.head_size - operands.q.shape[operands.q.shape.len() - 1]) as u32,
+            paging: self.page_ids().map(|(_, ids)| paging(ids)),
+            scoring: match config.soft_cap {
+                Some(_) => Scoring::Capped,
+                None if foldable => Scoring::Raw,
+                None => Scoring::Scaled,
+            },
+            custom,
+            extras: std::array::from_fn(|i| operands.extras.get(i).map(|extra| extra.dtype)),
+            lse: operands.lse.is_some(),
+            ..strategy::blueprint(config, self.gpu.arch(), self.strategy.tiles)
+        };
+        sides.iter().for_each(|(side, _, tensor)| bp.sides[*side as usize] = Some(tensor.dtype));
+        Blueprint { bulk_keys: bulk_keys(&bp, caches(operands)), ..bp }
+    }
+
+    fn attend_arguments(
+        &self,
+        operands: &Operands<&'a E::Buffer>,
+        format: Format,
+    ) -> Result<(AttendBuffers<Binding<'a, E::Buffer>>, AttendScalars)> {
+        let Self { gpu, config, batch, .. } = self;
+        let rows = |name, tensor: Option<&Tensor<&'a E::Buffer>>, rank, step| {
+            gpu.bind(name, tensor.map(|tensor| by_request(tensor, rank, batch)).as_ref(), step)
+        };
+        let q = rows("q", Some(&operands.q), 4, EIGHT)?;
+        let q_rope = rows("q_rope", operands.q_rope.as_ref(), 4, EIGHT)?;
+        let k = gpu.bind_cache("k", Some(&operands.k), format)?;
+        let v = gpu.bind_cache("v", operands.v.as_ref(), format)?;
+        let out = rows("out", Some(&operands.out), 4, EIGHT)?;
+        let lse = rows("lse", operands.lse.as_ref(), 3, Step::Element)?;
+        let table = gpu.bind("page ids", self.page_ids().map(|(_, ids)| ids), Step::Element)?;
+
+        let scalars = AttendScalars {
+            q: q.leading(),
+            q_rope: q_rope.leading(),
+            k: k.leading(),
+            v: v.leading(),
+            out: out.leading(),
+            lse: lse.leading(),
+            uniform_len: if let Queries::Uniform { len } = batch.queries { len as u32 } else { 0 },
+            pages: operands.k.shape[0].min(i32::MAX as usize) as u32,
+            item_capacity: self.strategy.item_capacity,
+            window: window(config),
+            scale: scale(config, operands) * config.soft_cap.map_or(LOG2_E, f32::recip),
+            cap: config.soft_cap.unwrap_or(0.0) * LOG2_E,
+            lse_per_log2: lse_per_log2(config.lse_base),
+            v_scale: operands.v_scale.host().unwrap_or(1.0),
+        };
+        let [items, counters, partial_out, partial_lse, carry] = self.workspace();
+        let buffers = AttendBuffers {
+            q: q.binding,
+            q_rope: q_rope.binding,
+            k_words: if format.dtype == DType::Nvfp4 { k.binding.words() } else { gpu.spare() },
+            k: k.binding,
+            v: v.binding,
+            table: table.binding,
+            items,
+            out: out.binding,
+            lse: lse.binding,
+            partial_out,
+            partial_lse,
+            carry,
+            counters,
+            status: gpu.status_word(),
+        };
+        Ok((buffers, scalars))
+    }
+}
+
+fn caches<B>(operands: &Operands<B>) -> [&Tensor<B>; 2] {
+    [&operands.k, operands.v.as_ref().unwrap_or(&operands.k)]
+}
+
+/// As much of the factor on products as the host knows.
+fn scale<B>(config: &Config, operands: &Operands<B>) -> f32 {
+    config.scale * operands.q_scale.host().unwrap_or(1.0) * operands.k_scale.host().unwrap_or(1.0)
+}
+
+/// A tensor of query tokens with `rank` axes, of which the first is the request.
+fn by_request<B: Clone, C>(tensor: &Tensor<B>, rank: usize, batch: &Batch<C>) -> Tensor<B> {
+    if tensor.shape.len() == rank {
+        return tensor.clone();
+    }
+    // Ragged requests all index one run of tokens.
+    let mut tensor = with_axis(tensor.clone(), 0);
+    if let Queries::Uniform { len } = batch.queries {
+        tensor.shape[..2].copy_from_slice(&[batch.requests, len]);
+        tensor.strides[0] = tensor.strides[1].saturating_mul(len);
+    }
+    tensor
+}
+
+fn sides<'a, B, C>(operands: &Operands<&'a B>, batch: &Batch<C>) -> Result<Sides<'a, B>> {
+    let tree = operands.tree_mask.as_ref().map(|tree| tree_words(with_axis(by_request(tree, 3, batch), 2)));
+    let relative_bias = operands.relative_bias.as_ref().map(|bias| by_request(bias, 4, batch));
+    let has_columns = |tensor: &Tensor<_>| tensor.shape[3] > 0;
+    let all = [
+        (Side::QueryScale, "q_scale", operands.q_scale.device().cloned()),
+        (Side::KeyScale, "k_scale", operands.k_scale.device().cloned()),
+        (Side::ValueScale, "v_scale", operands.v_scale.device().cloned()),
+        (Side::Mask, "mask", operands.mask.clone()),
+        (Side::Tree, "tree_mask", tree.transpose()?.filter(has_columns)),
+        (Side::Bias, "bias", operands.bias.clone()),
+        (Side::RelativeBias, "relative_bias", relative_bias.filter(has_columns)),
+        (Side::Slopes, "alibi_slopes", operands.alibi_slopes.clone()),
+        (Side::Sinks, "sinks", operands.sinks.clone()),
+    ];
+    Ok(all.into_iter().filter_map(|(side, name, tensor)| Some((side, name, tensor?))).collect())
+}
+
+/// A tree mask as 32-bit words.
+fn tree_words<B>(mut tree: Tensor<B>) -> Result<Tensor<B>> {
+    if tree.dtype == DType::I64 {
+        if tree.shape[3] > 1 && tree.strides[3] != 1 {
+            return Err(Error::invalid(
+                "tree_mask",
+                format_args!("a last stride of {}", tree.strides[3]),
+                "1",
+            ));
+        }
+        let doubled = tree.strides.iter_mut().chain([&mut tree.shape[3], &mut tree.offset]);
+        doubled.for_each(|len| *len = len.saturating_mul(2));
+        (tree.dtype, tree.strides[3]) = (DType::I32, 1);
+    }
+    Ok(tree)
+}
+
+/// The keys that one copy of the copy engine can move, if it can serve this cache at all.
+fn bulk_keys<B>(bp: &Blueprint, cache: [&Tensor<B>; 2]) -> Option<u32> {
+    let divides = |keys: &u32| {
+        bp.tiles.keys.is_multiple_of(*keys)
+            && bp.paging.is_none_or(|paging| paging.page_size.is_multiple_of(*keys))
+    };
+    let mappable = |tensor: &&Tensor<B>| {
+        let steps = |(len, stride): (&usize, &usize)| *len == 1 || (*stride > 0 && *len <= i32::MAX as usize);
+        !tensor.is_empty() && tensor.shape.iter().zip(&tensor.strides).all(steps)
+    };
+    let usable = bp.arch == Arch::Hopper
+        && bp.cache == Format::new(bp.cache.dtype)
+        && bp.cache.dtype.bytes() == 2
+        && cache.iter().all(mappable);
+    // A box is whole periods of the swizzle, inside one page.
+    (8..=bp.tiles.keys).rev().filter(|keys| usable && keys.is_multiple_of(8)).find(divides)
+}
+
+fn tensor_map<'a, B>(cache: &Tensor<&'a B>, box_keys: u32) -> TensorMap<'a, B> {
+    let order = [0, 2, 1, 3];
+    TensorMap {
+        data: Binding { buffer: cache.buffer, offset: cache.offset * cache.dtype.bytes(), len: 0 },
+        shape: order.map(|axis| cache.shape[axis]),
+        // The stride of an axis of length 1 was never checked, yet the driver wants it aligned.
+        strides: order.map(|axis| if cache.shape[axis] == 1 { cache.shape[3] } else { cache.strides[axis] }),
+        box_keys: box_keys as usize,
+    }
+}

@@ -1,0 +1,61 @@
+//! The launch that merges the results of separate calls.
+
+use crate::Gpu;
+use crate::bind::{EIGHT, Step, with_axis};
+use crate::executor::{Binding, Executor, Launch};
+use attn_kernels::{Kernel, MergeBlueprint, MergeScalars, PartialBuffers, PartialScalars};
+use attn_spec::{LseBase, Merge, Result, Tensor};
+
+/// The factor that takes a base-2 log-sum-exp to `base`.
+pub(crate) fn lse_per_log2(base: LseBase) -> f32 {
+    if base == LseBase::Two { 1.0 } else { std::f32::consts::LN_2 }
+}
+
+impl<E: Executor> Gpu<E> {
+    /// Queues a merge. Outputs must not overlap the parts. A merge of no tokens compiles the kernel ahead.
+    pub fn merge(&self, merge: &Merge<&E::Buffer>) -> Result<()> {
+        merge.check(|buffer| E::size(buffer))?;
+        let bp = MergeBlueprint {
+            arch: self.arch(),
+            parts: std::array::from_fn(|i| merge.parts.get(i).map(|part| part.out.dtype)),
+            out_type: merge.out.dtype,
+            lse: merge.lse.is_some(),
+        };
+        let len = |from_end| merge.out.shape.iter().rev().nth(from_end).map_or(1, |len| (*len as u32).max(1));
+        let scalars = MergeScalars {
+            requests: if merge.out.is_empty() { 0 } else { len(3) },
+            len: len(2),
+            heads: len(1),
+            eights: (merge.out.shape[merge.out.shape.len() - 1] / 8).clamp(1, u32::MAX as usize) as u32,
+            log2_per_lse: lse_per_log2(merge.lse_base).recip(),
+            lse_per_log2: lse_per_log2(merge.lse_base),
+        };
+        let mut launch = Launch::flat(Kernel::Merge(bp), ("out", merge.out.len() / 8), [], scalars)?;
+        let parts = merge
+            .parts
+            .iter()
+            .enumerate()
+            .map(|(i, part)| (format!("parts[{i}]."), &part.out, Some(&part.lse)));
+        for (prefix, out, lse) in [(String::new(), &merge.out, merge.lse.as_ref())].into_iter().chain(parts) {
+            let (buffers, strides) = self.bind_partial(&prefix, out, lse)?;
+            launch.push(buffers, strides);
+        }
+        self.executor().launch(launch)
+    }
+
+    fn bind_partial<'a>(
+        &'a self,
+        prefix: &str,
+        out: &Tensor<&'a E::Buffer>,
+        lse: Option<&Tensor<&'a E::Buffer>>,
+    ) -> Result<(PartialBuffers<Binding<'a, E::Buffer>>, PartialScalars)> {
+        let by_request = |tensor: &Tensor<_>| {
+            if out.shape.len() == 3 { with_axis(tensor.clone(), 0) } else { tensor.clone() }
+        };
+        let mut values = self.bind(&format!("{prefix}out"), Some(&by_request(out)), EIGHT)?;
+        values.binding.len *= out.dtype.bytes() / 2;
+        let lse = self.bind(&format!("{prefix}lse"), lse.map(by_request).as_ref(), Step::Element)?;
+        let strides = PartialScalars { out: values.leading(), lse: lse.leading() };
+        Ok((PartialBuffers { out: values.binding, lse: lse.binding }, strides))
+    }
+}

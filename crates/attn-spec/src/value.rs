@@ -1,0 +1,96 @@
+use crate::error::require;
+use crate::{DType, MAX_LENGTH, Result, Tensor};
+
+/// A number that the host knows, or a list of them that only the device does.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Value<T, B> {
+    /// One number. A captured graph keeps it.
+    Host(T),
+    /// Numbers that are read when the kernel runs.
+    Device(Tensor<B>),
+}
+
+/// A factor that dequantises. On the device it is f32: `[1]`, or `[kv_heads]` for one a KV head.
+pub type Scale<B> = Value<f32, B>;
+
+/// A position in a sequence. On the device it is i32 or i64: `[requests]`.
+pub type Offset<B> = Value<i64, B>;
+
+impl<B> From<f32> for Scale<B> {
+    fn from(scale: f32) -> Self {
+        Self::Host(scale)
+    }
+}
+
+impl<B> From<i64> for Offset<B> {
+    fn from(offset: i64) -> Self {
+        Self::Host(offset)
+    }
+}
+
+impl<T, B> From<Tensor<B>> for Value<T, B> {
+    fn from(tensor: Tensor<B>) -> Self {
+        Self::Device(tensor)
+    }
+}
+
+impl<T: Copy, B> Value<T, B> {
+    /// The number, if the host knows it.
+    pub fn host(&self) -> Option<T> {
+        if let Self::Host(number) = self { Some(*number) } else { None }
+    }
+
+    /// The tensor, if the numbers are on the device.
+    pub fn device(&self) -> Option<&Tensor<B>> {
+        if let Self::Device(tensor) = self { Some(tensor) } else { None }
+    }
+
+    /// The same value in another buffer.
+    pub fn map<'a, C>(&'a self, buffer: impl FnOnce(&'a B) -> C) -> Value<T, C> {
+        match self {
+            Self::Host(number) => Value::Host(*number),
+            Self::Device(tensor) => Value::Device(tensor.map(buffer)),
+        }
+    }
+}
+
+impl<B> Scale<B> {
+    /// `on_host` checks a number that the host knows.
+    pub(crate) fn check(
+        &self,
+        name: &str,
+        kv_heads: usize,
+        on_host: fn(&str, f32) -> Result<()>,
+        bytes: impl Fn(&B) -> usize,
+    ) -> Result<()> {
+        match self {
+            Self::Host(scale) => on_host(name, *scale),
+            Self::Device(scales) => scales.check(name, &[DType::F32], &[scales.one_or(0, kv_heads)], bytes),
+        }
+    }
+}
+
+impl<B> Offset<B> {
+    pub(crate) fn check(
+        &self,
+        name: &str,
+        least: i64,
+        requests: usize,
+        bytes: impl Fn(&B) -> usize,
+    ) -> Result<()> {
+        match self {
+            Self::Host(offset) => require_offset(name, *offset, least),
+            Self::Device(offsets) => offsets.check(name, DType::INDICES, &[Some(requests)], bytes),
+        }
+    }
+}
+
+pub(crate) fn require_offset(name: &str, offset: i64, least: i64) -> Result<()> {
+    require(
+        (least..=MAX_LENGTH as i64).contains(&offset),
+        name,
+        offset,
+        format_args!("{least} to {MAX_LENGTH}"),
+    )
+}

@@ -1,0 +1,146 @@
+//! Writes of new tokens into a cache. Slot `n` is token `n % page_size` of page `n / page_size`.
+
+use crate::cache::require_part_size;
+use crate::error::{require, require_at_most, require_positive};
+use crate::{CacheLayout, DType, MAX_LENGTH, Result, Scale, Tensor};
+
+const MAX_SIZE: usize = 1 << 12;
+
+/// A write of new keys and values.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Append<B> {
+    /// `[tokens, kv_heads, head_size]`, bf16 or f16.
+    pub k: Tensor<B>,
+    /// `[tokens, kv_heads, value_size]`, of the same type.
+    pub v: Tensor<B>,
+    /// `[tokens]`, i32 or i64. A token with a negative slot is skipped; no other slot may repeat.
+    pub slots: Tensor<B>,
+    /// Written: `[pages, page_size, kv_heads, head_size]`, bf16, f16 or fp8.
+    pub k_cache: Tensor<B>,
+    /// Written: `[pages, page_size, kv_heads, value_size]`, of the same type.
+    pub v_cache: Tensor<B>,
+    /// The factor that dequantises `k_cache`: keys are multiplied by its reciprocal.
+    pub k_scale: Scale<B>,
+    /// The same for values.
+    pub v_scale: Scale<B>,
+}
+
+/// A write of new tokens into an MLA cache, where a row is a token's latent and then its rope part.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MlaWrite<B> {
+    /// `[tokens, kv_heads, size]`, bf16 or f16; the size is a power of two from 32.
+    pub latent: Tensor<B>,
+    /// `[tokens, kv_heads, size]`, like `latent`.
+    pub rope: Tensor<B>,
+    /// `[tokens]`, i32 or i64. A token with a negative slot is skipped; no other slot may repeat.
+    pub slots: Tensor<B>,
+    /// Written: `[pages, page_size, kv_heads, row]`, bf16, f16, fp8 or NVFP4. See [`DType::row_len`].
+    pub cache: Tensor<B>,
+    /// How the cache arranges a page's tokens.
+    pub layout: CacheLayout,
+    /// The factor that dequantises the cache: inputs are multiplied by its reciprocal.
+    pub scale: Scale<B>,
+}
+
+/// Checks the two parts of the new tokens and their slots, and gives the number of heads.
+fn check_tokens<B>(
+    parts: [(&str, &Tensor<B>); 2],
+    slots: &Tensor<B>,
+    bytes: impl Fn(&B) -> usize,
+) -> Result<usize> {
+    let [(first_name, first), (second_name, second)] = parts;
+    first.check(first_name, DType::HALVES, &[None; 3], &bytes)?;
+    let (tokens, heads) = (first.shape[0], first.shape[1]);
+    require_at_most("tokens * kv_heads", tokens.max(1).saturating_mul(heads.max(1)), MAX_LENGTH)?;
+    second.check(second_name, &[first.dtype], &[Some(tokens), Some(heads), None], &bytes)?;
+    slots.check("slots", DType::INDICES, &[Some(tokens)], &bytes)?;
+    Ok(heads)
+}
+
+fn check_pages<B>(name: &str, cache: &Tensor<B>) -> Result<()> {
+    let page_size = cache.shape[1];
+    require(
+        (1..=MAX_LENGTH).contains(&page_size),
+        "page_size",
+        page_size,
+        format_args!("1 to {MAX_LENGTH}"),
+    )?;
+    cache.require_disjoint(name)
+}
+
+impl<B> Append<B> {
+    /// An unscaled write.
+    pub fn new(k: Tensor<B>, v: Tensor<B>, slots: Tensor<B>, k_cache: Tensor<B>, v_cache: Tensor<B>) -> Self {
+        Self { k, v, slots, k_cache, v_cache, k_scale: 1.0.into(), v_scale: 1.0.into() }
+    }
+
+    /// Sets the two dequantisation factors.
+    pub fn with_scales(self, k_scale: impl Into<Scale<B>>, v_scale: impl Into<Scale<B>>) -> Self {
+        Self { k_scale: k_scale.into(), v_scale: v_scale.into(), ..self }
+    }
+
+    /// The same write in other buffers.
+    pub fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> Append<C> {
+        let [k, v, slots, k_cache, v_cache] =
+            [&self.k, &self.v, &self.slots, &self.k_cache, &self.v_cache].map(|tensor| tensor.map(&buffer));
+        Append::new(k, v, slots, k_cache, v_cache)
+            .with_scales(self.k_scale.map(&buffer), self.v_scale.map(&buffer))
+    }
+
+    /// Checks types and shapes, reading no element. `bytes` gives a buffer's size.
+    pub fn check(&self, bytes: impl Fn(&B) -> usize) -> Result<()> {
+        let Self { k, v, k_cache, v_cache, .. } = self;
+        let heads = check_tokens([("k", k), ("v", v)], &self.slots, &bytes)?;
+        for (name, size) in [("head_size", k.shape[2]), ("value_size", v.shape[2])] {
+            let holds = (8..=MAX_SIZE).contains(&size) && size.is_multiple_of(8);
+            require(holds, name, size, format_args!("a multiple of 8, from 8 to {MAX_SIZE}"))?;
+        }
+        k_cache.check("k_cache", DType::QUERIES, &[None, None, Some(heads), Some(k.shape[2])], &bytes)?;
+        let shape = [k_cache.shape[0], k_cache.shape[1], heads, v.shape[2]].map(Some);
+        v_cache.check("v_cache", &[k_cache.dtype], &shape, &bytes)?;
+        check_pages("k_cache", k_cache)?;
+        check_pages("v_cache", v_cache)?;
+        self.k_scale.check("k_scale", heads, require_positive, &bytes)?;
+        self.v_scale.check("v_scale", heads, require_positive, &bytes)
+    }
+}
+
+impl<B> MlaWrite<B> {
+    /// An unscaled write in the plain layout.
+    pub fn new(latent: Tensor<B>, rope: Tensor<B>, slots: Tensor<B>, cache: Tensor<B>) -> Self {
+        Self { latent, rope, slots, cache, layout: CacheLayout::Plain, scale: 1.0.into() }
+    }
+
+    /// Sets [`Self::layout`].
+    pub fn with_layout(self, layout: CacheLayout) -> Self {
+        Self { layout, ..self }
+    }
+
+    /// Sets [`Self::scale`].
+    pub fn with_scale(self, scale: impl Into<Scale<B>>) -> Self {
+        Self { scale: scale.into(), ..self }
+    }
+
+    /// The same write in other buffers.
+    pub fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> MlaWrite<C> {
+        let [latent, rope, slots, cache] =
+            [&self.latent, &self.rope, &self.slots, &self.cache].map(|tensor| tensor.map(&buffer));
+        MlaWrite { latent, rope, slots, cache, layout: self.layout, scale: self.scale.map(&buffer) }
+    }
+
+    /// Checks types and shapes, reading no element. `bytes` gives a buffer's size.
+    pub fn check(&self, bytes: impl Fn(&B) -> usize) -> Result<()> {
+        let Self { latent, rope, cache, .. } = self;
+        let heads = check_tokens([("latent", latent), ("rope", rope)], &self.slots, &bytes)?;
+        require_part_size("latent size", latent.shape[2])?;
+        require_part_size("rope size", rope.shape[2])?;
+        let row = cache.dtype.row_len(latent.shape[2] + rope.shape[2]);
+        cache.check("cache", DType::CACHES, &[None, None, Some(heads), Some(row)], &bytes)?;
+        self.layout.check("layout", cache.dtype, cache.shape[1])?;
+        self.layout.check_strides("cache", cache)?;
+        check_pages("cache", cache)?;
+        self.scale.check("scale", heads, require_positive, &bytes)
+    }
+}

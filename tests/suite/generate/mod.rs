@@ -1,0 +1,124 @@
+//! Seeded random problems. Tensors are strided and have margins, and everything that a call must not read
+//! is NaN, or -1 in an index.
+
+mod attention;
+mod others;
+mod recipe;
+
+pub use attention::{attention, plain};
+pub use others::{append, merge, mla_write, page_copy};
+pub use recipe::covering_seeds;
+
+use attn_cases::{Buffers, Case, Operation};
+use attn_launch::{CacheLayout, DType, Scale, Tensor};
+use attn_ref::number::{byte_offset, encode};
+use fastrand::Rng;
+
+/// As bytes of any float type, NaN; of an index, -1.
+const POISON: u8 = 0xff;
+
+struct Generator {
+    rng: Rng,
+    buffers: Buffers,
+}
+
+/// Every index into `shape`.
+pub fn indices(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> + use<> {
+    let contiguous = Tensor::new((), DType::Bool, shape);
+    (0..contiguous.len()).map(move |i| {
+        contiguous.shape.iter().zip(&contiguous.strides).map(|(len, stride)| i / stride % len).collect()
+    })
+}
+
+impl Generator {
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.rng.usize(..choices.len())]
+    }
+
+    fn one_in(&mut self, n: u8) -> bool {
+        self.rng.u8(..n) == 0
+    }
+
+    /// A tensor full of `filler`. Its first `free_axes` lie in any order, with gaps of multiples of `unit`.
+    fn tensor(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        free_axes: usize,
+        unit: usize,
+        filler: u8,
+    ) -> Tensor<usize> {
+        let mut strides = Tensor::new((), dtype, shape).strides;
+        let mut order: Vec<_> = (0..free_axes).collect();
+        self.rng.shuffle(&mut order);
+        let mut span: usize = shape[free_axes..].iter().product();
+        for axis in order {
+            strides[axis] = span + unit * self.pick(&[0, 0, 1, 3]);
+            span = strides[axis] * shape[axis];
+        }
+        let offset = 16 * self.rng.usize(1..4);
+        let memory = self.buffers.add(dtype, shape, vec![filler; (offset + span + 16) * dtype.bytes()]);
+        memory.with_strides(strides).with_offset(offset)
+    }
+
+    fn set(&mut self, tensor: &Tensor<usize>, at: &[usize], value: f64) {
+        encode(tensor.dtype, value, &mut self.buffers.0[tensor.buffer][byte_offset(tensor, at)..]);
+    }
+
+    /// Fills all that lies under the leading index `at` with numbers up to `limit` in size.
+    fn fill(&mut self, tensor: &Tensor<usize>, at: &[usize], limit: f64) {
+        for rest in indices(&tensor.shape[at.len()..]) {
+            let value = limit * (2.0 * self.rng.f64() - 1.0);
+            self.set(tensor, &[at, &rest].concat(), value);
+        }
+    }
+
+    fn list(&mut self, values: &[usize]) -> Tensor<usize> {
+        let dtype = self.pick(&[DType::I32, DType::I64]);
+        let list = self.tensor(dtype, &[values.len()], 1, 1, POISON);
+        values.iter().enumerate().for_each(|(i, value)| self.set(&list, &[i], *value as f64));
+        list
+    }
+
+    fn shuffled(&mut self, count: usize) -> Vec<usize> {
+        let mut order: Vec<_> = (0..count).collect();
+        self.rng.shuffle(&mut order);
+        order
+    }
+
+    /// A cache, with any order of axes that its layout allows.
+    fn cache(
+        &mut self,
+        dtype: DType,
+        layout: CacheLayout,
+        [pages, page_size, heads, size]: [usize; 4],
+        filler: u8,
+    ) -> Tensor<usize> {
+        let row = dtype.row_len(size);
+        if layout == CacheLayout::Plain {
+            let unit = self.pick(&[8, 16, 16]);
+            return self.tensor(dtype, &[pages, page_size, heads, row], 3, unit, filler);
+        }
+        let mut cache = self.tensor(dtype, &[pages, heads, page_size, row], 2, 16, filler);
+        cache.shape.swap(1, 2);
+        cache.strides.swap(1, 2);
+        cache
+    }
+
+    /// A scale near `typical`: on the host, or on the device for all heads or for each.
+    fn scale(&mut self, typical: f32, heads: usize, on_device: bool) -> Scale<usize> {
+        if !on_device {
+            return typical.into();
+        }
+        let len = self.pick(&[1, heads, heads]);
+        let scales = self.tensor(DType::F32, &[len], 1, 1, POISON);
+        (0..len).for_each(|head| self.set(&scales, &[head], f64::from(typical) * (1.0 - 0.1 * head as f64)));
+        scales.into()
+    }
+}
+
+fn case(seed: u64, operation: impl FnOnce(&mut Generator) -> Operation) -> Case {
+    let mut generator = Generator { rng: Rng::with_seed(seed), buffers: Buffers::default() };
+    let operation = operation(&mut generator);
+    Case { buffers: generator.buffers, operation }
+}

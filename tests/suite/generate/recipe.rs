@@ -1,0 +1,100 @@
+//! Which options a random attention problem has, and a short list of seeds in which every two meet.
+
+use fastrand::Rng;
+use std::collections::HashSet;
+use std::sync::LazyLock;
+
+/// A recipe has one entry of each line.
+const AXES: &[&[&str]] = &[
+    &["bf16 queries", "f16 queries", "fp8 queries"],
+    &["16-bit cache", "e4m3 cache", "e5m2 cache", "nvfp4 cache"],
+    &["equal sizes", "unequal sizes", "values in keys", "shuffled"],
+    &["dense", "table", "pooled table", "csr"],
+    &["few rows", "some rows", "many rows"],
+    &["no position", "host position", "device positions"],
+    &["no key offset", "host key offset", "device key offsets"],
+    &["causal", "right window", "open right"],
+];
+/// A recipe has each of these or not.
+const FLAGS: &[&str] = &[
+    "ragged",
+    "left window",
+    "cap",
+    "relative bias",
+    "alibi",
+    "bias",
+    "mask",
+    "tree",
+    "sinks",
+    "custom",
+    "lse",
+    "device scales",
+    "rope",
+    "invariant",
+];
+
+pub struct Recipe(Vec<(&'static str, bool)>);
+
+impl Recipe {
+    /// Any that the contract allows.
+    pub fn draw(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(!seed);
+        loop {
+            let mut entries: Vec<_> = AXES.iter().map(|axis| (axis[rng.usize(..axis.len())], true)).collect();
+            entries.extend(FLAGS.iter().map(|flag| (*flag, rng.u8(..5) < 2)));
+            let recipe = Self(entries);
+            if if recipe.has("shuffled") { !recipe.has("dense") } else { !recipe.has("nvfp4 cache") } {
+                return recipe;
+            }
+        }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        assert!(FLAGS.contains(&name) || AXES.concat().contains(&name), "no option is called {name:?}");
+        self.0.contains(&(name, true))
+    }
+
+    fn pairs(&self) -> impl Iterator<Item = [(&'static str, bool); 2]> {
+        (0..self.0.len()).flat_map(move |i| (0..i).map(move |j| [self.0[i], self.0[j]]))
+    }
+}
+
+/// Chosen greedily.
+pub fn covering_seeds() -> &'static [u64] {
+    static SEEDS: LazyLock<Vec<u64>> = LazyLock::new(|| {
+        let recipes: Vec<_> = (0..1000).map(Recipe::draw).collect();
+        let (mut missing, mut seeds): (HashSet<_>, _) =
+            (recipes.iter().flat_map(Recipe::pairs).collect(), Vec::new());
+        while !missing.is_empty() {
+            let gain = |seed: &usize| recipes[*seed].pairs().filter(|pair| missing.contains(pair)).count();
+            let best = (0..recipes.len()).max_by_key(gain).unwrap();
+            recipes[best].pairs().for_each(|pair| _ = missing.remove(&pair));
+            seeds.push(best as u64);
+        }
+        seeds
+    });
+    &SEEDS
+}
+
+#[test]
+fn every_allowed_pair_of_options_occurs() {
+    let met: HashSet<_> =
+        covering_seeds().iter().flat_map(|seed| Vec::from_iter(Recipe::draw(*seed).pairs())).collect();
+    let mut axes: Vec<Vec<_>> =
+        AXES.iter().map(|axis| axis.iter().map(|name| (*name, true)).collect()).collect();
+    axes.extend(FLAGS.iter().map(|flag| vec![(*flag, true), (*flag, false)]));
+    let mut absent = Vec::new();
+    for (i, axis) in axes.iter().enumerate() {
+        for (a, b) in axis.iter().flat_map(|a| axes[..i].concat().into_iter().map(move |b| (*a, b))) {
+            absent.extend((!met.contains(&[a, b])).then_some([a.0, b.0]));
+        }
+    }
+    let refused = [
+        ["equal sizes", "nvfp4 cache"],
+        ["unequal sizes", "nvfp4 cache"],
+        ["values in keys", "nvfp4 cache"],
+        ["dense", "nvfp4 cache"],
+        ["dense", "shuffled"],
+    ];
+    assert_eq!(absent, refused);
+}

@@ -1,0 +1,97 @@
+//! The docs' table of what each target supports, from what the library launches or refuses.
+
+use crate::simple::Simple;
+use crate::support::{described, launch};
+use attn_cases::Case;
+use attn_kernels::Kernel;
+use attn_launch::{Attention, CacheLayout, Config, DType, DryRun, Gpu, Target};
+
+const PAGE: &str = "../docs/targets.md";
+
+fn model(size: usize) -> Config {
+    Config::new(DType::BF16, 4, 1, size).with_page_size(128)
+}
+
+fn mla(cache_type: DType, layout: CacheLayout) -> Config {
+    model(576).with_values_in_keys(512).with_cache_type(cache_type).with_cache_layout(layout)
+}
+
+fn with(config: Config, add: impl FnOnce(&mut Simple)) -> Case {
+    let mut case = Simple::paged(config, 1, 1, &[&[0]], &[1]);
+    add(&mut case);
+    case.into_case()
+}
+
+fn features() -> Vec<(&'static str, Case)> {
+    use CacheLayout::{Plain, Shuffled};
+    let plain = |config| with(config, |_| ());
+    let option =
+        |dtype, shape: &[usize], set: fn(&mut attn_launch::Operands<usize>, attn_launch::Tensor<usize>)| {
+            with(model(128), |case| set(&mut case.operands, case.buffers.output(dtype, shape)))
+        };
+    vec![
+        ("bf16, heads of 128", plain(model(128))),
+        ("f16", plain(Config::new(DType::F16, 4, 1, 128).with_page_size(128))),
+        ("pages of 1 token", plain(model(128).with_page_size(1))),
+        ("heads of 192/128", plain(model(192).with_value_size(128))),
+        ("heads of 256", plain(model(256))),
+        ("heads of 512", plain(model(512))),
+        ("e4m3 cache", plain(model(128).with_cache_type(DType::E4M3))),
+        ("e5m2 cache and queries", plain(Config::new(DType::E5M2, 4, 1, 128))),
+        ("MLA, plain bf16", plain(mla(DType::BF16, Plain))),
+        ("MLA, shuffled bf16", plain(mla(DType::BF16, Shuffled))),
+        ("MLA, plain or shuffled fp8", plain(mla(DType::E4M3, Shuffled))),
+        ("MLA, NVFP4", plain(mla(DType::Nvfp4, Shuffled))),
+        ("left and right windows", plain(model(128).with_window_left(9).with_window_right(9))),
+        ("soft cap", plain(model(128).with_soft_cap(30.0))),
+        ("ALiBi", option(DType::F32, &[4], |to, tensor| to.alibi_slopes = Some(tensor))),
+        ("sinks", option(DType::F32, &[4], |to, tensor| to.sinks = Some(tensor))),
+        ("relative bias", option(DType::F32, &[1, 4, 8], |to, tensor| to.relative_bias = Some(tensor))),
+        ("additive bias", option(DType::F32, &[1; 4], |to, tensor| to.bias = Some(tensor))),
+        ("boolean mask", option(DType::Bool, &[1; 4], |to, tensor| to.mask = Some(tensor))),
+        ("tree mask", option(DType::I64, &[1, 1], |to, tensor| to.tree_mask = Some(tensor))),
+        ("your own score function", option(DType::I32, &[1], |to, tensor| to.extras = vec![tensor; 2])),
+        ("scales on the device", option(DType::F32, &[1], |to, tensor| to.k_scale = tensor.into())),
+        ("batch invariance", plain(model(128).with_batch_invariance(true))),
+        ("`append`", crate::generate::append(2)),
+        ("`write_mla_cache`", crate::generate::mla_write(2)),
+        ("`copy_pages`", crate::generate::page_copy(0)),
+        ("`merge`", crate::generate::merge(0)),
+    ]
+}
+
+fn cell(gpu: &Gpu<DryRun>, case: &Case) -> &'static str {
+    if let attn_cases::Operation::Attend { config, .. } = &case.operation
+        && Attention::new(gpu, config.clone()).is_err()
+    {
+        return "no";
+    }
+    launch(&case.operation, gpu, &Vec::from_iter(case.buffers.0.iter().map(Vec::len)), |bytes| bytes);
+    match gpu.executor().take_launches().pop() {
+        Some((Kernel::Attend(bp), _)) if bp.bulk_keys.is_some() => "yes, TMA",
+        _ => "yes",
+    }
+}
+
+#[test]
+fn the_docs_have_the_table() {
+    let portable = described("H100").with_target(Target::Portable).unwrap();
+    let gpus = [
+        described("H100"),
+        described("A100"),
+        described("RTX 4090"),
+        described("MI355X"),
+        portable,
+        described("integrated"),
+    ];
+    let mut table =
+        "| Feature | Hopper | sm_80 | sm_89, sm_120 | gfx950 | Portable | Portable, 32 KiB |\n".to_owned();
+    table += &format!("|{}\n", " --- |".repeat(gpus.len() + 1));
+    for (name, case) in features() {
+        table += &format!("| {name} | {} |\n", gpus.each_ref().map(|gpu| cell(gpu, &case)).join(" | "));
+    }
+    assert!(
+        std::fs::read_to_string(PAGE).unwrap_or_default().contains(&table),
+        "{PAGE} should have:\n{table}"
+    );
+}
