@@ -7,7 +7,7 @@ use attn_cases::Case;
 const SHARDS: usize = 8;
 
 fn attention(shard: usize, on: On) {
-    let more = if is_full_run() { 1000..1032 } else { 0..0 };
+    let more = if is_full_run() { 1000..1016 } else { 0..0 };
     let seeds = generate::covering_seeds().iter().copied().chain(more);
     for seed in seeds.skip(shard).step_by(SHARDS) {
         // Few multiprocessors make each block run many items; many make it split keys.

@@ -25,18 +25,19 @@ pub struct Tiles {
     pub stages: u32,
     /// Query tiles in shared memory.
     pub query_stages: u32,
-    /// Whether warps keep their queries in registers. Hopper only.
-    pub held_queries: bool,
+    /// Whether a tile's scores are computed alongside the previous tile's values, which takes more registers.
+    /// Hopper only.
+    pub overlapped: bool,
 }
 
 impl std::fmt::Display for Tiles {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { rows, warp_rows, column_warps, keys, stages, query_stages, held_queries } = self;
+        let Self { rows, warp_rows, column_warps, keys, stages, query_stages, overlapped } = self;
         write!(
             f,
             "{rows} rows x {keys} keys, {} x {column_warps} warps, {stages} + {query_stages} stages{}",
             rows / warp_rows,
-            if *held_queries { ", queries held" } else { "" }
+            if *overlapped { ", overlapped" } else { "" }
         )
     }
 }
@@ -145,6 +146,8 @@ pub struct Stages {
     pub filled: u32,
     /// The operand in global memory.
     pub stored: Format,
+    /// See [`Blueprint::expands_late`].
+    pub expands_late: bool,
 }
 
 impl Stages {
@@ -211,7 +214,7 @@ impl Blueprint {
 
     /// Whether one warpgroup computes the weights for another that has the same rows.
     pub(crate) fn shares_weights(self) -> bool {
-        self.arch.producers() > 0 && self.values_in_keys && self.tiles.column_warps == 2 && !crate::x(8)
+        self.arch.producers() > 0 && !self.tiles.overlapped && self.tiles.column_warps == 2
     }
 
     /// Whether threads may have to copy keys. Past their end, dense keys lie outside the tensor, where the copy
@@ -256,6 +259,7 @@ impl Blueprint {
             panels: self.head_size.div_ceil(PANEL),
             filled: self.head_size / 8,
             stored: Format { piece_values: 8, ..Format::new(self.query_type) },
+            expands_late: false,
         }
     }
 
@@ -267,6 +271,7 @@ impl Blueprint {
             rows: self.tiles.keys,
             panels: queries.panels.max(if self.values_in_keys { self.value_panels() } else { 0 }),
             stored: self.cache,
+            expands_late: self.expands_late(),
             ..queries
         }
     }

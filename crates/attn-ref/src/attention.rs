@@ -207,8 +207,11 @@ impl<'a> Oracle<'a> {
 
     /// The result of every token, padding included, by token and then head.
     pub fn rows(&self) -> Result<Vec<Vec<Row>>> {
-        let padding = Row { out: vec![0.0; self.config.value_size], lse: f64::NEG_INFINITY };
-        let mut rows = vec![vec![padding; self.config.heads]; self.batch.tokens()];
+        let padding = |head| {
+            let sink = self.operands.sinks.as_ref().map(|sinks| element(sinks, &[head]));
+            Row::softmax(sink.as_slice(), |_| Vec::new(), self.config.value_size, self.config.lse_base)
+        };
+        let mut rows = vec![Vec::from_iter((0..self.config.heads).map(padding)); self.batch.tokens()];
         for request in 0..self.batch.requests {
             for token in self.tokens(request)? {
                 rows[token] = self.token(request, token)?;

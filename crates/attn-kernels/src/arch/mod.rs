@@ -18,7 +18,7 @@ use crate::signature::Chunk;
 use attn_spec::DType;
 use cubecl::prelude::*;
 pub use fragment::Fragment;
-pub use nvidia::copy_word;
+pub use nvidia::{broadcast, copy_word};
 use serde::Serialize;
 use tile::Smem;
 
@@ -53,6 +53,12 @@ impl Arch {
 
     /// Whether an asynchronous copy can put any lane's piece anywhere in shared memory.
     pub(crate) fn copies_anywhere(self) -> bool {
+        self.is_nvidia()
+    }
+
+    /// Whether page ids are loaded a tile ahead, and shared among lanes. A load returns only after the copies
+    /// that were issued before it, so one that is needed at once would leave no copy in flight.
+    pub(crate) fn looks_ahead(self) -> bool {
         self.is_nvidia()
     }
 
@@ -183,14 +189,18 @@ pub fn await_copies(all_stages_in_flight: bool, #[comptime] bp: Blueprint) {
     }
 }
 
-/// `x`, which is the same for a whole warp. On gfx950 a load at such an index is a scalar one,
-/// which does not wait for the copies ahead of it.
+/// Tells the compiler that a whole warp has the same `x`, which can then steer branches and live in a scalar
+/// register. On gfx950 a load at such an index does not wait for the copies ahead of it.
 #[cube]
 pub fn same_for_warp(x: u32, #[comptime] arch: Arch) -> u32 {
-    if arch == Arch::Gfx950 { gfx950::uniform(x) } else { x }
+    match arch {
+        Arch::Hopper | Arch::Sm80 | Arch::Sm89 => nvidia::uniform(x),
+        Arch::Gfx950 => gfx950::uniform(x),
+        Arch::Portable => x,
+    }
 }
 
-/// A barrier for the workers. With [`count_arrival`] between two, it orders their global accesses for other blocks.
+/// A barrier for the workers. With an `ordered` [`increment`] between two, it orders their global accesses for other blocks.
 #[cube]
 pub fn sync_workers(#[comptime] bp: Blueprint) {
     match bp.arch {
@@ -202,8 +212,8 @@ pub fn sync_workers(#[comptime] bp: Blueprint) {
 
 /// Adds one to a counter, and gives its earlier value.
 #[cube]
-pub fn count_arrival(counters: &mut [Atomic<u32>], at: usize, #[comptime] arch: Arch) -> u32 {
-    if arch.is_nvidia() { nvidia::count_arrival(counters, at) } else { counters[at].fetch_add(1u32) }
+pub fn increment(counters: &mut [Atomic<u32>], at: usize, #[comptime] ordered: bool, #[comptime] arch: Arch) -> u32 {
+    if arch.is_nvidia() { nvidia::increment(counters, at, ordered) } else { counters[at].fetch_add(1u32) }
 }
 
 /// The word of the lane whose number differs in the bits of `mask`. Every worker must call this together.

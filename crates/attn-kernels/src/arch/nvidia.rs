@@ -23,11 +23,14 @@ native! {
 
     Ptx fn store_u16(to: u64, half: u32) { "st.global.u16 [$to], $half;" }
 
-    Ptx fn increment(counter: u64) -> u32 { "atom.add.acq_rel.gpu.global.u32 $out, [$counter], 1;" }
+    /// ptxas would pool a warp's `atom.add`s, and wait for the result at once to share it out.
+    Ptx fn increment_at(counter: u64; ordered: bool) -> u32 {
+        format!("atom.inc.{}.gpu.global.u32 $out, [$counter], -1;", if ordered { "acq_rel" } else { "relaxed" })
+    }
 
     /// Copies `size` bytes, or zeros if `read` is 0. Only whole chunks can bypass L1.
     Ptx fn copy_async(to: u32, from: u64, read: u32; size: usize) {
-        format!("cp.async.{}.shared.global.L2::{}B [$to], [$from], {size}, $read;", if size == 16 { "cg" } else { "ca" }, if crate::x(32) { 256 } else { 128 })
+        format!("cp.async.{}.shared.global.L2::128B [$to], [$from], {size}, $read;", if size == 16 { "cg" } else { "ca" })
     }
 
     /// Adding minus zero changes nothing, and sm_80 has no plain product of bf16.
@@ -41,6 +44,13 @@ native! {
 
     /// CubeCL's own shuffle first asks which lanes are active; here all are.
     pub Ptx fn exchange(word: u32; mask: u32) -> u32 { format!("shfl.sync.bfly.b32 $out, $word, {mask}, 31, -1;") }
+
+    /// The word of the `lane` in each aligned run of `lanes`.
+    pub Ptx fn broadcast(word: u32; lane: u32, lanes: u32) -> u32 {
+        format!("shfl.sync.idx.b32 $out, $word, {lane}, {}, -1;", (32 - lanes) << 8 | 31)
+    }
+
+    pub PurePtx fn uniform(x: u32) -> u32 { "shfl.sync.idx.b32 $out, $x, 0, 31, -1;" }
 
     pub PurePtx fn exp2(x: f32) -> f32 { "ex2.approx.ftz.f32 $out, $x;" }
 
@@ -95,8 +105,8 @@ pub fn copy_word(smem: &Smem, to: u32, words: &[u32], at: usize, live: bool) {
 }
 
 #[cube]
-pub fn count_arrival(counters: &mut [Atomic<u32>], at: usize) -> u32 {
-    increment(half_address(counters, 2 * at))
+pub fn increment(counters: &mut [Atomic<u32>], at: usize, #[comptime] ordered: bool) -> u32 {
+    increment_at(half_address(counters, 2 * at), ordered)
 }
 
 /// A code's bits, put at the bottom of the exponent, are its value over a power of two.

@@ -46,24 +46,6 @@ fn multiply_block(
     }
 }
 
-/// Sixteen columns of the warp's queries, at a `step` along the head, into `to[at..]`.
-#[cube]
-pub fn load_queries(
-    to: &mut Array<u32>,
-    #[comptime] at: usize,
-    smem: &Smem,
-    q: u32,
-    #[comptime] step: u32,
-    #[comptime] bp: Blueprint,
-) {
-    let first = chunk_at(q, warp_row(bp) + lane(bp) % 16, lane(bp) / 16 + step % 4 * 2, bp.queries());
-    #[unroll]
-    for i in 0..bp.fragment().rows / 2 {
-        let ahead = step / 4 * bp.queries().panel_size() + i as u32 * 16 * 8;
-        load_matrices(to, shared_address(smem, first) + ahead * 16, at + 4 * i, false);
-    }
-}
-
 #[cube]
 pub fn scores(scores: &mut Array<f32>, smem: &Smem, q: u32, k: u32, #[comptime] bp: Blueprint) {
     let lane = lane(bp);
@@ -77,8 +59,13 @@ pub fn scores(scores: &mut Array<f32>, smem: &Smem, q: u32, k: u32, #[comptime] 
     #[unroll]
     for step in 0..bp.head_size.div_ceil(16) {
         let panel = step / 4;
+        let q_at = chunk_at(q, warp_row(bp) + lane % 16, lane / 16 + step % 4 * 2, bp.queries());
         let k_at = chunk_at(k, lane % 8 + lane / 16 * 8, lane / 8 % 2 + step % 4 * 2, bp.keys());
-        load_queries(&mut a, 0usize, smem, q, step, bp);
+        #[unroll]
+        for i in 0..rows / 2 {
+            let ahead = panel * bp.queries().panel_size() + i as u32 * 16 * 8;
+            load_matrices(&mut a, shared_address(smem, q_at) + ahead * 16, 4 * i, false);
+        }
         #[unroll]
         for block in 0..bp.tiles.keys / 16 {
             let ahead = panel * bp.keys().panel_size() + block * 16 * 8;

@@ -1,7 +1,7 @@
 //! From a lane's sums to global memory, eight neighbouring columns at a time.
 
 use super::args::Args;
-use crate::arch::fragment::{lane_row, part, warp_column};
+use crate::arch::fragment::{lane_row, part, warp_column, warp_row};
 use crate::arch::{self, Arch, tile::Smem};
 use crate::blueprint::Blueprint;
 use crate::schedule::Item;
@@ -62,6 +62,13 @@ fn registers(row: usize, group: usize, bp: Blueprint) -> [usize; 8] {
     std::array::from_fn(|i| bp.fragment().register(row, 8 * group + i))
 }
 
+/// Whether any lane of the warp may have a `held`th row that is the item's.
+#[cube]
+fn has_rows(#[comptime] held: usize, item: &Item, #[comptime] bp: Blueprint) -> bool {
+    let first = arch::same_for_warp(warp_row(bp), bp.arch) + held as u32 * bp.fragment().row_stride();
+    if bp.arch.has_independent_warps() { first < item.rows } else { true.runtime() }
+}
+
 /// Whether this lane speaks for its rows where all who share them know the same.
 #[cube]
 fn leads_row(#[comptime] bp: Blueprint) -> bool {
@@ -87,18 +94,20 @@ pub fn write_rows(
 ) {
     #[unroll]
     for held in 0..bp.fragment().rows {
-        let row = lane_row(held, bp);
-        let start = item.offset(row, &args.scalars.out, bp.group);
-        #[unroll]
-        for group in 0..sums.len().comptime() / bp.fragment().rows / 8 {
-            let mut words = words_of(sums, comptime![registers(held, group, bp)], bp.out_type, bp.arch);
-            let chunk = regroup(&mut words, group, smem, bp);
-            if row < item.rows && chunk < bp.value_size / 8 {
-                args.slices.out[start + chunk as usize] = chunk_of(&words, 0usize);
+        if has_rows(held, item, bp) {
+            let row = lane_row(held, bp);
+            let start = item.offset(row, &args.scalars.out, bp.group);
+            #[unroll]
+            for group in 0..sums.len().comptime() / bp.fragment().rows / 8 {
+                let mut words = words_of(sums, comptime![registers(held, group, bp)], bp.out_type, bp.arch);
+                let chunk = regroup(&mut words, group, smem, bp);
+                if row < item.rows && chunk < bp.value_size / 8 {
+                    args.slices.out[start + chunk as usize] = chunk_of(&words, 0usize);
+                }
             }
-        }
-        if leads_row(bp) && row < item.rows {
-            write_lse(lse[held], item, row, args, bp);
+            if leads_row(bp) && row < item.rows {
+                write_lse(lse[held], item, row, args, bp);
+            }
         }
     }
 }
@@ -121,20 +130,22 @@ pub fn write_partials(
 ) {
     #[unroll]
     for held in 0..bp.fragment().rows {
-        let row = lane_row(held, bp);
-        let (lse_at, start) = partial_at(item, item.split, row, bp);
-        #[unroll]
-        for group in 0..sums.len().comptime() / bp.fragment().rows / 8 {
-            let mut words =
-                words_of(sums, comptime![registers(held, group, bp)], attn_spec::DType::F32, bp.arch);
-            let chunk = regroup(&mut words, group, smem, bp);
-            if row < item.rows && chunk < bp.value_size / 8 {
-                args.slices.partial_out[start + 2 * chunk as usize] = chunk_of(&words, 0usize);
-                args.slices.partial_out[start + 2 * chunk as usize + 1] = chunk_of(&words, 4usize);
+        if has_rows(held, item, bp) {
+            let row = lane_row(held, bp);
+            let (lse_at, start) = partial_at(item, item.split, row, bp);
+            #[unroll]
+            for group in 0..sums.len().comptime() / bp.fragment().rows / 8 {
+                let mut words =
+                    words_of(sums, comptime![registers(held, group, bp)], attn_spec::DType::F32, bp.arch);
+                let chunk = regroup(&mut words, group, smem, bp);
+                if row < item.rows && chunk < bp.value_size / 8 {
+                    args.slices.partial_out[start + 2 * chunk as usize] = chunk_of(&words, 0usize);
+                    args.slices.partial_out[start + 2 * chunk as usize + 1] = chunk_of(&words, 4usize);
+                }
             }
-        }
-        if leads_row(bp) && row < item.rows {
-            args.slices.partial_lse[lse_at] = lse[held];
+            if leads_row(bp) && row < item.rows {
+                args.slices.partial_lse[lse_at] = lse[held];
+            }
         }
     }
 }

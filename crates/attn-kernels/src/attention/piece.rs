@@ -79,7 +79,6 @@ pub fn copy_row<N: Size>(
     to: &Place,
     tile: u32,
     smem: &mut Smem,
-    #[comptime] expand_late: bool,
     #[comptime] stages: Stages,
     #[comptime] bp: Blueprint,
 ) {
@@ -92,7 +91,7 @@ pub fn copy_row<N: Size>(
             let (at, scales_at) = locate(from.start, from.slot, select(filled, piece, 0u32), format);
             let live = from.live && filled;
             let scale_shift = scales_at as u32 % 2 * 16;
-            if expand_late || !format.is_narrow() {
+            if stages.expands_late || !format.is_narrow() {
                 arch::copy::<N>(smem, to.chunk(tile, panel, 0u32, stages), source, at, live, bp.arch);
                 if format.dtype == DType::Nvfp4 {
                     arch::copy_word(smem, to.chunk(tile, panel, 1u32, stages), words, scales_at / 2, live);

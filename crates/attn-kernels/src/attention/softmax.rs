@@ -79,7 +79,7 @@ impl Softmax {
                 high = high.max(self.partner(high, level, smem));
             }
 
-            let risen = high * factor > self.peak[row] + comptime![if crate::x(16) { 0.0 } else { SLACK }];
+            let risen = high * factor > self.peak[row] + SLACK;
             let shift = self.move_peak(row, select(risen, high * factor, self.peak[row]));
             let mut added = 0.0f32;
             #[unroll]
@@ -99,7 +99,7 @@ impl Softmax {
         for row in 0..self.decay.len() {
             moved = moved || self.decay[row] != 1.0;
         }
-        if moved || comptime![crate::x(16)] {
+        if moved {
             scale_rows(sums, &self.decay, comptime![self.fragment]);
         }
     }

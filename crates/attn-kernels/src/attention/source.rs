@@ -25,7 +25,7 @@ pub fn copy_queries(item: &Item, tile: u32, args: &Args, smem: &mut Smem, #[comp
     for pass in 0..(item.rows - 1) / first.pass_rows(bp) + 1 {
         let to = Place::new(pass, first, bp);
         let from = query_row(item, to.row, &args.scalars.q, bp);
-        copy_row::<QueryWords>(&args.slices.q, &args.slices.k_words, from, &to, tile, smem, false, first, bp);
+        copy_row::<QueryWords>(&args.slices.q, &args.slices.k_words, from, &to, tile, smem, first, bp);
         if bp.rope_size > 0 {
             let (from, tile) = (query_row(item, to.row, &args.scalars.q_rope, bp), tile + first.size());
             copy_row::<QueryWords>(
@@ -35,7 +35,6 @@ pub fn copy_queries(item: &Item, tile: u32, args: &Args, smem: &mut Smem, #[comp
                 &to,
                 tile,
                 smem,
-                false,
                 rope,
                 bp,
             );
@@ -56,50 +55,9 @@ pub fn are_readable(item: &Item, first: u32, count: u32, args: &Args, #[comptime
     if bp.windowed { inside && first >= args.scalars.window.first_key(item.position) } else { inside }
 }
 
-/// The page that holds `key`, unchecked. Dense keys are one page a request.
-#[cube]
-fn page_of(item: &Item, key: u32, args: &Args, #[comptime] bp: Blueprint) -> u32 {
-    if let Some(paging) = bp.paging {
-        let entry = item.first_entry + key.min(item.kv_len.max(1) - 1) / paging.page_size;
-        let warp_rows = bp.fragment().lanes / bp.keys().row_loaders();
-        let entry =
-            if paging.page_size % warp_rows == 0 { arch::same_for_warp(entry, bp.arch) } else { entry };
-        index_at(&args.slices.table, entry as usize * (1 + paging.wide as usize), paging.wide)
-    } else {
-        item.request
-    }
-}
-
 #[cube]
 pub fn slot_of(key: u32, #[comptime] bp: Blueprint) -> u32 {
     if let Some(paging) = bp.paging { key % paging.page_size } else { key }
-}
-
-/// The pages of `count` keys, `stride` apart, with [`NOWHERE`] for a key that must not be read.
-#[cube]
-pub fn find_pages(
-    item: &Item,
-    first_key: u32,
-    #[comptime] count: u32,
-    #[comptime] stride: u32,
-    args: &Args,
-    #[comptime] bp: Blueprint,
-) -> Array<u32> {
-    let mut pages = Array::<u32>::new(count as usize);
-    let mut corrupt = false;
-    #[unroll]
-    for i in 0..count {
-        let key = first_key + i * stride;
-        let page = page_of(item, key, args, bp);
-        let readable = are_readable(item, key, 1u32, args, bp);
-        let exists = page < args.scalars.pages;
-        corrupt = corrupt || (readable && !exists);
-        pages[i as usize] = select(readable && exists, page, NOWHERE);
-    }
-    if corrupt {
-        report(&args.slices.status, Status::BAD_PAGE);
-    }
-    pages
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -114,69 +72,126 @@ impl Operand {
     }
 }
 
-/// The rows of a key tile that this thread copies.
+impl Blueprint {
+    /// The loaders of a row that divide the lookups of their passes among them.
+    fn lookup_sharers(self) -> u32 {
+        if self.arch.looks_ahead() && self.paging.is_some() { self.keys().row_loaders() } else { 1 }
+    }
+
+    fn lookups(self) -> u32 {
+        self.keys().passes(self).div_ceil(self.lookup_sharers())
+    }
+
+    fn lookup_stride(self) -> u32 {
+        self.lookup_sharers() * self.keys().pass_rows(self)
+    }
+}
+
+/// The first key of a tile whose page this loader looks up for [`Pages::gather`].
+#[cube]
+pub fn gathered_key(tile: u32, #[comptime] bp: Blueprint) -> u32 {
+    tile * bp.tiles.keys + Place::new(UNIT_POS_X % bp.lookup_sharers(), bp.keys(), bp).row
+}
+
+/// One loader's page ids for one key tile. Nothing waits for their loads until they are used.
 #[derive(CubeType)]
-pub struct KeyRows {
-    pages: Array<u32>,
-    first_key: u32,
-    kv_head: u32,
+pub struct Pages {
+    ids: Array<u32>,
 }
 
 #[cube]
-impl KeyRows {
-    pub fn find(item: &Item, tile: u32, args: &Args, #[comptime] bp: Blueprint) -> KeyRows {
-        let first_key = tile * bp.tiles.keys;
-        let stages = bp.keys();
-        let first_row = Place::new(0u32, stages, bp).row;
-        let pages =
-            find_pages(item, first_key + first_row, stages.passes(bp), stages.pass_rows(bp), args, bp);
-        KeyRows { pages, first_key, kv_head: item.kv_head }
+impl Pages {
+    pub fn new(#[comptime] bp: Blueprint) -> Pages {
+        Pages { ids: Array::<u32>::new(bp.lookups() as usize) }
     }
 
-    pub fn copy(
-        &self,
-        #[comptime] operand: Operand,
-        tile: u32,
-        args: &Args,
-        smem: &mut Smem,
-        #[comptime] bp: Blueprint,
-    ) {
-        match operand {
-            Operand::Keys => self.copy_from(&args.slices.k, &args.scalars.k, args, tile, smem, bp.keys(), bp),
-            Operand::Values => {
-                self.copy_from(&args.slices.v, &args.scalars.v, args, tile, smem, bp.values(), bp)
-            }
+    /// Any key may be asked for. Dense keys are one page a request.
+    pub fn look_up(item: &Item, first_key: u32, args: &Args, #[comptime] bp: Blueprint) -> Pages {
+        let mut pages = Pages::new(bp);
+        #[unroll]
+        for i in 0..bp.lookups() {
+            pages.ids[i as usize] = if let Some(paging) = bp.paging {
+                let key = (first_key + i * bp.lookup_stride()).min(item.kv_len.max(1) - 1);
+                let entry = item.first_entry + key / paging.page_size;
+                let warp_rows = bp.fragment().lanes / bp.keys().row_loaders();
+                let entry = if bp.lookup_sharers() == 1 && paging.page_size % warp_rows == 0 {
+                    arch::same_for_warp(entry, bp.arch)
+                } else {
+                    entry
+                };
+                index_at(&args.slices.table, entry as usize * (1 + paging.wide as usize), paging.wide)
+            } else {
+                item.request
+            };
+        }
+        pages
+    }
+
+    pub fn set(&mut self, other: &Pages) {
+        #[unroll]
+        for i in 0..self.ids.len() {
+            self.ids[i] = other.ids[i];
         }
     }
 
-    #[allow(clippy::too_many_arguments)]
-    fn copy_from(
+    /// The first `count` ids, with [`NOWHERE`] for a key that must not be read.
+    pub fn checked(
         &self,
-        source: &[Vector<u32, PieceWords>],
-        strides: &Strides,
+        item: &Item,
+        first_key: u32,
+        #[comptime] count: u32,
         args: &Args,
+        #[comptime] bp: Blueprint,
+    ) -> Array<u32> {
+        let mut pages = Array::<u32>::new(count as usize);
+        let mut corrupt = false;
+        #[unroll]
+        for i in 0..count as usize {
+            let readable = are_readable(item, first_key + i as u32 * bp.lookup_stride(), 1u32, args, bp);
+            let exists = self.ids[i] < args.scalars.pages;
+            corrupt = corrupt || (readable && !exists);
+            pages[i] = select(readable && exists, self.ids[i], NOWHERE);
+        }
+        if corrupt {
+            report(&args.slices.status, Status::BAD_PAGE);
+        }
+        pages
+    }
+
+    /// Copies this loader's rows of a tile into a stage.
+    #[allow(clippy::too_many_arguments)]
+    pub fn gather(
+        &self,
+        item: &Item,
         tile: u32,
+        #[comptime] operand: Operand,
+        stage: u32,
+        args: &Args,
         smem: &mut Smem,
-        #[comptime] stages: Stages,
         #[comptime] bp: Blueprint,
     ) {
+        let (stages, sharers) = comptime![(operand.stages(bp), bp.lookup_sharers())];
+        let pages = self.checked(item, gathered_key(tile, bp), bp.lookups(), args, bp);
         #[unroll]
-        for pass in 0..self.pages.len() {
-            let to = Place::new(pass as u32, stages, bp);
-            let (slot, live) = (slot_of(self.first_key + to.row, bp), self.pages[pass] != NOWHERE);
-            let start = select(live, strides.offset(self.pages[pass], slot, self.kv_head), 0usize);
-            let from = Row { start, slot, live };
-            copy_row::<PieceWords>(
-                source,
-                &args.slices.k_words,
-                from,
-                &to,
-                tile,
-                smem,
-                bp.expands_late(),
-                stages,
-                bp,
-            );
+        for pass in 0..stages.passes(bp) {
+            let own = pages[(pass / sharers) as usize];
+            let page = if sharers > 1 { arch::broadcast(own, pass % sharers, sharers) } else { own };
+            let to = Place::new(pass, stages, bp);
+            let (slot, live) = (slot_of(tile * bp.tiles.keys + to.row, bp), page != NOWHERE);
+            let start = match operand {
+                Operand::Keys => args.scalars.k.offset(page, slot, item.kv_head),
+                Operand::Values => args.scalars.v.offset(page, slot, item.kv_head),
+            };
+            let (from, words) =
+                (Row { start: select(live, start, 0usize), slot, live }, &args.slices.k_words);
+            match operand {
+                Operand::Keys => {
+                    copy_row::<PieceWords>(&args.slices.k, words, from, &to, stage, smem, stages, bp)
+                }
+                Operand::Values => {
+                    copy_row::<PieceWords>(&args.slices.v, words, from, &to, stage, smem, stages, bp)
+                }
+            }
         }
     }
 }

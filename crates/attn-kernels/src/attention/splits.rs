@@ -12,14 +12,14 @@ use crate::schedule::Item;
 use crate::signature::{chunk, chunk_of};
 use cubecl::prelude::*;
 
-/// The splits whose loads are in flight together.
+/// The partial results of which a thread has eight columns in flight together.
 const BATCH: u32 = 8;
 
 #[cube]
 pub fn merge_if_last(item: &Item, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
     arch::sync_workers(bp);
     if UNIT_POS_X == 0 {
-        let arrived = arch::count_arrival(&mut args.slices.counters, item.counter as usize, bp.arch) + 1;
+        let arrived = arch::increment(&mut args.slices.counters, item.counter as usize, true, bp.arch) + 1;
         if arrived == item.splits {
             args.slices.counters[item.counter as usize].store(0u32);
         }
@@ -27,30 +27,43 @@ pub fn merge_if_last(item: &Item, args: &mut Args, smem: &mut Smem, #[comptime] 
     }
     arch::sync_workers(bp);
     if smem.words[0] == item.splits {
-        let row_chunks = bp.value_size / 8;
-        for cell in range_stepped(UNIT_POS_X, item.rows * row_chunks, bp.workers()) {
-            merge_chunk(item, cell / row_chunks, (cell % row_chunks) as usize, args, smem, bp);
+        // Wide rows give a thread many cells, and are seldom split more than a few times.
+        let cells = comptime![if bp.value_size > 256 { 4u32 } else { 1u32 }];
+        for first in range_stepped(UNIT_POS_X, item.rows * (bp.value_size / 8), cells * bp.workers()) {
+            merge_cells(item, first, cells, args, smem, bp);
         }
     }
 }
 
+/// The (row, chunk) of a thread's `n`th cell from `first`.
 #[cube]
-fn merge_chunk(
+fn cell(first: u32, #[comptime] n: u32, #[comptime] bp: Blueprint) -> (u32, usize) {
+    let cell = first + n * bp.workers();
+    (cell / (bp.value_size / 8), (cell % (bp.value_size / 8)) as usize)
+}
+
+#[cube]
+fn merge_cells(
     item: &Item,
-    row: u32,
-    chunk: usize,
+    first: u32,
+    #[comptime] cells: u32,
     args: &mut Args,
     smem: &mut Smem,
     #[comptime] bp: Blueprint,
 ) {
-    let mut blend = Blend::new(bp.arch);
-    for first in range_stepped(0u32, item.splits, BATCH) {
+    let mut blends = Sequence::<Blend>::new();
+    #[unroll]
+    for _ in 0..cells {
+        blends.push(Blend::new(bp.arch));
+    }
+    for first_split in range_stepped(0u32, item.splits, BATCH / cells) {
         let mut scores = Array::<f32>::new(BATCH as usize);
         let mut values = Array::<f32>::new(8 * BATCH as usize);
         #[unroll]
         for n in 0..BATCH as usize {
-            let split = first + n as u32;
-            let (lse_at, start) = partial_at(item, split.min(item.splits - 1), row, bp);
+            let split = first_split + n as u32 / cells;
+            let (row, chunk) = cell(first, n as u32 % cells, bp);
+            let (lse_at, start) = partial_at(item, split.min(item.splits - 1), row.min(item.rows - 1), bp);
             scores[n] = select(split < item.splits, args.slices.partial_lse[lse_at], f32::NEG_INFINITY);
             #[unroll]
             for half in 0..2usize {
@@ -63,9 +76,28 @@ fn merge_chunk(
         }
         #[unroll]
         for n in 0..BATCH as usize {
-            blend.add(scores[n], &values, 8 * n, smem);
+            blends.index_mut(n % cells as usize).add(scores[n], &values, 8 * n, smem);
         }
     }
+    #[unroll]
+    for n in 0..cells {
+        let (row, chunk) = cell(first, n, bp);
+        if row < item.rows {
+            write_cell(blends.index_mut(n as usize), item, row, chunk, args, smem, bp);
+        }
+    }
+}
+
+#[cube]
+fn write_cell(
+    blend: &mut Blend,
+    item: &Item,
+    row: u32,
+    chunk: usize,
+    args: &mut Args,
+    smem: &mut Smem,
+    #[comptime] bp: Blueprint,
+) {
     let mut lse = blend.finish(smem);
     conclude(&mut blend.sums, &mut lse, item, row, Fragment::SOLO, args, smem, bp);
     let words =

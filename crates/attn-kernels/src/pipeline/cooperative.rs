@@ -3,7 +3,7 @@
 use crate::arch::tile::{Smem, stage_of};
 use crate::arch::{self, fragment::warp_row};
 use crate::attention::piece::expand_tile;
-use crate::attention::source::{KeyRows, Operand, copy_queries};
+use crate::attention::source::{Operand, Pages, copy_queries, gathered_key};
 use crate::attention::{Attention, args::Args};
 use crate::blueprint::Blueprint;
 use crate::schedule::queue;
@@ -20,16 +20,25 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
         }
         let mut attention = Attention::new(bp);
         walk(&mut attention, turn, args, smem, bp);
-        queue::post_next(turn, args, smem, bp);
+        let ticket = queue::draw(turn, args, smem, bp);
+        queue::post_next(turn, ticket, args, smem, bp);
         attention.finish(&queue::item(turn, smem, bp), args, smem, bp);
         turn += 1;
     }
+}
+
+/// The pages of the latest keys, which their values share, and of the next.
+#[derive(CubeType)]
+struct Lookups {
+    latest: Pages,
+    next: Pages,
 }
 
 /// Starts the copy of an item's `step`th keys or values. A group is closed even past the last tile, so
 /// that waits can count groups.
 #[cube]
 fn fetch(
+    pages: &mut Lookups,
     turn: u32,
     step: u32,
     #[comptime] operand: Operand,
@@ -39,8 +48,14 @@ fn fetch(
 ) {
     let item = queue::item(turn, smem, bp);
     if step < item.tiles {
-        let rows = KeyRows::find(&item, item.first_tile + step, args, bp);
-        rows.copy(operand, stage_of(step, operand.stages(bp)), args, smem, bp);
+        let tile = item.first_tile + step;
+        if !bp.arch.looks_ahead() {
+            pages.latest.set(&Pages::look_up(&item, gathered_key(tile, bp), args, bp));
+        } else if operand == Operand::Keys {
+            pages.latest.set(&pages.next);
+            pages.next.set(&Pages::look_up(&item, gathered_key(tile + 1, bp), args, bp));
+        }
+        pages.latest.gather(&item, tile, operand, stage_of(step, operand.stages(bp)), args, smem, bp);
     }
     arch::commit_copies(bp.arch);
 }
@@ -61,12 +76,14 @@ fn walk(attention: &mut Attention, turn: u32, args: &Args, smem: &mut Smem, #[co
     let separate = !bp.values_in_keys;
     let q = bp.queries().first;
     let item = queue::item(turn, smem, bp);
+    let next = Pages::look_up(&item, gathered_key(item.first_tile, bp), args, bp);
+    let mut pages = Lookups { latest: Pages::new(bp), next };
     copy_queries(&item, q, args, smem, bp);
     for step in 0..stages {
-        fetch(turn, step, Operand::Keys, args, smem, bp);
+        fetch(&mut pages, turn, step, Operand::Keys, args, smem, bp);
         if separate {
             if step + 1 < stages {
-                fetch(turn, step, Operand::Values, args, smem, bp);
+                fetch(&mut pages, turn, step, Operand::Values, args, smem, bp);
             }
         }
     }
@@ -77,14 +94,14 @@ fn walk(attention: &mut Attention, turn: u32, args: &Args, smem: &mut Smem, #[co
     for step in 0..item.tiles {
         receive(step, item.tiles, Operand::Keys, smem, bp);
         if separate {
-            fetch(turn, step + (stages - 1), Operand::Values, args, smem, bp);
+            fetch(&mut pages, turn, step + (stages - 1), Operand::Values, args, smem, bp);
         }
         if busy {
             arch::scores(&mut attention.scores, smem, q, stage_of(step, bp.keys()), bp);
         }
         if separate {
             receive(step, item.tiles, Operand::Values, smem, bp);
-            fetch(turn, step + stages, Operand::Keys, args, smem, bp);
+            fetch(&mut pages, turn, step + stages, Operand::Keys, args, smem, bp);
         }
         if busy {
             // Reading the item again is cheaper than the registers that would keep it.
@@ -96,7 +113,7 @@ fn walk(attention: &mut Attention, turn: u32, args: &Args, smem: &mut Smem, #[co
         }
         if !separate {
             sync_cube();
-            fetch(turn, step + stages, Operand::Keys, args, smem, bp);
+            fetch(&mut pages, turn, step + stages, Operand::Keys, args, smem, bp);
         }
     }
 }

@@ -4,7 +4,7 @@
 //! affects the result.
 
 use super::item::{ITEM_CHUNKS, Item};
-use crate::arch::tile::Smem;
+use crate::arch::{self, tile::Smem};
 use crate::attention::args::Args;
 use crate::blueprint::Blueprint;
 use crate::signature::Chunk;
@@ -43,33 +43,38 @@ pub fn post_first(args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
     }
 }
 
-/// Called once for each item of the plan, so the last ticket can reset the queue.
+/// Draws the ticket for what follows the item of `turn`. Nothing waits for it until it is posted.
 #[cube]
-fn draw(turn: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
-    let ticket = args.slices.counters[0].fetch_add(1u32);
-    if ticket + 1 == args.slices.items[0].extract(0usize) {
-        args.slices.counters[0].store(0u32);
+pub fn draw(turn: u32, args: &mut Args, smem: &Smem, #[comptime] bp: Blueprint) -> u32 {
+    let mut ticket = 0u32;
+    if is_postman(bp) && !continues(&item(turn, smem, bp), bp) {
+        ticket = arch::increment(&mut args.slices.counters, 0usize, false, bp.arch);
     }
-    post(CUBE_COUNT_X + ticket, turn, args, smem, bp);
+    ticket
 }
 
-/// Posts the item after that of `turn`: its next segment, if it has one.
 #[cube]
-pub fn post_next(turn: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
+fn continues(item: &Item, #[comptime] bp: Blueprint) -> bool {
+    if bp.segment_tiles.is_some() { item.later_tiles > 0 } else { false.runtime() }
+}
+
+/// Posts the item after that of `turn`: its next segment if it has one, or else the ticket's.
+#[cube]
+pub fn post_next(turn: u32, ticket: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
     if is_postman(bp) {
-        if let Some(segment_tiles) = bp.segment_tiles {
-            let mut next = item(turn, smem, bp);
-            if next.later_tiles > 0 {
-                next.split += 1;
-                next.first_tile += next.tiles;
-                next.tiles = next.later_tiles.min(segment_tiles);
-                next.later_tiles -= next.tiles;
-                next.write(smem.chunks.as_mut_slice(), slot(turn + 1, bp));
-            } else {
-                draw(turn + 1, args, smem, bp);
-            }
+        let mut next = item(turn, smem, bp);
+        if continues(&next, bp) {
+            next.split += 1;
+            next.first_tile += next.tiles;
+            next.tiles = next.later_tiles.min(bp.segment_tiles.unwrap_or(0u32));
+            next.later_tiles -= next.tiles;
+            next.write(smem.chunks.as_mut_slice(), slot(turn + 1, bp));
         } else {
-            draw(turn + 1, args, smem, bp);
+            post(CUBE_COUNT_X + ticket, turn + 1, args, smem, bp);
+            // One ticket is drawn for each item of the plan, so the last can reset the queue.
+            if ticket + 1 == args.slices.items[0].extract(0usize) {
+                args.slices.counters[0].store(0u32);
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use attn_kernels::{Arch, Tiles};
 use attn_spec::{Config, DeviceInfo, Error, Result};
 
 const fn shape(rows: u32, warp_rows: u32, column_warps: u32, keys: u32, stages: u32) -> Tiles {
-    Tiles { rows, warp_rows, column_warps, keys, stages, query_stages: 1, held_queries: false }
+    Tiles { rows, warp_rows, column_warps, keys, stages, query_stages: 1, overlapped: false }
 }
 
 /// A number of rows from each of the classes that the tables below tell apart.
@@ -30,7 +30,8 @@ fn hopper(config: &Config, rows: usize) -> Tiles {
         (_, ..=192) => shape(128, 16, 1, 96, 2),
         _ => shape(128, 16, 1, 80, 2),
     };
-    Tiles { query_stages: 2, ..tiles }
+    // With values in the keys, overlapping would hold two stages at once and starve the copies.
+    Tiles { query_stages: 2, overlapped: !config.values_in_keys && tiles.column_warps == 1, ..tiles }
 }
 
 /// With few rows, warps can only divide the columns, 32 at a time.

@@ -56,9 +56,6 @@ pub struct Ring {
     barriers: u32,
     #[cube(comptime)]
     stages: Stages,
-    /// Whether expanders stand between producers and consumers.
-    #[cube(comptime)]
-    expands: bool,
 }
 
 #[cube]
@@ -69,9 +66,9 @@ impl Ring {
         let keys = bp.arch_chunks() + 2 * bp.tiles.query_stages;
         let values = keys + 2 * !bp.values_in_keys as u32 * bp.tiles.stages;
         (
-            Ring { base, barriers: bp.arch_chunks(), stages: bp.queries(), expands: false },
-            Ring { base, barriers: keys, stages: bp.keys(), expands: bp.expands_late() },
-            Ring { base, barriers: values, stages: bp.values(), expands: bp.expands_late() },
+            Ring { base, barriers: bp.arch_chunks(), stages: bp.queries() },
+            Ring { base, barriers: keys, stages: bp.keys() },
+            Ring { base, barriers: values, stages: bp.values() },
         )
     }
 
@@ -81,7 +78,7 @@ impl Ring {
         for stage in 0..comptime![self.stages.count] {
             init(self.filled(stage), WARPGROUP / 32);
             init(self.drained(stage), readers / 32);
-            if comptime![self.expands] {
+            if comptime![self.stages.expands_late] {
                 init(self.expanded(stage), WARPGROUP / 32);
             }
         }
@@ -150,7 +147,10 @@ impl Ring {
 
     /// Consumers: waits until the stage of `step` is ready.
     pub fn acquire(&self, step: u32) {
-        wait(if comptime![self.expands] { self.expanded(step) } else { self.filled(step) }, self.lap(step));
+        wait(
+            if comptime![self.stages.expands_late] { self.expanded(step) } else { self.filled(step) },
+            self.lap(step),
+        );
     }
 
     pub fn stage(&self, step: u32) -> u32 {

@@ -1,6 +1,7 @@
 //! The warpgroups' roles: their registers, and the named barriers at which they meet.
 
 use crate::arch::native::native;
+use crate::arch::nvidia::uniform;
 use crate::blueprint::Blueprint;
 use cubecl::prelude::*;
 
@@ -41,9 +42,6 @@ native! {
     Ptx fn sync(id: u32; threads: u32) { format!("bar.sync $id, {threads};") }
 
     Ptx fn arrive(id: u32; threads: u32) { format!("bar.arrive $id, {threads};") }
-
-    /// Tells the compiler that all lanes have the same `x`, so that it can live in a uniform register.
-    pub PurePtx fn uniform(x: u32) -> u32 { "shfl.sync.idx.b32 $out, $x, 0, 31, -1;" }
 }
 
 #[cube]
@@ -72,7 +70,7 @@ pub fn sync_workers(#[comptime] bp: Blueprint) {
 /// coincide with another's products.
 #[cube]
 pub fn start_turns(#[comptime] bp: Blueprint) {
-    if UNIT_POS_X >= bp.workers() - WARPGROUP {
+    if warpgroup_index() == bp.workers() / WARPGROUP - 1 {
         pass_turn(bp);
     }
 }

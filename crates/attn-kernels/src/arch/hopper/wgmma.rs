@@ -3,11 +3,10 @@
 use super::roles::warpgroup_index;
 use crate::arch::native::{native, vector};
 use crate::arch::nvidia::shared_address;
-use crate::arch::{sm80, tile::Smem};
+use crate::arch::tile::Smem;
 use crate::blueprint::{Blueprint, PANEL};
 use attn_spec::DType;
 use cubecl::prelude::*;
-use std::ops::Range;
 
 /// The high word of a tile's descriptor: 1024 bytes from one group of eight rows to the next, and the
 /// 128-byte swizzle.
@@ -15,12 +14,6 @@ const TILE_LAYOUT: u32 = (1024 / 16) | (1 << 30);
 
 fn instruction(columns: u32, dtype: DType) -> String {
     format!("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype}")
-}
-
-fn from_registers(sums: &str, columns: Range<u32>, at: usize, dtype: DType, [accumulate, transposed]: [u32; 2]) -> String {
-    let (sums, a) = (vector(sums, columns.start as usize / 2..columns.end as usize / 2), vector("a", at..at + 4));
-    let instruction = instruction(columns.len() as u32, dtype);
-    format!("{{ .reg .b64 b; mov.b64 b, {{$b, {TILE_LAYOUT}}}; {instruction} {sums}, {a}, b, {accumulate}, 1, 1, {transposed}; }}")
 }
 
 /// The most columns of one instruction. ptxas wants its registers to fit an even share of the block's.
@@ -39,14 +32,10 @@ native! {
         )
     }
 
-    /// `sums (+)= A B^T`, with A in the four registers from `a[at]`.
-    Ptx fn multiply_keys(sums: &mut Array<f32>, a: &Array<u32>, b: u32; at: usize, columns: u32, accumulate: bool, dtype: DType) {
-        from_registers(if accumulate { "sums" } else { "=sums" }, 0..columns, at, dtype, [u32::from(accumulate), 0])
-    }
-
     /// Adds `A B` to the columns `first .. end` of the sums, with A in the four registers from `a[at]`.
     Ptx fn multiply_values(sums: &mut Array<f32>, a: &Array<u32>, b: u32; at: usize, first: u32, end: u32, dtype: DType) {
-        from_registers("sums", first..end, at, dtype, [1, 1])
+        let (sums, a) = (vector("sums", first as usize / 2..end as usize / 2), vector("a", at..at + 4));
+        format!("{{ .reg .b64 b; mov.b64 b, {{$b, {TILE_LAYOUT}}}; {} {sums}, {a}, b, 1, 1, 1, 1; }}", instruction(end - first, dtype))
     }
 
     /// Keeps the compiler from moving uses of `sums` across the start or the end of a product.
@@ -85,47 +74,6 @@ pub fn scores(scores: &mut Array<f32>, smem: &Smem, q: u32, k: u32, #[comptime] 
         multiply_tiles(scores, q_at, k_at, bp.tiles.keys, step > 0, bp.compute_type());
     }
     commit();
-}
-
-/// A warpgroup's queries: in their stage, or if the tiles say so in registers, which spares shared memory a
-/// fifth of its reads.
-#[derive(CubeType)]
-pub struct Queries {
-    stage: u32,
-    held: Array<u32>,
-}
-
-#[cube]
-impl Queries {
-    pub fn new(#[comptime] bp: Blueprint) -> Queries {
-        Queries { stage: 0u32, held: Array::<u32>::new(4 * bp.head_size.div_ceil(16) as usize) }
-    }
-
-    pub fn take(&mut self, stage: u32, smem: &Smem, #[comptime] bp: Blueprint) {
-        self.stage = stage;
-        if bp.tiles.held_queries {
-            #[unroll]
-            for step in 0..bp.head_size.div_ceil(16) {
-                sm80::load_queries(&mut self.held, 4 * step as usize, smem, stage, step, bp);
-            }
-        }
-    }
-
-    /// Starts `scores = Q K^T`.
-    pub fn multiply(&self, scores: &mut Array<f32>, smem: &Smem, k: u32, #[comptime] bp: Blueprint) {
-        if bp.tiles.held_queries {
-            let k = descriptor(smem, k, 1u32);
-            begin();
-            #[unroll]
-            for step in 0..bp.head_size.div_ceil(16) {
-                let k_at = k + (step / 4 * bp.keys().panel_size() + step % 4 * 2);
-                multiply_keys(scores, &self.held, k_at, 4 * step as usize, bp.tiles.keys, step > 0, bp.compute_type());
-            }
-            commit();
-        } else {
-            super::scores(scores, smem, self.stage, k, bp);
-        }
-    }
 }
 
 #[cube]

@@ -1,8 +1,8 @@
 //! One warpgroup copies, running ahead across work items, while others compute. With a narrow cache a third
 //! kind stands between them.
 
-mod consume;
-mod latent;
+mod in_order;
+mod overlapped;
 mod produce;
 
 use crate::arch::hopper::{self, Ring, Role, WARPGROUP};
@@ -42,10 +42,10 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
     if warpgroup < bp.workers() / WARPGROUP {
         hopper::assume_role(Role::Consumer, bp);
         hopper::start_turns(bp);
-        if bp.values_in_keys {
-            latent::run(&rings, args, smem, bp);
+        if bp.tiles.overlapped {
+            overlapped::run(&rings, args, smem, bp);
         } else {
-            consume::run(&rings, args, smem, bp);
+            in_order::run(&rings, args, smem, bp);
         }
     } else if warpgroup == bp.threads() / WARPGROUP - 1 {
         hopper::assume_role(Role::Producer, bp);
@@ -63,6 +63,16 @@ impl Rings {
         self.q.acquire(turn);
         hopper::fence_copies();
         queue::item(turn, smem, bp)
+    }
+
+    /// Frees keys whose scores are in, unless they hold values too, and with an item's last its queries.
+    fn release_scored(&self, turn: u32, step: u32, is_last: bool, #[comptime] bp: Blueprint) {
+        if !bp.values_in_keys {
+            self.k.release(step);
+        }
+        if is_last {
+            self.q.release(turn);
+        }
     }
 }
 

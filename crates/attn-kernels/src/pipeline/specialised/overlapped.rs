@@ -1,8 +1,8 @@
-//! The consumers' loop. The tensor cores always have two products to do: one tile's scores and the previous
-//! tile's values, even where those belong to different items.
+//! The consumers' loop in which the tensor cores always have two products to do: one tile's scores and the
+//! previous tile's values, even where those belong to different items.
 
 use super::{Rings, acquire_tile};
-use crate::arch::hopper::{self, Queries, await_products, uniform};
+use crate::arch::hopper::{self, await_products, uniform};
 use crate::arch::{self, tile::Smem};
 use crate::attention::{Attention, args::Args};
 use crate::blueprint::Blueprint;
@@ -19,9 +19,8 @@ struct Cursor {
 #[cube]
 pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
     let mut attention = Attention::new(bp);
-    let mut queries = Queries::new(bp);
     let mut at = Cursor { turn: 0u32, step: 0u32 };
-    start_item(&mut attention, &mut queries, &at, rings, smem, bp);
+    start_item(&mut attention, &at, rings, smem, bp);
     await_products(&mut attention.scores, 0u32);
     loop {
         let item = queue::item(at.turn, smem, bp);
@@ -31,15 +30,15 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blue
         let tiles = uniform(item.tiles);
         let last = at.step + tiles - 1;
         attention.reset();
-        walk(&mut attention, &queries, &item, tiles, &at, rings, args, smem, bp);
+        walk(&mut attention, &item, tiles, &at, rings, args, smem, bp);
 
         acquire_tile(&rings.v, last, &item, tiles - 1, bp);
         let next = Cursor { turn: at.turn + 1, step: at.step + tiles };
         hopper::take_turn(bp);
         arch::values(&mut attention.sums, &attention.weights, smem, rings.v.stage(last), bp);
-        start_item(&mut attention, &mut queries, &next, rings, smem, bp);
+        start_item(&mut attention, &next, rings, smem, bp);
         hopper::pass_turn(bp);
-        await_products(&mut attention.sums, comptime![if crate::x(64) { 0u32 } else { 1u32 }]);
+        await_products(&mut attention.sums, 1u32);
         rings.v.release(last);
         attention.finish(&queue::item(at.turn, smem, bp), args, smem, bp);
         await_products(&mut attention.scores, 0u32);
@@ -51,23 +50,12 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blue
 /// Starts the scores of an item's first tile. ptxas serialises products that are started under a condition, so
 /// past the last item they run on whatever the stages hold.
 #[cube]
-fn start_item(
-    attention: &mut Attention,
-    queries: &mut Queries,
-    at: &Cursor,
-    rings: &Rings,
-    smem: &Smem,
-    #[comptime] bp: Blueprint,
-) {
+fn start_item(attention: &mut Attention, at: &Cursor, rings: &Rings, smem: &Smem, #[comptime] bp: Blueprint) {
     let item = rings.acquire_item(at.turn, smem, bp);
-    queries.take(rings.q.stage(at.turn), smem, bp);
     if uniform(item.tiles) > 0 {
         acquire_tile(&rings.k, at.step, &item, 0u32, bp);
     }
-    queries.multiply(&mut attention.scores, smem, rings.k.stage(at.step), bp);
-    if bp.tiles.held_queries {
-        rings.q.release(at.turn);
-    }
+    arch::scores(&mut attention.scores, smem, rings.q.stage(at.turn), rings.k.stage(at.step), bp);
 }
 
 /// From the first tile's scores to the last tile's weights.
@@ -75,7 +63,6 @@ fn start_item(
 #[allow(clippy::too_many_arguments)]
 fn walk(
     attention: &mut Attention,
-    queries: &Queries,
     item: &Item,
     tiles: u32,
     at: &Cursor,
@@ -84,22 +71,23 @@ fn walk(
     smem: &mut Smem,
     #[comptime] bp: Blueprint,
 ) {
-    release_scored(0u32, tiles, at, rings, bp);
+    rings.release_scored(at.turn, at.step, tiles == 1, bp);
     attention.weigh(item, item.first_tile, args, smem, bp);
     attention.round_weights(bp);
     for n in 1..tiles {
         let step = at.step + n;
         acquire_tile(&rings.k, step, item, n, bp);
         hopper::take_turn(bp);
-        queries.multiply(&mut attention.scores, smem, rings.k.stage(step), bp);
+        arch::scores(&mut attention.scores, smem, rings.q.stage(at.turn), rings.k.stage(step), bp);
         acquire_tile(&rings.v, step - 1, item, n - 1, bp);
         arch::values(&mut attention.sums, &attention.weights, smem, rings.v.stage(step - 1), bp);
         hopper::pass_turn(bp);
         await_products(&mut attention.scores, 1u32);
-        release_scored(n, tiles, at, rings, bp);
+        rings.release_scored(at.turn, step, n + 1 == tiles, bp);
         attention.weigh(item, item.first_tile + n, args, smem, bp);
-        if comptime![!crate::x(1)] {
-            // ptxas would hoist the next wait above the softmax. It cannot cross this one, which passes at once.
+        if comptime![(bp.workers() <= 2 * hopper::WARPGROUP) != crate::x(1)] {
+            // ptxas would hoist the next wait above the softmax, which only a third warpgroup makes up for. It
+            // cannot cross this one, which passes at once.
             hopper::pin_scores(&mut attention.scores);
             rings.v.acquire(step - 1);
         }
@@ -107,16 +95,5 @@ fn walk(
         rings.v.release(step - 1);
         attention.round_weights(bp);
         attention.rescale();
-    }
-}
-
-/// Frees an item's `n`th keys, and with the last its queries.
-#[cube]
-fn release_scored(n: u32, tiles: u32, at: &Cursor, rings: &Rings, #[comptime] bp: Blueprint) {
-    rings.k.release(at.step + n);
-    if !bp.tiles.held_queries {
-        if n + 1 == tiles {
-            rings.q.release(at.turn);
-        }
     }
 }

@@ -1,5 +1,4 @@
-//! The consumers' loop where values are in the keys. Overlapping two tiles would hold two stages at once and
-//! starve the copies, so tiles go one by one.
+//! The consumers' loop in which tiles go one by one, and only other warpgroups fill the gaps.
 //!
 //! If two warpgroups divide the columns of the same rows, the first computes the weights for both.
 
@@ -27,6 +26,7 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blue
         for n in 0..tiles {
             acquire_tile(&rings.k, step, &item, n, bp);
             if follows {
+                rings.release_scored(turn, step, n + 1 == tiles, bp);
                 receive(&mut attention, smem, bp);
             } else {
                 if !bp.shares_weights() {
@@ -37,19 +37,20 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blue
                     hopper::pass_turn(bp);
                 }
                 await_products(&mut attention.scores, 0u32);
+                rings.release_scored(turn, step, n + 1 == tiles, bp);
                 attention.weigh(&item, item.first_tile + n, args, smem, bp);
                 attention.round_weights(bp);
                 if bp.shares_weights() {
                     send(&mut attention, smem, bp);
                 }
             }
-            if n + 1 == tiles {
-                rings.q.release(turn);
-            }
             attention.rescale();
-            arch::values(&mut attention.sums, &attention.weights, smem, rings.k.stage(step), bp);
+            if !bp.values_in_keys {
+                acquire_tile(&rings.v, step, &item, n, bp);
+            }
+            arch::values(&mut attention.sums, &attention.weights, smem, rings.v.stage(step), bp);
             await_products(&mut attention.sums, 0u32);
-            rings.k.release(step);
+            rings.v.release(step);
             step += 1;
         }
         attention.finish(&queue::item(turn, smem, bp), args, smem, bp);
