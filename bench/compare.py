@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times `attn bench` and its peers on one GPU, workload by workload, and prints a Markdown table."""
+"""Times `attn bench` and its peers on one GPU, in alternating rounds, and prints a Markdown table."""
 
 import argparse
 import functools
@@ -13,68 +13,110 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from peers import PEERS
 from torch import Tensor
+
+from peers import PEERS
 from workloads import WORKLOADS, Batch, Inputs
 
 # The method, which `attn bench` shares.
 ROTATED_BYTES, LEAST_LAUNCHES, BURST_US, REST_S = 512 << 20, 4, 60e3, 0.1
 # Some peers round fp8 queries and weights to fp8.
 TOLERANCE, FP8_TOLERANCE = 1e-2, 8e-2
+# The workloads that are prepared together, while nothing is timed.
+GROUP = 12
 
 
-def time_calls(calls: list[Callable[[], Tensor]], bursts: int) -> tuple[float, Tensor]:
-    """The µs that a call takes when all are replayed as one graph, and the last call's output."""
-    for call in calls:
-        call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+class Graph:
+    """Calls, captured together. It keeps them, and so their inputs."""
+
+    def __init__(self, calls: list[Callable[[], Tensor]]) -> None:
+        self.calls, self.graph = calls, torch.cuda.CUDAGraph()
         for call in calls:
-            out = call()
-    out.fill_(math.nan)
+            call()
+        with torch.cuda.graph(self.graph):
+            for call in calls:
+                self.out = call()
+        self.out.fill_(math.nan)
 
-    def replay(count: int) -> float:
+    def replay(self, count: int) -> float:
         marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-        graph.replay()
+        self.graph.replay()
         for start, end in marks:
             start.record()
-            graph.replay()
+            self.graph.replay()
             end.record()
         torch.cuda.synchronize()
-        return statistics.median(1e3 * start.elapsed_time(end) for start, end in marks)
+        return float(statistics.median(1e3 * start.elapsed_time(end) for start, end in marks))
 
-    count, medians = min(max(int(BURST_US / replay(1)), 7), 100), []
-    for _ in range(bursts):
+    def burst(self) -> float:
+        """The µs that one call takes."""
+        count = min(max(int(BURST_US / self.replay(1)), 7), 100)
         time.sleep(REST_S)
-        medians.append(replay(count))
-    return statistics.median(medians) / len(calls), out
+        return self.replay(count) / len(self.calls)
 
 
-def time_peer(peer: str, name: str, bursts: int) -> float | None:
+def prepare_peer(peer: str, name: str) -> Graph | None:
+    """The peer's calls, checked, if it can run the workload."""
     work = WORKLOADS.get(name)
     if work is None or (call := PEERS[peer](batch := Batch(work))) is None:
         return None
     sets = [Inputs(batch) for _ in range(math.ceil(ROTATED_BYTES / work.input_bytes))]
     calls: list[Callable[[], Tensor]] = [functools.partial(call, inputs) for inputs in sets]
-    us, out = time_calls(calls * math.ceil(LEAST_LAUNCHES / len(sets)), bursts)
-    if not (error := sets[-1].error(out)) < (FP8_TOLERANCE if work.fp8 else TOLERANCE):
-        raise SystemExit(f"{peer} is wrong on {name}: error {error:.1e}")
-    return us
+    graph = Graph(calls * math.ceil(LEAST_LAUNCHES / len(sets)))
+    graph.replay(1)
+    if not (error := sets[-1].error(graph.out)) < (FP8_TOLERANCE if work.fp8 else TOLERANCE):
+        raise RuntimeError(f"its error is {error:.1e}")
+    return graph
 
 
-def time_ours(command: list[str], name: str, bursts: int) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder, "results.json")
-        options = ["--workloads", name, "--rounds", str(bursts), "--json", str(results)]
-        subprocess.run([*command, *options], check=True, stdout=subprocess.DEVNULL)
-        return {row["workload"]: row["us"] for row in json.loads(results.read_text())}
+class Ours:
+    """An `attn bench` of one workload, which runs a burst whenever it is told to."""
+
+    def __init__(self, command: list[str], name: str, rounds: int, folder: Path) -> None:
+        self.name, self.rounds, self.results = name, rounds, folder / f"{name}.json"
+        options = ["--paced", "--workloads", name, "--rounds", str(rounds), "--json", str(self.results)]
+        self.process = subprocess.Popen(
+            [*command, *options], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
+        )
+
+    def wait(self) -> None:
+        assert self.process.stdout
+        while self.process.stdout.readline() not in ("ready\n", ""):
+            pass
+
+    def burst(self) -> None:
+        print(file=self.process.stdin, flush=True)
+        self.wait()
+
+    def result(self) -> float:
+        if self.process.wait():
+            raise SystemExit(f"attn failed on {self.name}")
+        return float(json.loads(self.results.read_text())[0]["us"])
 
 
-def copy_bandwidth(bursts: int) -> float:
+def table_row(ours: Ours, peers: list[str]) -> str:
+    graphs = {}
+    for peer in peers:
+        try:
+            if graph := prepare_peer(peer, ours.name):
+                graphs[peer] = graph
+        except RuntimeError as error:
+            print(f"<!-- {peer} failed on {ours.name}: {str(error).splitlines()[0]} -->")
+    times: dict[str, list[float]] = {peer: [] for peer in graphs}
+    for _ in range(ours.rounds):
+        ours.burst()
+        for peer, graph in graphs.items():
+            times[peer].append(graph.burst())
+    us, theirs = ours.result(), [statistics.median(times.get(peer, [0])) for peer in peers]
+    cells = "".join(f" {time:.1f} | {time / us:.2f} |" if time else " | |" for time in theirs)
+    return f"| {ours.name} | {us:.1f} |{cells}"
+
+
+def copy_bandwidth() -> float:
     """The GB/s, read and written, of a kernel that streams one buffer into another."""
     source, target = torch.randn(2, 1 << 29, device="cuda")
-    us, _ = time_calls([lambda: torch.neg(source, out=target)] * LEAST_LAUNCHES, bursts)
-    return 2 * source.nbytes / us / 1e3
+    graph = Graph([lambda: torch.neg(source, out=target)] * LEAST_LAUNCHES)
+    return float(2 * source.nbytes / graph.burst() / 1e3)
 
 
 def main() -> None:
@@ -82,20 +124,26 @@ def main() -> None:
     parser.add_argument("--attn", default="attn", help="the attn binary")
     parser.add_argument("--target", help="force this target of attn")
     parser.add_argument("--peers", nargs="+", default=["fa3_vllm"], choices=PEERS)
-    parser.add_argument("--workloads", nargs="+", default=[*WORKLOADS, "R1", "W1"])
-    parser.add_argument("--bursts", type=int, default=5, help="bursts to take the median of")
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), help="full names, such as W1-fp8")
+    parser.add_argument("--rounds", type=int, default=3, help="rounds of a memory-bound workload")
+    parser.add_argument("--prefill-rounds", type=int, default=9, help="rounds of P1 to P7, which vary more")
     args = parser.parse_args()
     command = [args.attn, "bench", *(["--target", args.target] if args.target else [])]
 
-    print(f"{torch.cuda.get_device_name()}: copies at {copy_bandwidth(args.bursts):.0f} GB/s\n")
+    print(f"{torch.cuda.get_device_name()}: copies at {copy_bandwidth():.0f} GB/s\n")
     print("| Workload | attn, µs |" + "".join(f" {peer}, µs | Ratio |" for peer in args.peers))
     print("| --- | --: |" + " --: | --: |" * len(args.peers))
-    for name in args.workloads:
-        for variant, ours in time_ours(command, name, args.bursts).items():
-            theirs = [time_peer(peer, variant, args.bursts) for peer in args.peers]
-            cells = "".join(f" {us:.1f} | {us / ours:.2f} |" if us else " | |" for us in theirs)
-            print(f"| {variant} | {ours:.1f} |{cells}", flush=True)
-        torch.cuda.empty_cache()
+    with tempfile.TemporaryDirectory() as folder:
+        for first in range(0, len(args.workloads), GROUP):
+            group = [
+                Ours(command, name, args.prefill_rounds if "P" in name else args.rounds, Path(folder))
+                for name in args.workloads[first : first + GROUP]
+            ]
+            for ours in group:
+                ours.wait()
+            for ours in group:
+                print(table_row(ours, args.peers), flush=True)
+                torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
 from workloads import LATENT, ROPE, Batch, Inputs
 
 Call = Callable[[Inputs], Tensor]
@@ -35,12 +36,14 @@ def fa3_vllm(batch: Batch) -> Call | None:
         ROPE if work.mla else work.size,
         batch.kv_lens,
         qkv_dtype=torch.float8_e4m3fn if work.fp8 else torch.bfloat16,
-        headdim_v=LATENT if work.mla else work.size,
+        headdim_v=work.values,
         cu_seqlens_q=batch.q_starts,
         page_size=work.page,
         causal=work.causal,
     )
-    paged = functools.partial(attend, seqused_k=batch.kv_lens, block_table=batch.table, scheduler_metadata=plan)
+    paged = functools.partial(
+        attend, seqused_k=batch.kv_lens, block_table=batch.table, scheduler_metadata=plan
+    )
     if work.mla:
         return lambda x: paged(x.q[..., LATENT:], x.k_pages[..., LATENT:], x.v_pages, q_v=x.q[..., :LATENT])
     return lambda x: paged(x.stored_q, x.k_pages, x.v_pages)

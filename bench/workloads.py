@@ -18,6 +18,7 @@ class Workload:
     heads: int = 32
     kv_heads: int = 8
     size: int = 128
+    value_size: int = 0  # 0: like size, or the latent part in MLA
     page: int = 0  # 0: keys are contiguous
     causal: bool = True
     fp8: bool = False
@@ -27,12 +28,23 @@ class Workload:
         return self.size == LATENT + ROPE
 
     @property
+    def values(self) -> int:
+        return LATENT if self.mla else self.value_size or self.size
+
+    @property
+    def slots(self) -> list[int]:
+        """Each request's keys, rounded up to whole pages."""
+        return [length + -length % (self.page or 1) for length in self.kv_lens]
+
+    @property
     def input_bytes(self) -> int:
-        key_bytes = self.kv_heads * self.size * (1 if self.mla else 2) * (1 if self.fp8 else 2)
+        key_bytes = self.kv_heads * (self.size + (0 if self.mla else self.values)) * (1 if self.fp8 else 2)
         return sum(self.kv_lens) * key_bytes + 2 * sum(self.q_lens) * self.heads * self.size
 
 
 RAMP = [128 * i for i in range(1, 17)]
+CHUNKS = [3001, 1777, 4099, 613], [3001, 5003, 4099, 613]
+UNEVEN = [1013 + 997 * i % 5003 for i in range(53)]
 WORKLOADS = {
     "P1": Workload([4096] * 4, [4096] * 4),
     "P2": Workload([4096] * 4, [4096] * 4, causal=False),
@@ -51,6 +63,13 @@ WORKLOADS = {
     "M1": Workload([1] * 64, [4096] * 64, heads=16, kv_heads=1, size=LATENT + ROPE, page=64),
     "M2": Workload([1] * 64, [4096] * 64, heads=128, kv_heads=1, size=LATENT + ROPE, page=64),
     "X1": Workload([2048] + [1] * 63, [2048] + [4096] * 63, page=16),
+    "G1-prefill": Workload(*CHUNKS, kv_heads=32, page=16),
+    "G1-decode": Workload([1] * 19, UNEVEN[:19], kv_heads=32, page=16),
+    "G7-prefill": Workload(*CHUNKS, heads=28, kv_heads=4, page=16),
+    "G7-decode": Workload([1] * 53, UNEVEN, heads=28, kv_heads=4, page=16),
+    "G8-prefill": Workload(*CHUNKS, heads=64, page=16),
+    "G8-decode": Workload([1] * 53, UNEVEN, heads=64, page=16),
+    "H1-prefill": Workload(*CHUNKS, heads=16, kv_heads=16, size=192, value_size=128, page=16),
 }
 
 
@@ -69,7 +88,7 @@ class Batch:
         self.work = work
         self.q_starts, self.kv_starts = indices(starts(work.q_lens)), indices(starts(work.kv_lens))
         self.kv_lens = indices(work.kv_lens)
-        counts = [length // (work.page or length) for length in work.kv_lens]
+        counts = [length // (work.page or length) for length in work.slots]
         self.pages = torch.randperm(sum(counts), device="cuda").int()
         self.table = torch.nn.utils.rnn.pad_sequence(self.pages.split(counts), batch_first=True)
 
@@ -81,16 +100,18 @@ class Inputs:
         self.work = work = batch.work
         stored = torch.float8_e4m3fn if work.fp8 else torch.bfloat16
 
-        def normal(tokens: int, heads: int) -> Tensor:
-            return torch.randn(tokens, heads, work.size, dtype=torch.bfloat16, device="cuda")
+        def normal(tokens: int, heads: int, size: int = work.size) -> Tensor:
+            return torch.randn(tokens, heads, size, dtype=torch.bfloat16, device="cuda")
 
         def paged(x: Tensor) -> Tensor:
             return x.view(torch.uint8).unflatten(0, (-1, work.page))[batch.pages.argsort()].view(stored)
 
         self.q = normal(sum(work.q_lens), work.heads)
         self.stored_q = self.q.to(stored)
-        self.k = normal(sum(work.kv_lens), work.kv_heads).to(stored)
-        self.v = self.k[..., :LATENT] if work.mla else normal(len(self.k), work.kv_heads).to(stored)
+        self.k = normal(sum(work.slots), work.kv_heads).to(stored)
+        self.v = (
+            self.k[..., :LATENT] if work.mla else normal(len(self.k), work.kv_heads, work.values).to(stored)
+        )
         if work.page:
             self.k_pages = paged(self.k)
             self.v_pages = self.k_pages[..., :LATENT] if work.mla else paged(self.v)
@@ -101,12 +122,12 @@ class Inputs:
         out = out.reshape(len(self.q), -1).float()
         if not out.isfinite().all():
             return math.inf
-        q_at, kv_at, worst = starts(work.q_lens), starts(work.kv_lens), 0.0
+        q_at, kv_at, worst = starts(work.q_lens), starts(work.slots), 0.0
         for r in {0, len(work.q_lens) // 2, len(work.q_lens) - 1}:
             q_len, kv_len = work.q_lens[r], work.kv_lens[r]
             rows = torch.linspace(0, q_len - 1, min(q_len, 8), device="cuda").long()
             q = self.q[q_at[r] + rows].float().unflatten(1, (work.kv_heads, -1))
-            k, v = (x[kv_at[r] : kv_at[r + 1]].float() for x in (self.k, self.v))
+            k, v = (x[kv_at[r] : kv_at[r] + kv_len].float() for x in (self.k, self.v))
             scores = torch.einsum("qhgd,khd->qhgk", q, k) * work.size**-0.5
             if work.causal:
                 hidden = torch.arange(kv_len, device="cuda") > (kv_len - q_len + rows)[:, None, None, None]

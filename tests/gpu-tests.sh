@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# gpu-tests.sh [FILTER]: runs the packed tests that need an NVIDIA GPU, in a process each, since most of
-# their time goes to compiling kernels. With the filter `memcheck`, runs the vectors under compute-sanitizer.
+# gpu-tests.sh [TOOL] [FILTER]: runs the packed tests that need an NVIDIA GPU, in a process each, since most of
+# their time goes to compiling kernels. With `memcheck` or `racecheck`, runs a sample under compute-sanitizer.
 set -uo pipefail
 cd "$(dirname "$0")"
 export ATTN_TEST_FULL=1 filter=${1:-} wrapper=
-if [ "$filter" = memcheck ]; then
-  filter='vectors::\|driver::' wrapper='compute-sanitizer --tool memcheck --error-exitcode 1'
+if [ "$filter" = memcheck ] || [ "$filter" = racecheck ]; then
+  wrapper="compute-sanitizer --tool $filter --error-exitcode 1"
+  filter=${2:-'vectors::\|driver::\|bad_entries::\|serving::\|shards::\|::nvfp4'}
 fi
 
 run_one() {

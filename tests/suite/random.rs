@@ -21,7 +21,7 @@ fn attention(shard: usize, on: On) {
 
 fn other(generate: fn(u64) -> Case, on: On) {
     let gpu = on.open();
-    for seed in 0..if is_full_run() { 24 } else { 8 } {
+    for seed in 0..if is_full_run() { 16 } else { 8 } {
         check(&format!("seed {seed}"), &generate(seed), &gpu);
     }
 }

@@ -79,7 +79,7 @@ fn attention() {
         |case| case.config.cache_type = DType::Nvfp4,
         |case| case.config.cache_layout = CacheLayout::Shuffled,
         |case| {
-            case.config = case.config.clone().with_values_in_keys(32).with_cache_layout(CacheLayout::Shuffled)
+            case.config = case.config.clone().with_values_in_keys(40).with_cache_layout(CacheLayout::Shuffled)
         },
         |case| case.operands.q_rope = Some(case.buffers.output(DType::BF16, &[4, 4, 32])),
         |case| case.operands.bias = Some(case.buffers.output(DType::Bool, &[1, 1, 1, 20])),
@@ -139,7 +139,7 @@ fn append_copy_and_merge() {
         |write| write.k.shape[2] = 12,
         |write| write.k_cache.dtype = DType::Nvfp4,
         |write| write.v_cache.shape[1] = 2,
-        |write| write.k_cache.strides[2] = 68,
+        |write| write.k.strides = vec![64, 4, 1],
         |write| write.k_scale = 0.0.into(),
         |write| write.v_scale = write.slots.clone().into(),
     ];

@@ -53,7 +53,8 @@ impl Simple {
         );
         let q = zeros(config.query_type, &[tokens, config.heads, config.head_size]);
         let k = zeros(config.cache_type, &cache);
-        let v = (!config.values_in_keys).then(|| zeros(config.cache_type, &cache));
+        let v = (!config.values_in_keys)
+            .then(|| zeros(config.cache_type, &[pages, page_size, config.kv_heads, config.value_size]));
         let out_type = if config.query_type == DType::F16 { DType::F16 } else { DType::BF16 };
         let out = buffers.output(out_type, &[tokens, config.heads, config.value_size]);
         let mut operands =

@@ -28,6 +28,17 @@ fn run(cache_type: DType, on: On) {
     }
 }
 
+/// Hopper has one more class, for more rows than the emulator can afford.
+#[test]
+#[ignore = "needs an H100: cargo xtask pack"]
+fn cuda_three_warpgroups() {
+    let model = Config::new(DType::BF16, 7, 1, 128).with_causal(true);
+    for config in [model.clone(), model.with_page_size(16).with_window_left(150)] {
+        let gpu = On::Cuda(attn_launch::Target::Hopper).open_with(|device| device.multiprocessors = 5);
+        check("4200 rows", &generate::plain(config, 600, 700), &gpu);
+    }
+}
+
 on_every_target! {
     bf16 = |on| run(DType::BF16, on);
     f16 = |on| run(DType::F16, on);

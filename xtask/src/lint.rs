@@ -13,8 +13,9 @@ pub fn lint(sh: &Shell) -> Result<()> {
 
     let linters = tools::python_linters(sh)?;
     let cache = target_dir().join("mypy");
-    cmd!(sh, "{linters}/bin/ruff check --no-cache bench").run()?;
-    cmd!(sh, "{linters}/bin/ruff format --no-cache --check bench").run()?;
-    let mypy = cmd!(sh, "python3 -m mypy --config-file bench/pyproject.toml --cache-dir {cache} bench");
+    let _inside = sh.push_dir("bench");
+    cmd!(sh, "{linters}/bin/ruff check --no-cache").run()?;
+    cmd!(sh, "{linters}/bin/ruff format --no-cache --check").run()?;
+    let mypy = cmd!(sh, "python3 -m mypy --cache-dir {cache} .");
     Ok(mypy.env("PYTHONPATH", &linters).run()?)
 }

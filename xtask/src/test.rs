@@ -27,21 +27,35 @@ pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
 
     cmd!(sh, "cargo test {build...} -- {filters...}").run()?;
     run_ignored(sh, "cargo", &tools::runner(&environment), &[], &["unpatched_".into()])?;
-    run_ignored(sh, CARGO_GFX950, &tools::runner(&environment), &["cuda_", "unpatched_"], filters)?;
+    run_ignored(sh, CARGO_GFX950, &tools::runner(&environment), &["cuda_", "unpatched_", "hip_"], filters)?;
+    emulate(sh, &tools::runner(&environment), filters)?;
+    if filters.is_empty() {
+        cmd!(sh, "{CARGO_GFX950} build {build...} --examples").quiet().run()?;
+        cmd!(sh, "env")
+            .args(&environment)
+            .arg(target_dir().join("release/examples/documents"))
+            .quiet()
+            .run()?;
+    }
     if full {
         environment.push("ATTN_EMULATOR_REVERSE=1".into());
-        run_ignored(
-            sh,
-            CARGO_GFX950,
-            &tools::runner(&environment),
-            &["cuda_", "unpatched_", "toolkit_"],
-            filters,
-        )?;
+        emulate(sh, &tools::runner(&environment), filters)?;
         install(sh)?;
         depend(sh, &tools::runner(&environment))?;
     }
     eprintln!("The tests named cuda_* need a GPU and did not run: see `cargo xtask pack`.");
     Ok(())
+}
+
+/// A CubeCL runtime has one thread, so the two emulated targets get a process each.
+fn emulate(sh: &Shell, runner: &str, filters: &[String]) -> Result<()> {
+    std::thread::scope(|scope| {
+        let runs = ["hip_portable", "hip_gfx950"].map(|other| {
+            let (sh, skipped) = (sh.clone(), ["cuda_", "unpatched_", "toolkit_", "emulator_", other]);
+            scope.spawn(move || run_ignored(&sh, CARGO_GFX950, runner, &skipped, filters))
+        });
+        runs.into_iter().try_for_each(|run| run.join().expect("running a command does not panic"))
+    })
 }
 
 /// Installs the command as a user would, and runs a case with it.

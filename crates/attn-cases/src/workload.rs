@@ -172,7 +172,7 @@ impl Workload {
         let mut buffers = Buffers::default();
         let operation = match &self.job {
             Job::Attend { config, lens, paged, bias, sinks } => {
-                let (batch, pages) = batch(&mut buffers, lens, paged.then_some(config.page_size));
+                let (batch, pages) = batch(&mut buffers, config, lens, *paged);
                 let rows = |size| [batch.tokens(), config.heads, size];
                 let cache = |buffers: &mut Buffers, size| {
                     let (dtype, row) = (config.cache_type, config.cache_type.row_len(size));
@@ -231,11 +231,12 @@ fn shuffled(count: usize) -> Vec<usize> {
     order
 }
 
-/// The batch, and the first two axes of its cache.
+/// The batch, and the first two axes of its cache. Pages left of a request's windows have been freed.
 fn batch(
     buffers: &mut Buffers,
+    config: &Config,
     lens: &[(usize, usize)],
-    page_size: Option<usize>,
+    paged: bool,
 ) -> (Batch<usize>, [usize; 2]) {
     let (q_lens, kv_lens): (Vec<_>, Vec<_>) = lens.iter().copied().unzip();
     let queries = if q_lens.iter().all(|len| *len == q_lens[0]) {
@@ -244,14 +245,18 @@ fn batch(
         let starts: Vec<_> = (0..=lens.len()).map(|request| q_lens[..request].iter().sum()).collect();
         Queries::Ragged { indptr: buffers.indices(&starts), tokens: starts[lens.len()] }
     };
-    let Some(page_size) = page_size else {
+    if !paged {
         return (Batch::new(lens.len(), queries, Keys::Dense { len: kv_lens[0] }), [lens.len(), kv_lens[0]]);
-    };
-    let counts: Vec<_> = kv_lens.iter().map(|len| len.div_ceil(page_size)).collect();
-    let (pages, width) = (counts.iter().sum(), counts.iter().copied().max().unwrap_or(0));
+    }
+    let page_size = config.page_size;
+    let held =
+        |&(q, kv): &(usize, usize)| visible(config, kv - q, kv).start / page_size..kv.div_ceil(page_size);
+    let held: Vec<_> = lens.iter().map(held).collect();
+    let (pages, width) =
+        (held.iter().map(|held| held.len()).sum(), held.iter().map(|held| held.end).max().unwrap_or(0));
     let mut free = shuffled(pages);
     let entry = |i: usize| {
-        (i % width < counts[i / width]).then(|| free.pop()).flatten().map_or(-1.0, |page| page as f64)
+        held[i / width].contains(&(i % width)).then(|| free.pop()).flatten().map_or(-1.0, |page| page as f64)
     };
     let table = buffers.tabulate(DType::I32, &[lens.len(), width], entry);
     let keys = Keys::Table { table, lens: buffers.indices(&kv_lens), rows: None };

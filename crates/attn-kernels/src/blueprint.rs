@@ -167,7 +167,7 @@ impl Stages {
 impl Blueprint {
     /// The threads in a block.
     pub fn threads(self) -> u32 {
-        self.workers() + self.arch.producers() * (1 + u32::from(self.expands_late()))
+        self.workers() + self.arch.producers() * (1 + self.expanders())
     }
 
     /// The shared memory that a block uses, in bytes.
@@ -210,6 +210,16 @@ impl Blueprint {
     /// Whether a narrow cache's pieces are copied as they are, and expanded in place once they have landed.
     pub(crate) fn expands_late(self) -> bool {
         self.cache.is_narrow() && self.arch.copies_anywhere()
+    }
+
+    /// Whether the warpgroups that do not compute have registers to spare, as there is only one that does.
+    pub(crate) fn has_spare_registers(self) -> bool {
+        self.workers() == self.arch.producers()
+    }
+
+    /// The warpgroups that expand: where there is room, one for the keys and one for the values.
+    pub(crate) fn expanders(self) -> u32 {
+        u32::from(self.expands_late()) << u32::from(self.has_spare_registers() && !self.values_in_keys)
     }
 
     /// Whether one warpgroup computes the weights for another that has the same rows.

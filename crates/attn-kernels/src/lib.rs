@@ -9,9 +9,6 @@
 // An unrolled loop needs its index at compile time, and `if` on a compile-time value must stand alone.
 #![allow(clippy::needless_range_loop, clippy::collapsible_if)]
 
-pub(crate) fn x(bit: u32) -> bool {
-    std::env::var("X").ok().and_then(|v| v.parse::<u32>().ok()).unwrap_or(0) & bit != 0
-}
 mod arch;
 mod attention;
 mod blueprint;

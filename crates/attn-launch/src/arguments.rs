@@ -1,6 +1,6 @@
 //! From checked operands to the launch that runs a plan's items.
 
-use crate::bind::{EIGHT, Step, format_of, with_axis};
+use crate::bind::{EIGHT, Step, format_of};
 use crate::executor::{Binding, Executor, Launch, TensorMap};
 use crate::merge::lse_per_log2;
 use crate::plan::{Plan, window};
@@ -74,8 +74,18 @@ impl<'a, E: Executor> Plan<'a, E> {
         format: Format,
     ) -> Result<(AttendBuffers<Binding<'a, E::Buffer>>, AttendScalars)> {
         let Self { gpu, config, batch, .. } = self;
+        // Ragged requests all index one run of tokens.
+        let uniform_len = match batch.queries {
+            Queries::Uniform { len } if batch.requests > 1 => len,
+            _ => 0,
+        };
         let rows = |name, tensor: Option<&Tensor<&'a E::Buffer>>, rank, step| {
-            gpu.bind(name, tensor.map(|tensor| by_request(tensor, rank, batch)).as_ref(), step)
+            let bound = gpu.bind(name, tensor, step)?;
+            if tensor.is_some_and(|tensor| tensor.shape.len() < rank) {
+                bound.with_requests(name, uniform_len)
+            } else {
+                Ok(bound)
+            }
         };
         let q = rows("q", Some(&operands.q), 4, EIGHT)?;
         let q_rope = rows("q_rope", operands.q_rope.as_ref(), 4, EIGHT)?;
@@ -92,7 +102,7 @@ impl<'a, E: Executor> Plan<'a, E> {
             v: v.leading(),
             out: out.leading(),
             lse: lse.leading(),
-            uniform_len: if let Queries::Uniform { len } = batch.queries { len as u32 } else { 0 },
+            uniform_len: uniform_len as u32,
             pages: operands.k.shape[0].min(i32::MAX as usize) as u32,
             item_capacity: self.strategy.item_capacity,
             window: window(config),
@@ -131,12 +141,18 @@ fn scale<B>(config: &Config, operands: &Operands<B>) -> f32 {
     config.scale * operands.q_scale.host().unwrap_or(1.0) * operands.k_scale.host().unwrap_or(1.0)
 }
 
+/// The same elements, with an axis of length 1 at `axis`.
+fn with_axis<B>(mut tensor: Tensor<B>, axis: usize) -> Tensor<B> {
+    tensor.shape.insert(axis, 1);
+    tensor.strides.insert(axis, 0);
+    tensor
+}
+
 /// A tensor of query tokens with `rank` axes, of which the first is the request.
 fn by_request<B: Clone, C>(tensor: &Tensor<B>, rank: usize, batch: &Batch<C>) -> Tensor<B> {
     if tensor.shape.len() == rank {
         return tensor.clone();
     }
-    // Ragged requests all index one run of tokens.
     let mut tensor = with_axis(tensor.clone(), 0);
     if let Queries::Uniform { len } = batch.queries {
         tensor.shape[..2].copy_from_slice(&[batch.requests, len]);

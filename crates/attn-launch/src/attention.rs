@@ -101,18 +101,6 @@ impl<'g, E: Executor> Attention<'g, E> {
 
     fn tiles(&self, rows: usize) -> Result<Tiles> {
         let Self { gpu, config, .. } = self;
-        if let Ok(t) = std::env::var("TILES") {
-            let t: Vec<u32> = t.split(',').map(|x| x.parse().unwrap()).collect();
-            return Ok(Tiles {
-                rows: t[0],
-                warp_rows: t[1],
-                column_warps: t[2],
-                keys: t[3],
-                stages: t[4],
-                query_stages: t[5],
-                overlapped: t[6] == 1,
-            });
-        } // TEMP
         self.tiles.map_or_else(|| strategy::tiles::choose(gpu.device(), gpu.arch(), config, rows), Ok)
     }
 

@@ -16,6 +16,14 @@ impl<B> Bound<'_, B> {
     pub fn leading(&self) -> Strides {
         Strides { outer: self.strides[0], token: self.strides[1], head: self.strides[2] }
     }
+
+    /// For a tensor whose first axis is its tokens: adds requests of `len`, if their stride fits.
+    pub fn with_requests(self, name: &str, len: usize) -> Result<Self> {
+        let [token, head, last, _] = self.strides;
+        let too_far =
+            || Error::invalid(name, format_args!("requests of {len} x {token} steps"), "fewer than 2^32");
+        Ok(Self { strides: [token.checked_mul(len as u32).ok_or_else(too_far)?, token, head, last], ..self })
+    }
 }
 
 /// What a kernel's index into a tensor counts.
@@ -29,13 +37,6 @@ pub enum Step {
 
 /// Rows of 16-bit elements move 16 bytes at a time.
 pub const EIGHT: Step = Step::Run(8);
-
-/// The same elements, with an axis of length 1 at `axis`.
-pub fn with_axis<B>(mut tensor: Tensor<B>, axis: usize) -> Tensor<B> {
-    tensor.shape.insert(axis, 1);
-    tensor.strides.insert(axis, 0);
-    tensor
-}
 
 /// Whether a tensor's start, its rows' length and its other strides are multiples of 16 bytes.
 pub fn is_aligned<E: Executor>(tensor: &Tensor<&E::Buffer>) -> bool {

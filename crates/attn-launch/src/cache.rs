@@ -1,7 +1,7 @@
 //! The calls that make and write caches.
 
 use crate::Gpu;
-use crate::bind::{EIGHT, Step, format_of, is_aligned, with_axis};
+use crate::bind::{EIGHT, Step, format_of, is_aligned};
 use crate::executor::{Executor, Launch};
 use attn_kernels::{CopyBuffers, CopyScalars, Kernel, WriteBlueprint, WriteBuffers, WriteScalars};
 use attn_spec::{Append, Cache, CacheLayout, Config, MlaWrite, PageCopy, PageOrder, Result, Scale, Tensor};
@@ -77,7 +77,7 @@ impl<E: Executor> Gpu<E> {
             device_scales: parts.each_ref().map(|part| part.scale.1.device().is_some()),
         };
         let [first, second] = parts.each_ref().map(|Part { tokens, cache, scale }| {
-            let source = self.bind(tokens.0, Some(&with_axis(tokens.1.clone(), 0)), EIGHT)?;
+            let source = self.bind(tokens.0, Some(tokens.1), EIGHT)?.with_requests(tokens.0, 0)?;
             let factor = 1.0 / scale.1.host().unwrap_or(1.0);
             Ok((source, self.bind_cache(cache.0, Some(cache.1), bp.format)?, factor))
         });

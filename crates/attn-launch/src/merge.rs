@@ -1,7 +1,7 @@
 //! The launch that merges the results of separate calls.
 
 use crate::Gpu;
-use crate::bind::{EIGHT, Step, with_axis};
+use crate::bind::{EIGHT, Step};
 use crate::executor::{Binding, Executor, Launch};
 use attn_kernels::{Kernel, MergeBlueprint, MergeScalars, PartialBuffers, PartialScalars};
 use attn_spec::{LseBase, Merge, Result, Tensor};
@@ -49,12 +49,12 @@ impl<E: Executor> Gpu<E> {
         out: &Tensor<&'a E::Buffer>,
         lse: Option<&Tensor<&'a E::Buffer>>,
     ) -> Result<(PartialBuffers<Binding<'a, E::Buffer>>, PartialScalars)> {
-        let by_request = |tensor: &Tensor<_>| {
-            if out.shape.len() == 3 { with_axis(tensor.clone(), 0) } else { tensor.clone() }
+        let bind = |name: &str, tensor, step| {
+            let bound = self.bind(&format!("{prefix}{name}"), tensor, step)?;
+            if out.shape.len() == 3 { bound.with_requests(name, 0) } else { Ok(bound) }
         };
-        let mut values = self.bind(&format!("{prefix}out"), Some(&by_request(out)), EIGHT)?;
+        let (mut values, lse) = (bind("out", Some(out), EIGHT)?, bind("lse", lse, Step::Element)?);
         values.binding.len *= out.dtype.bytes() / 2;
-        let lse = self.bind(&format!("{prefix}lse"), lse.map(by_request).as_ref(), Step::Element)?;
         let strides = PartialScalars { out: values.leading(), lse: lse.leading() };
         Ok((PartialBuffers { out: values.binding, lse: lse.binding }, strides))
     }

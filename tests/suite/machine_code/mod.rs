@@ -40,9 +40,6 @@ fn outline(name: String, case: attn_cases::Case) -> Outline {
 fn kernels(gpu: &Gpu<DryRun>, calls: impl Iterator<Item = Outline>) -> Vec<(String, Kernel)> {
     let (mut seen, mut kernels) = (HashSet::new(), Vec::new());
     for (name, (operation, sizes)) in calls {
-        if std::env::var("ONLY").is_ok_and(|o| !o.split(',').any(|o| o == name)) {
-            continue;
-        } // TEMP
         crate::support::launch(&operation, gpu, &sizes, |bytes| bytes);
         for (kernel, _) in gpu.executor().take_launches().into_iter().filter(|launch| seen.insert(launch.0)) {
             kernels

@@ -212,7 +212,12 @@ pub fn sync_workers(#[comptime] bp: Blueprint) {
 
 /// Adds one to a counter, and gives its earlier value.
 #[cube]
-pub fn increment(counters: &mut [Atomic<u32>], at: usize, #[comptime] ordered: bool, #[comptime] arch: Arch) -> u32 {
+pub fn increment(
+    counters: &mut [Atomic<u32>],
+    at: usize,
+    #[comptime] ordered: bool,
+    #[comptime] arch: Arch,
+) -> u32 {
     if arch.is_nvidia() { nvidia::increment(counters, at, ordered) } else { counters[at].fetch_add(1u32) }
 }
 

@@ -46,8 +46,8 @@ native! {
     pub Ptx fn exchange(word: u32; mask: u32) -> u32 { format!("shfl.sync.bfly.b32 $out, $word, {mask}, 31, -1;") }
 
     /// The word of the `lane` in each aligned run of `lanes`.
-    pub Ptx fn broadcast(word: u32; lane: u32, lanes: u32) -> u32 {
-        format!("shfl.sync.idx.b32 $out, $word, {lane}, {}, -1;", (32 - lanes) << 8 | 31)
+    pub Ptx fn broadcast(word: u32, lane: u32; lanes: u32) -> u32 {
+        format!("shfl.sync.idx.b32 $out, $word, $lane, {}, -1;", (32 - lanes) << 8 | 31)
     }
 
     pub PurePtx fn uniform(x: u32) -> u32 { "shfl.sync.idx.b32 $out, $x, 0, 31, -1;" }

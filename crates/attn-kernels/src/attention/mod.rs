@@ -4,6 +4,7 @@ pub mod args;
 pub mod custom;
 pub mod output;
 pub mod piece;
+mod place;
 mod score;
 pub mod softmax;
 pub mod source;

@@ -3,7 +3,8 @@
 //! Rows that must not be read arrive as zeros: masking a score is not enough, since 0 x NaN is NaN.
 
 use super::args::{Args, QueryWords};
-use super::piece::{Place, Row, copy_row};
+use super::piece::{Row, copy_row};
+use super::place::{Place, Sweep};
 use crate::arch::{self, tile::Smem};
 use crate::blueprint::{Blueprint, PANEL, Stages};
 use crate::cache::PieceWords;
@@ -13,8 +14,10 @@ use attn_spec::Status;
 use cubecl::prelude::*;
 
 /// The panels of the query tile that come from `q`, and those from `q_rope`.
-fn query_parts(bp: Blueprint) -> (Stages, Stages) {
-    let part = |size: u32| Stages { panels: size.div_ceil(PANEL), filled: size / 8, ..bp.queries() };
+fn query_parts(bp: Blueprint) -> (Sweep, Sweep) {
+    let part = |size: u32| {
+        Sweep::copying(Stages { panels: size.div_ceil(PANEL), filled: size / 8, ..bp.queries() }, bp)
+    };
     (part(bp.head_size - bp.rope_size), part(bp.rope_size))
 }
 
@@ -22,12 +25,13 @@ fn query_parts(bp: Blueprint) -> (Stages, Stages) {
 #[cube]
 pub fn copy_queries(item: &Item, tile: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
     let (first, rope) = comptime![query_parts(bp)];
-    for pass in 0..(item.rows - 1) / first.pass_rows(bp) + 1 {
+    for pass in 0..(item.rows - 1) / first.pass_rows + 1 {
         let to = Place::new(pass, first, bp);
         let from = query_row(item, to.row, &args.scalars.q, bp);
         copy_row::<QueryWords>(&args.slices.q, &args.slices.k_words, from, &to, tile, smem, first, bp);
         if bp.rope_size > 0 {
-            let (from, tile) = (query_row(item, to.row, &args.scalars.q_rope, bp), tile + first.size());
+            let (from, tile) =
+                (query_row(item, to.row, &args.scalars.q_rope, bp), tile + first.stages.size());
             copy_row::<QueryWords>(
                 &args.slices.q_rope,
                 &args.slices.k_words,
@@ -73,24 +77,29 @@ impl Operand {
 }
 
 impl Blueprint {
+    /// Values are swept like keys, but for their width.
+    fn key_sweep(self) -> Sweep {
+        Sweep::copying(self.keys(), self)
+    }
+
     /// The loaders of a row that divide the lookups of their passes among them.
     fn lookup_sharers(self) -> u32 {
-        if self.arch.looks_ahead() && self.paging.is_some() { self.keys().row_loaders() } else { 1 }
+        if self.arch.looks_ahead() && self.paging.is_some() { self.key_sweep().across } else { 1 }
     }
 
     fn lookups(self) -> u32 {
-        self.keys().passes(self).div_ceil(self.lookup_sharers())
+        self.key_sweep().passes().div_ceil(self.lookup_sharers())
     }
 
     fn lookup_stride(self) -> u32 {
-        self.lookup_sharers() * self.keys().pass_rows(self)
+        self.lookup_sharers() * self.key_sweep().pass_rows
     }
 }
 
 /// The first key of a tile whose page this loader looks up for [`Pages::gather`].
 #[cube]
 pub fn gathered_key(tile: u32, #[comptime] bp: Blueprint) -> u32 {
-    tile * bp.tiles.keys + Place::new(UNIT_POS_X % bp.lookup_sharers(), bp.keys(), bp).row
+    tile * bp.tiles.keys + Place::new(UNIT_POS_X % bp.lookup_sharers(), bp.key_sweep(), bp).row
 }
 
 /// One loader's page ids for one key tile. Nothing waits for their loads until they are used.
@@ -113,8 +122,8 @@ impl Pages {
             pages.ids[i as usize] = if let Some(paging) = bp.paging {
                 let key = (first_key + i * bp.lookup_stride()).min(item.kv_len.max(1) - 1);
                 let entry = item.first_entry + key / paging.page_size;
-                let warp_rows = bp.fragment().lanes / bp.keys().row_loaders();
-                let entry = if bp.lookup_sharers() == 1 && paging.page_size % warp_rows == 0 {
+                let warp_rows = bp.fragment().lanes / bp.key_sweep().across;
+                let entry = if !bp.arch.looks_ahead() && paging.page_size % warp_rows == 0 {
                     arch::same_for_warp(entry, bp.arch)
                 } else {
                     entry
@@ -170,13 +179,13 @@ impl Pages {
         smem: &mut Smem,
         #[comptime] bp: Blueprint,
     ) {
-        let (stages, sharers) = comptime![(operand.stages(bp), bp.lookup_sharers())];
+        let (sweep, sharers) = comptime![(Sweep::copying(operand.stages(bp), bp), bp.lookup_sharers())];
         let pages = self.checked(item, gathered_key(tile, bp), bp.lookups(), args, bp);
         #[unroll]
-        for pass in 0..stages.passes(bp) {
+        for pass in 0..sweep.passes() {
             let own = pages[(pass / sharers) as usize];
             let page = if sharers > 1 { arch::broadcast(own, pass % sharers, sharers) } else { own };
-            let to = Place::new(pass, stages, bp);
+            let to = Place::new(pass, sweep, bp);
             let (slot, live) = (slot_of(tile * bp.tiles.keys + to.row, bp), page != NOWHERE);
             let start = match operand {
                 Operand::Keys => args.scalars.k.offset(page, slot, item.kv_head),
@@ -186,10 +195,10 @@ impl Pages {
                 (Row { start: select(live, start, 0usize), slot, live }, &args.slices.k_words);
             match operand {
                 Operand::Keys => {
-                    copy_row::<PieceWords>(&args.slices.k, words, from, &to, stage, smem, stages, bp)
+                    copy_row::<PieceWords>(&args.slices.k, words, from, &to, stage, smem, sweep, bp)
                 }
                 Operand::Values => {
-                    copy_row::<PieceWords>(&args.slices.v, words, from, &to, stage, smem, stages, bp)
+                    copy_row::<PieceWords>(&args.slices.v, words, from, &to, stage, smem, sweep, bp)
                 }
             }
         }

@@ -65,6 +65,7 @@ fn fetch(
 fn receive(step: u32, tiles: u32, #[comptime] operand: Operand, smem: &mut Smem, #[comptime] bp: Blueprint) {
     arch::await_copies(step + bp.tiles.stages <= tiles, bp);
     if bp.expands_late() {
+        sync_cube();
         expand_tile(stage_of(step, operand.stages(bp)), smem, operand.stages(bp), bp);
     }
     sync_cube();

@@ -9,29 +9,37 @@ const fn shape(rows: u32, warp_rows: u32, column_warps: u32, keys: u32, stages: 
 }
 
 /// A number of rows from each of the classes that the tables below tell apart.
-pub(crate) const ROW_CLASSES: [usize; 3] = [16, 64, usize::MAX];
+pub(crate) const ROW_CLASSES: [usize; 4] = [16, 64, 4096, usize::MAX];
 
 fn is_narrow(config: &Config) -> bool {
     config.cache_type.bytes() == 1
 }
 
-/// Registers set these limits. Heads of 64 are bound by the softmax, which a third warpgroup helps to hide.
+/// Registers set these limits. A third warpgroup hides more of the softmax and reads keys less often, but its
+/// larger items fill the device less evenly.
 fn hopper(config: &Config, rows: usize) -> Tiles {
+    // The warpgroups that expand a narrow cache take registers, and need more stages to keep busy.
+    let narrow = is_narrow(config);
     let tiles = match (rows, config.value_size) {
-        (_, 257..) => shape(64, 16, 2, 64, 4),
-        (..=64, 129..) => shape(64, 16, 1, 64, 4),
-        (..=64, _) => shape(64, 16, 1, 128, 4),
-        // The warpgroup that expands a narrow cache takes registers from the others.
-        (_, ..=64) if is_narrow(config) => shape(128, 16, 1, 128, 4),
-        (_, ..=128) if is_narrow(config) => shape(128, 16, 1, 96, 3),
-        _ if is_narrow(config) => shape(128, 16, 1, 48, 3),
+        (_, 257..) => shape(64, 16, 2, if narrow { 32 } else { 64 }, 4),
+        (..=64, ..=128) if narrow => shape(64, 16, 1, 128, 4),
+        (..=64, _) => shape(64, 16, 1, 64, 6),
+        (_, ..=64) if narrow => shape(128, 16, 1, 128, 4),
+        (_, ..=128) if narrow => shape(128, 16, 1, 96, 3),
+        _ if narrow => shape(128, 16, 1, 48, 3),
         (_, ..=64) => shape(192, 16, 1, 128, 4),
+        (4097.., ..=128) if config.head_size <= 128 => shape(192, 16, 1, 80, 3),
         (_, ..=128) => shape(128, 16, 1, 128, 2),
         (_, ..=192) => shape(128, 16, 1, 96, 2),
         _ => shape(128, 16, 1, 80, 2),
     };
-    // With values in the keys, overlapping would hold two stages at once and starve the copies.
-    Tiles { query_stages: 2, overlapped: !config.values_in_keys && tiles.column_warps == 1, ..tiles }
+    // With values in the keys, overlapping would hold two stages at once and starve the copies. With small
+    // heads it would take the registers of a producer that mixes bulk copies and gathers.
+    let mixes_copies = config.page_size.is_multiple_of(8) || config.window_left.is_some();
+    let in_order = config.values_in_keys
+        || tiles.column_warps > 1
+        || (mixes_copies && tiles.rows * tiles.keys > 128 * 128);
+    Tiles { query_stages: 2, overlapped: !in_order, ..tiles }
 }
 
 /// With few rows, warps can only divide the columns, 32 at a time.
@@ -112,8 +120,9 @@ fn fit(device: &DeviceInfo, arch: Arch, config: &Config, ideal: Tiles) -> Result
 
 /// The tiles for requests of about `rows` rows.
 pub(crate) fn choose(device: &DeviceInfo, arch: Arch, config: &Config, rows: usize) -> Result<Tiles> {
-    // One kernel for every batch leaves nothing that could round differently.
-    let rows = if config.batch_invariant { usize::MAX } else { rows };
+    // One kernel for every batch leaves nothing that could round differently. Its tiles are a compromise.
+    let compromise = if matches!(arch, Arch::Sm80 | Arch::Sm89) { 64 } else { 4096 };
+    let rows = if config.batch_invariant { compromise } else { rows };
     fit(device, arch, config, ideal(device, arch, config, rows))
 }
 

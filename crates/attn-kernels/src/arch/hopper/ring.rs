@@ -38,7 +38,7 @@ native! {
     Ptx fn sync_warp() { "bar.warp.sync -1;" }
 
     /// Lets the tensor cores read what threads, rather than the copy engine, wrote.
-    pub Ptx fn fence_copies() { if crate::x(2) {""} else {"fence.proxy.async.shared::cta;"} }
+    pub Ptx fn fence_copies() { "fence.proxy.async.shared::cta;" }
 
     pub Ptx fn prefetch_map(map: u64) { "prefetch.tensormap [$map];" }
 

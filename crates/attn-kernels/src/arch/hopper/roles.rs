@@ -22,13 +22,18 @@ pub enum Role {
 
 /// The registers of a thread, where an even share of the 65536 is too few for consumers.
 fn register_share(role: Role, bp: Blueprint) -> Option<u32> {
-    let shares = match (bp.workers() / WARPGROUP, bp.expands_late()) {
-        (1, false) => return None,
-        (1, true) => [232, 136, 136],
-        (2, true) => [208, 40, 56],
+    let scores = bp.fragment().registers(bp.tiles.keys);
+    let operands =
+        bp.fragment().registers(bp.warp_columns()) + scores + usize::from(bp.tiles.overlapped) * scores / 2;
+    let shares = match (bp.workers() / WARPGROUP, bp.expanders()) {
+        (1, 0) => return None,
+        (1, 1) => [232, 136, 136],
+        (1, _) => [224, 96, 96],
+        (2, 1) => [200, 48, 64],
         // Only a producer that never gathers keys fits in 40.
-        (2, false) if !bp.gathers() => [232, 0, 40],
-        (2, false) => [224, 0, 56],
+        (2, _) if !bp.gathers() => [232, 0, 40],
+        (2, _) => [224, 0, 56],
+        _ if operands < 128 => [152, 0, 56],
         _ => [160, 0, 32],
     };
     Some(shares[role as usize])
@@ -77,14 +82,14 @@ pub fn start_turns(#[comptime] bp: Blueprint) {
 
 #[cube]
 pub fn take_turn(#[comptime] bp: Blueprint) {
-    if comptime![bp.workers() > WARPGROUP && (!crate::x(4) || bp.shares_weights())] {
+    if bp.workers() > WARPGROUP {
         sync(warpgroup_index() + FIRST_TURN, 2 * WARPGROUP);
     }
 }
 
 #[cube]
 pub fn pass_turn(#[comptime] bp: Blueprint) {
-    if comptime![bp.workers() > WARPGROUP && (!crate::x(4) || bp.shares_weights())] {
+    if bp.workers() > WARPGROUP {
         arrive((warpgroup_index() + 1) % (bp.workers() / WARPGROUP) + FIRST_TURN, 2 * WARPGROUP);
     }
 }

@@ -52,7 +52,7 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
         produce::run(&rings, args, smem, bp);
     } else if bp.expands_late() {
         hopper::assume_role(Role::Expander, bp);
-        expand(&rings, smem, bp);
+        expand(&rings, warpgroup - bp.workers() / WARPGROUP, smem, bp);
     }
 }
 
@@ -92,7 +92,7 @@ fn acquire_tile(ring: &Ring, step: u32, item: &Item, n: u32, #[comptime] bp: Blu
 }
 
 #[cube]
-fn expand(rings: &Rings, smem: &mut Smem, #[comptime] bp: Blueprint) {
+fn expand(rings: &Rings, expander: u32, smem: &mut Smem, #[comptime] bp: Blueprint) {
     let mut turn = 0u32;
     let mut step = 0u32;
     loop {
@@ -104,11 +104,15 @@ fn expand(rings: &Rings, smem: &mut Smem, #[comptime] bp: Blueprint) {
             break;
         }
         while step < end {
-            expand_tile(rings.k.acquire_pieces(step), smem, bp.keys(), bp);
-            rings.k.publish_expanded(step);
+            if expander == 0 {
+                expand_tile(rings.k.acquire_pieces(step), smem, bp.keys(), bp);
+                rings.k.publish_expanded(step);
+            }
             if !bp.values_in_keys {
-                expand_tile(rings.v.acquire_pieces(step), smem, bp.values(), bp);
-                rings.v.publish_expanded(step);
+                if expander == bp.expanders() - 1 {
+                    expand_tile(rings.v.acquire_pieces(step), smem, bp.values(), bp);
+                    rings.v.publish_expanded(step);
+                }
             }
             step += 1;
         }

@@ -85,7 +85,7 @@ fn walk(
         await_products(&mut attention.scores, 1u32);
         rings.release_scored(at.turn, step, n + 1 == tiles, bp);
         attention.weigh(item, item.first_tile + n, args, smem, bp);
-        if comptime![(bp.workers() <= 2 * hopper::WARPGROUP) != crate::x(1)] {
+        if bp.workers() <= 2 * hopper::WARPGROUP {
             // ptxas would hoist the next wait above the softmax, which only a third warpgroup makes up for. It
             // cannot cross this one, which passes at once.
             hopper::pin_scores(&mut attention.scores);

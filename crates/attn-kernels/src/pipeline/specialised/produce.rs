@@ -13,62 +13,101 @@ use cubecl::prelude::*;
 /// trips for the ticket, the item and its queries must be hidden.
 const LEAD: u32 = 3;
 
+/// Page ids, in batches of tiles. A lookup takes as long as the copies ahead of it, so the batch bounds how
+/// many tiles can be in flight.
+#[derive(CubeType)]
+struct Lookups {
+    previous: Pages,
+    ready: Sequence<Pages>,
+    requested: Sequence<Pages>,
+}
+
+#[cube]
+impl Lookups {
+    fn new(#[comptime] bp: Blueprint) -> Lookups {
+        let (mut ready, mut requested) = (Sequence::<Pages>::new(), Sequence::<Pages>::new());
+        #[unroll]
+        for _ in 0..comptime![if bp.has_spare_registers() || bp.expands_late() { 4u32 } else { 1u32 }] {
+            ready.push(Pages::new(bp));
+            requested.push(Pages::new(bp));
+        }
+        Lookups { previous: Pages::new(bp), ready, requested }
+    }
+
+    fn request(&mut self, item: &Item, first_tile: u32, args: &Args, #[comptime] bp: Blueprint) {
+        #[unroll]
+        for i in 0..self.requested.len() {
+            self.requested.index_mut(i).set(&look_up(item, first_tile + i as u32, args, bp));
+        }
+    }
+
+    /// Moves on to an item's `n`th tile.
+    fn advance(&mut self, item: &Item, n: u32, args: &Args, #[comptime] bp: Blueprint) {
+        let batch = self.ready.len();
+        if n % batch as u32 == 0 {
+            #[unroll]
+            for i in 0..batch {
+                self.ready.index_mut(i).set(self.requested.index(i));
+            }
+            self.request(item, item.first_tile + n + batch as u32, args, bp);
+        } else {
+            #[unroll]
+            for i in 1..batch {
+                let mut next = Pages::new(bp);
+                next.set(self.ready.index(i));
+                self.ready.index_mut(i - 1).set(&next);
+            }
+        }
+    }
+
+    fn latest(&self) -> &Pages {
+        self.ready.index(0usize)
+    }
+}
+
 #[cube]
 pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
     // With one stage, the next queries must wait until this item's last scores are in.
     let early_queries = bp.tiles.overlapped && bp.tiles.query_stages > 1;
     let mut turn = 0u32;
     let mut step = 0u32;
-    let mut behind = Pages::new(bp);
-    let mut pages = Pages::new(bp);
+    let mut pages = Lookups::new(bp);
     start_item(&mut pages, rings, turn, args, smem, bp);
     loop {
-        let item = queue::item(turn, smem, bp);
-        if item.is_end() {
+        let tiles = hopper::uniform(queue::item(turn, smem, bp).tiles);
+        if tiles == 0 {
             break;
         }
         let mut ticket = 0u32;
-        let drawn_at = item.tiles.max(LEAD + 1) - (LEAD + 1);
-        for n in 0..item.tiles {
-            let tile = item.first_tile + n;
-            let ahead = look_up(&item, tile + 1, args, bp);
+        let drawn_at = tiles.max(LEAD + 1) - (LEAD + 1);
+        for n in 0..tiles {
+            pages.advance(&queue::item(turn, smem, bp), n, args, bp);
             if n == drawn_at {
                 ticket = queue::draw(turn, args, smem, bp);
             }
-            fill(&rings.k, step, &pages, &item, tile, Operand::Keys, args, smem, bp);
+            fill(&rings.k, step, pages.latest(), turn, n, Operand::Keys, args, smem, bp);
             // Tiles come in the order that consumers free and need them.
             if !bp.tiles.overlapped {
-                fill(&rings.v, step, &pages, &item, tile, Operand::Values, args, smem, bp);
+                fill(&rings.v, step, pages.latest(), turn, n, Operand::Values, args, smem, bp);
             } else if n > 0 {
-                fill(&rings.v, step - 1, &behind, &item, tile - 1, Operand::Values, args, smem, bp);
+                fill(&rings.v, step - 1, &pages.previous, turn, n - 1, Operand::Values, args, smem, bp);
             }
-            if n == (drawn_at + 1).min(item.tiles - 1) {
+            if n == (drawn_at + 1).min(tiles - 1) {
                 queue::post_next(turn, ticket, args, smem, bp);
             }
-            behind.set(&pages);
-            pages.set(&ahead);
+            pages.previous.set(pages.ready.index(0usize));
             step += 1;
         }
-        turn += 1;
         if early_queries {
-            start_item(&mut pages, rings, turn, args, smem, bp);
+            start_item(&mut pages, rings, turn + 1, args, smem, bp);
         }
         if bp.tiles.overlapped {
-            fill(
-                &rings.v,
-                step - 1,
-                &behind,
-                &item,
-                item.first_tile + item.tiles - 1,
-                Operand::Values,
-                args,
-                smem,
-                bp,
-            );
+            fill(&rings.v, step - 1, &pages.previous, turn, tiles - 1, Operand::Values, args, smem, bp);
         }
         if !early_queries {
-            start_item(&mut pages, rings, turn, args, smem, bp);
+            start_item(&mut pages, rings, turn + 1, args, smem, bp);
         }
+        turn += 1;
     }
     hopper::finish_copies();
 }
@@ -76,7 +115,7 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blue
 /// Stages the queries of `turn`, which also tells the other warpgroups that its item has been posted.
 #[cube]
 fn start_item(
-    pages: &mut Pages,
+    pages: &mut Lookups,
     rings: &Rings,
     turn: u32,
     args: &Args,
@@ -85,9 +124,9 @@ fn start_item(
 ) {
     hopper::sync_producers();
     let item = queue::item(turn, smem, bp);
-    pages.set(&look_up(&item, item.first_tile, args, bp));
+    pages.request(&item, item.first_tile, args, bp);
     let stage = rings.q.reserve(turn);
-    if !item.is_end() {
+    if hopper::uniform(item.tiles) > 0 {
         copy_queries(&item, stage, args, smem, bp);
     }
     rings.q.publish(turn);
@@ -97,7 +136,7 @@ fn start_item(
 #[cube]
 fn is_bulk(item: &Item, tile: u32, args: &Args, #[comptime] bp: Blueprint) -> bool {
     if bp.gathers() {
-        are_readable(item, tile * bp.tiles.keys, bp.tiles.keys, args, bp)
+        hopper::uniform(are_readable(item, tile * bp.tiles.keys, bp.tiles.keys, args, bp) as u32) == 1
     } else {
         true.runtime()
     }
@@ -121,26 +160,30 @@ fn look_up(item: &Item, tile: u32, args: &Args, #[comptime] bp: Blueprint) -> Pa
     Pages::look_up(item, key, args, bp)
 }
 
+/// Stages the `n`th tile of the item of `turn`.
 #[cube]
 #[allow(clippy::too_many_arguments)]
 fn fill(
     ring: &Ring,
     step: u32,
     pages: &Pages,
-    item: &Item,
-    tile: u32,
+    turn: u32,
+    n: u32,
     #[comptime] operand: Operand,
     args: &Args,
     smem: &mut Smem,
     #[comptime] bp: Blueprint,
 ) {
     if operand == Operand::Keys || !bp.values_in_keys {
+        // Reading the item again is cheaper than the registers that would keep it.
+        let item = queue::item(turn, smem, bp);
+        let tile = item.first_tile + n;
         let mut gathered = true;
         if bp.bulk_keys.is_some() {
-            if is_bulk(item, tile, args, bp) {
+            if is_bulk(&item, tile, args, bp) {
                 let (row, panel) = own_box(bp);
                 let key = tile * bp.tiles.keys + row;
-                let checked = pages.checked(item, key, 1u32, args, bp);
+                let checked = pages.checked(&item, key, 1u32, args, bp);
                 let map = if operand == Operand::Keys { args.k_map } else { args.v_map };
                 ring.fill(step, map, row, panel, (checked[0], slot_of(key, bp), item.kv_head));
                 gathered = false;
@@ -148,7 +191,7 @@ fn fill(
         }
         if bp.gathers() {
             if gathered {
-                pages.gather(item, tile, operand, ring.reserve(step), args, smem, bp);
+                pages.gather(&item, tile, operand, ring.reserve(step), args, smem, bp);
                 ring.publish(step);
             }
         }

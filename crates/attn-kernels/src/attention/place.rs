@@ -1,0 +1,107 @@
+//! Which pieces of a tile each loader moves, and where they lie in shared memory.
+
+use crate::arch::tile::{chunk_at, swizzle};
+use crate::blueprint::{Blueprint, Stages};
+use cubecl::prelude::*;
+
+/// How the loaders cover a tile: in passes over its rows, and in each pass in strokes along them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Sweep {
+    pub stages: Stages,
+    /// Neighbouring loaders that share a row.
+    pub across: u32,
+    /// Where there are loaders to spare, the groups of them that share the same rows.
+    folds: u32,
+    pub pass_rows: u32,
+}
+
+impl Sweep {
+    fn new(stages: Stages, across: u32, bp: Blueprint) -> Self {
+        let spare = if stages.expands_late || across == 1 { bp.loaders() / across / stages.rows } else { 0 };
+        let folds = 1 << spare.max(1).ilog2();
+        Self { stages, across, folds, pass_rows: bp.loaders() / across / folds }
+    }
+
+    /// Eight neighbours write different banks as they expand their pieces.
+    pub fn expanding(stages: Stages, bp: Blueprint) -> Self {
+        Self::new(stages, 8 / stages.stored.piece_chunks(), bp)
+    }
+
+    /// Eight neighbours read 128 bytes in a row, as an asynchronous copy needs if it is to be quick.
+    pub fn copying(stages: Stages, bp: Blueprint) -> Self {
+        match stages.stored.shuffled {
+            Some(_) if bp.arch.copies_anywhere() => Self::new(stages, 1, bp),
+            None if stages.expands_late && bp.keys().panels > 1 => Self::new(stages, 8, bp),
+            _ => Self::expanding(stages, bp),
+        }
+    }
+
+    pub fn passes(self) -> u32 {
+        self.stages.rows.div_ceil(self.pass_rows)
+    }
+
+    pub fn strokes(self) -> u32 {
+        self.row_pieces().div_ceil(self.stroke_pieces())
+    }
+
+    fn stroke_pieces(self) -> u32 {
+        self.across * self.folds
+    }
+
+    fn row_pieces(self) -> u32 {
+        self.stages.panels * 8 / self.stages.stored.piece_chunks()
+    }
+}
+
+/// One loader's part in a pass.
+#[derive(CubeType)]
+pub struct Place {
+    pub row: u32,
+    first_piece: u32,
+    first_chunk: u32,
+    #[cube(comptime)]
+    sweep: Sweep,
+}
+
+#[cube]
+impl Place {
+    pub fn new(pass: u32, #[comptime] sweep: Sweep, #[comptime] bp: Blueprint) -> Place {
+        let (run, lane) = (UNIT_POS_X % bp.loaders() / sweep.across, UNIT_POS_X % sweep.across);
+        let row = run % sweep.pass_rows + pass * sweep.pass_rows;
+        let chunks = sweep.stages.stored.piece_chunks();
+        // Loaders of whole chunks write in order, as gfx950's must, and apply the swizzle to what they read.
+        let lane = if chunks == 1 && sweep.across == 8 { lane ^ swizzle(row, bp.arch) } else { lane };
+        let first_piece = run / sweep.pass_rows * sweep.across + lane;
+        Place {
+            row,
+            first_piece,
+            first_chunk: chunk_at(0u32, row, first_piece * chunks, sweep.stages),
+            sweep,
+        }
+    }
+
+    pub fn piece(&self, #[comptime] stroke: u32) -> u32 {
+        self.first_piece + comptime![stroke * self.sweep.stroke_pieces()]
+    }
+
+    pub fn is_in_tile(&self, #[comptime] stroke: u32) -> bool {
+        let sweep = comptime![self.sweep];
+        let is_whole = (stroke + 1) * sweep.stroke_pieces() <= sweep.row_pieces();
+        let in_row = if is_whole { true.runtime() } else { self.piece(stroke) < sweep.row_pieces() };
+        self.row < sweep.stages.rows && in_row
+    }
+
+    /// Where chunk `i` of a piece lies.
+    pub fn chunk(&self, tile: u32, #[comptime] stroke: u32, i: u32) -> u32 {
+        let stages = comptime![self.sweep.stages];
+        let ahead = comptime![stroke * self.sweep.stroke_pieces() * stages.stored.piece_chunks()];
+        tile + (self.first_chunk ^ (i + ahead % 8)) + ahead / 8 * stages.panel_size()
+    }
+
+    /// The `i`th of its own chunks in which a narrow piece waits to be expanded. The order changes from panel
+    /// to panel, so that neighbouring copies land in different banks.
+    pub fn landing(&self, tile: u32, #[comptime] stroke: u32, #[comptime] i: u32) -> u32 {
+        let chunks = comptime![self.sweep.stages.stored.piece_chunks()];
+        self.chunk(tile, stroke, (self.piece(stroke) * chunks / 8 % chunks) ^ i)
+    }
+}
