@@ -146,6 +146,8 @@ pub struct Stages {
     pub filled: u32,
     /// The operand in global memory.
     pub stored: Format,
+    /// Its 16-bit type in shared memory, which holds every fp8 and NVFP4 value exactly.
+    pub dtype: DType,
     /// See [`Blueprint::expands_late`].
     pub expands_late: bool,
 }
@@ -200,11 +202,6 @@ impl Blueprint {
     /// The place of a side among those that are given.
     pub(crate) fn view_of(self, side: Side) -> usize {
         self.sides[..side as usize].iter().flatten().count()
-    }
-
-    /// The 16-bit type that tiles and weights have. It holds every fp8 and NVFP4 value exactly.
-    pub(crate) fn compute_type(self) -> DType {
-        [self.query_type, self.cache.dtype].into_iter().find(|dtype| dtype.bytes() == 2).unwrap_or(DType::F16)
     }
 
     /// Whether a narrow cache's pieces are copied as they are, and expanded in place once they have landed.
@@ -269,6 +266,10 @@ impl Blueprint {
             panels: self.head_size.div_ceil(PANEL),
             filled: self.head_size / 8,
             stored: Format { piece_values: 8, ..Format::new(self.query_type) },
+            dtype: [self.query_type, self.cache.dtype]
+                .into_iter()
+                .find(|dtype| dtype.bytes() == 2)
+                .unwrap_or(DType::F16),
             expands_late: false,
         }
     }
@@ -288,8 +289,15 @@ impl Blueprint {
 
     pub(crate) fn values(self) -> Stages {
         let keys = self.keys();
-        let own =
-            Stages { first: keys.end(), panels: self.value_panels(), filled: self.value_size / 8, ..keys };
+        // fp8 becomes f16 in a quarter of the instructions that bf16 takes, and the weights can follow.
+        let dtype = if self.cache.is_narrow() { DType::F16 } else { keys.dtype };
+        let own = Stages {
+            first: keys.end(),
+            panels: self.value_panels(),
+            filled: self.value_size / 8,
+            dtype,
+            ..keys
+        };
         if self.values_in_keys { keys } else { own }
     }
 

@@ -18,7 +18,7 @@ use crate::signature::Chunk;
 use attn_spec::DType;
 use cubecl::prelude::*;
 pub use fragment::Fragment;
-pub use nvidia::{broadcast, copy_word};
+pub use nvidia::{broadcast, copy_word, sync_warp};
 use serde::Serialize;
 use tile::Smem;
 

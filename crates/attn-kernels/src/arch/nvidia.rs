@@ -38,6 +38,8 @@ native! {
         format!("{{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.{dtype}x2 $out, $a, $b, z; }}")
     }
 
+    pub Ptx fn sync_warp() { "bar.warp.sync -1;" }
+
     pub Ptx fn commit_copies() { "cp.async.commit_group;" }
 
     pub Ptx fn await_copies(; pending: u32) { format!("cp.async.wait_group {pending};") }

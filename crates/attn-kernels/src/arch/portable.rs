@@ -5,6 +5,7 @@ use super::tile::{Smem, chunk_at};
 use crate::blueprint::Blueprint;
 use crate::number::element;
 use crate::signature::{Chunk, chunk_of};
+use attn_spec::DType;
 use cubecl::prelude::*;
 
 pub const FRAGMENT: Fragment = Fragment { lanes: 64, rows: 1, run: 8, partners: 4, partner_stride: 1 };
@@ -24,11 +25,11 @@ pub fn exchange(word: u32, #[comptime] mask: u32, smem: &mut Smem) -> u32 {
 }
 
 #[cube]
-fn unpack(chunk: Chunk, #[comptime] bp: Blueprint) -> Array<f32> {
+fn unpack(chunk: Chunk, #[comptime] dtype: DType) -> Array<f32> {
     let mut values = Array::<f32>::new(8usize);
     #[unroll]
     for i in 0..8usize {
-        values[i] = element(chunk.extract(i / 2), i as u32 % 2, bp.compute_type());
+        values[i] = element(chunk.extract(i / 2), i as u32 % 2, dtype);
     }
     values
 }
@@ -39,9 +40,11 @@ pub fn scores(scores: &mut Array<f32>, smem: &Smem, q: u32, k: u32, #[comptime] 
         let key = n as u32 / 8 * 32 + part(bp) * 8 + n as u32 % 8;
         let mut dot = 0.0f32;
         for chunk in 0..bp.head_size / 8 {
-            let left =
-                unpack(smem.chunks[chunk_at(q, lane_row(0usize, bp), chunk, bp.queries()) as usize], bp);
-            let right = unpack(smem.chunks[chunk_at(k, key, chunk, bp.keys()) as usize], bp);
+            let left = unpack(
+                smem.chunks[chunk_at(q, lane_row(0usize, bp), chunk, bp.queries()) as usize],
+                bp.keys().dtype,
+            );
+            let right = unpack(smem.chunks[chunk_at(k, key, chunk, bp.keys()) as usize], bp.keys().dtype);
             #[unroll]
             for i in 0..8usize {
                 dot += left[i] * right[i];
@@ -67,12 +70,14 @@ pub fn values(
     }
     sync_cube();
     for eighth in 0..row_chunks {
-        let weights = unpack(smem.chunks[(row_weights + eighth) as usize], bp);
+        let weights = unpack(smem.chunks[(row_weights + eighth) as usize], bp.values().dtype);
         for key in 0..8u32 {
             for run in 0..bp.warp_columns() / 32 {
                 let chunk = warp_column(bp) / 8 + run * 4 + part(bp);
-                let values =
-                    unpack(smem.chunks[chunk_at(v, eighth * 8 + key, chunk, bp.values()) as usize], bp);
+                let values = unpack(
+                    smem.chunks[chunk_at(v, eighth * 8 + key, chunk, bp.values()) as usize],
+                    bp.values().dtype,
+                );
                 #[unroll]
                 for i in 0..8usize {
                     sums[run as usize * 8 + i] += weights[key as usize] * values[i];

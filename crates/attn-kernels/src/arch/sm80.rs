@@ -32,6 +32,7 @@ fn multiply_block(
     b: &Array<u32>,
     #[comptime] block: usize,
     #[comptime] a_layout: (usize, usize, usize),
+    #[comptime] dtype: DType,
     #[comptime] bp: Blueprint,
 ) {
     let fragment = bp.fragment();
@@ -41,7 +42,7 @@ fn multiply_block(
         for i in 0..fragment.rows / 2 {
             let first = a_layout.0 + a_layout.1 * i;
             let at = fragment.register(2 * i, 4 * block + 2 * half);
-            mma(sums, a, b, at, [first, first + a_layout.2], 2 * half, bp.compute_type());
+            mma(sums, a, b, at, [first, first + a_layout.2], 2 * half, dtype);
         }
     }
 }
@@ -70,7 +71,7 @@ pub fn scores(scores: &mut Array<f32>, smem: &Smem, q: u32, k: u32, #[comptime] 
         for block in 0..bp.tiles.keys / 16 {
             let ahead = panel * bp.keys().panel_size() + block * 16 * 8;
             load_matrices(&mut b, shared_address(smem, k_at) + ahead * 16, 0usize, false);
-            multiply_block(scores, &a, &b, block as usize, (0usize, 4usize, 2usize), bp);
+            multiply_block(scores, &a, &b, block as usize, (0usize, 4usize, 2usize), bp.keys().dtype, bp);
         }
     }
 }
@@ -86,7 +87,15 @@ pub fn values(sums: &mut Array<f32>, weights: &Array<u32>, smem: &Smem, v: u32, 
         for block in 0..bp.warp_columns() / 16 {
             let v_at = chunk_at(v, lane % 16, warp_column(bp) / 8 + lane / 16 + block * 2, bp.values());
             load_matrices(&mut b, shared_address(smem, v_at) + step * 16 * 8 * 16, 0usize, true);
-            multiply_block(sums, weights, &b, block as usize, (2 * step as usize * rows, 2usize, rows), bp);
+            multiply_block(
+                sums,
+                weights,
+                &b,
+                block as usize,
+                (2 * step as usize * rows, 2usize, rows),
+                bp.values().dtype,
+                bp,
+            );
         }
     }
 }

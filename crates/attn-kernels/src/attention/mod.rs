@@ -59,7 +59,7 @@ impl Attention {
         #[unroll]
         for i in 0..self.weights.len() {
             self.weights[i] =
-                arch::pair(self.scores[2 * i], self.scores[2 * i + 1], bp.compute_type(), bp.arch);
+                arch::pair(self.scores[2 * i], self.scores[2 * i + 1], bp.values().dtype, bp.arch);
         }
     }
 

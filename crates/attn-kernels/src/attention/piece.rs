@@ -1,7 +1,7 @@
 //! From a stored row to a tile of 16-bit values, a piece to a thread.
 //!
-//! A narrow piece is expanded on its way, or where the chip allows it after it has landed in one of its own
-//! chunks, so that many can be in flight.
+//! A narrow piece is expanded on its way, or where the chip allows it after it has landed in the tile, so
+//! that many can be in flight.
 
 use super::place::{Place, Sweep};
 use crate::arch::{self, tile::Smem};
@@ -44,10 +44,12 @@ pub fn copy_row<N: Size>(
             let live = from.live && filled;
             let scale_shift = scales_at as u32 % 2 * 16;
             if stages.expands_late || !format.is_narrow() {
-                arch::copy::<N>(smem, to.landing(tile, stroke, 0u32), source, at, live, bp.arch);
+                arch::copy::<N>(smem, to.landing(tile, stroke), source, at, live, bp.arch);
                 if format.dtype == DType::Nvfp4 {
-                    arch::copy_word(smem, to.landing(tile, stroke, 1u32), words, scales_at / 2, live);
-                    smem.chunks[to.landing(tile, stroke, 2u32) as usize] = Chunk::new(scale_shift);
+                    arch::copy_word(smem, to.chunk(tile, stroke, 2u32), words, scales_at / 2, live);
+                    if !format.has_paired_scales() {
+                        smem.chunks[to.chunk(tile, stroke, 3u32) as usize] = Chunk::new(scale_shift);
+                    }
                 }
             } else {
                 let scales = if format.dtype == DType::Nvfp4 {
@@ -82,10 +84,10 @@ fn expand<N: Size>(
         for i in 0..4usize {
             words[i] = if dtype == DType::Nvfp4 {
                 let scale = (scales >> (chunk as u32 / 2 * 8)) & 0xff;
-                arch::widen_fp4(stored.extract(chunk), i as u32, scale, bp.compute_type(), bp.arch)
+                arch::widen_fp4(stored.extract(chunk), i as u32, scale, stages.dtype, bp.arch)
             } else {
                 let two = stored.extract(2 * chunk + i / 2) >> (i as u32 % 2 * 16);
-                arch::widen(two, dtype, bp.compute_type(), bp.arch)
+                arch::widen(two, dtype, stages.dtype, bp.arch)
             };
         }
         smem.chunks[to.chunk(tile, stroke, chunk as u32) as usize] = chunk_of(&words, 0usize);
@@ -108,14 +110,19 @@ pub fn expand_tile(tile: u32, smem: &mut Smem, #[comptime] stages: Stages, #[com
         for n in first..end {
             let (place, stroke) = (Place::new(n / sweep.strokes(), sweep, bp), n % sweep.strokes());
             if place.is_in_tile(stroke) {
-                stored[(n - first) as usize] = smem.chunks[place.landing(tile, stroke, 0u32) as usize];
+                stored[(n - first) as usize] = smem.chunks[place.landing(tile, stroke) as usize];
                 if stages.stored.dtype == DType::Nvfp4 {
-                    let word = smem.chunks[place.landing(tile, stroke, 1u32) as usize].extract(0usize);
-                    let shift = smem.chunks[place.landing(tile, stroke, 2u32) as usize].extract(0usize);
+                    let word = smem.chunks[place.chunk(tile, stroke, 2u32) as usize].extract(0usize);
+                    let shift = if stages.stored.has_paired_scales() {
+                        place.piece(stroke) % 2 * 16
+                    } else {
+                        smem.chunks[place.chunk(tile, stroke, 3u32) as usize].extract(0usize)
+                    };
                     scales[(n - first) as usize] = word >> shift;
                 }
             }
         }
+        arch::sync_warp();
         #[unroll]
         for n in first..end {
             let (place, at) = (Place::new(n / sweep.strokes(), sweep, bp), (n - first) as usize);

@@ -27,7 +27,7 @@ impl Sweep {
         Self::new(stages, 8 / stages.stored.piece_chunks(), bp)
     }
 
-    /// Eight neighbours read 128 bytes in a row, as an asynchronous copy needs if it is to be quick.
+    /// Eight neighbours read 128 bytes in a row, where the copy can put them anywhere.
     pub fn copying(stages: Stages, bp: Blueprint) -> Self {
         match stages.stored.shuffled {
             Some(_) if bp.arch.copies_anywhere() => Self::new(stages, 1, bp),
@@ -95,13 +95,20 @@ impl Place {
     pub fn chunk(&self, tile: u32, #[comptime] stroke: u32, i: u32) -> u32 {
         let stages = comptime![self.sweep.stages];
         let ahead = comptime![stroke * self.sweep.stroke_pieces() * stages.stored.piece_chunks()];
-        tile + (self.first_chunk ^ (i + ahead % 8)) + ahead / 8 * stages.panel_size()
+        tile + (self.first_chunk ^ (i ^ (ahead % 8))) + ahead / 8 * stages.panel_size()
     }
 
-    /// The `i`th of its own chunks in which a narrow piece waits to be expanded. The order changes from panel
-    /// to panel, so that neighbouring copies land in different banks.
-    pub fn landing(&self, tile: u32, #[comptime] stroke: u32, #[comptime] i: u32) -> u32 {
-        let chunks = comptime![self.sweep.stages.stored.piece_chunks()];
-        self.chunk(tile, stroke, (self.piece(stroke) * chunks / 8 % chunks) ^ i)
+    /// Where a piece's copy lands. The two halves of a 32-byte sector are fetched apart unless they land side by
+    /// side, so a narrow piece may wait in a chunk of its neighbour's, chosen so that no banks conflict.
+    pub fn landing(&self, tile: u32, #[comptime] stroke: u32) -> u32 {
+        let format = comptime![self.sweep.stages.stored];
+        if format.piece_chunks() == 1 {
+            self.chunk(tile, stroke, 0u32)
+        } else if format.shuffled.is_some() {
+            self.chunk(tile, stroke, 0u32) - self.row % 2 * 8
+        } else {
+            let piece = self.piece(stroke);
+            self.chunk(tile, stroke, (piece ^ (piece / 4) ^ self.row) % 2 * 2 + piece % 2)
+        }
     }
 }

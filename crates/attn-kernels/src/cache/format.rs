@@ -37,6 +37,11 @@ impl Format {
         self.piece_values / 8
     }
 
+    /// Whether the scales of every even piece share a word with those of the next.
+    pub(crate) fn has_paired_scales(self) -> bool {
+        self.shuffled.is_some_and(|(_, sizes)| sizes.iter().all(|size| *size > self.piece_values))
+    }
+
     fn part(self, index: usize) -> Part {
         let (page_size, sizes) = self.shuffled.expect("only a shuffled row has parts");
         let earlier_bytes = self.dtype.row_len(sizes[0] as usize * index) * self.dtype.bytes();

@@ -18,10 +18,10 @@ fn is_narrow(config: &Config) -> bool {
 /// Registers set these limits. A third warpgroup hides more of the softmax and reads keys less often, but its
 /// larger items fill the device less evenly.
 fn hopper(config: &Config, rows: usize) -> Tiles {
-    // The warpgroups that expand a narrow cache take registers, and need more stages to keep busy.
+    // The warpgroups that expand a narrow cache take registers.
     let narrow = is_narrow(config);
     let tiles = match (rows, config.value_size) {
-        (_, 257..) => shape(64, 16, 2, if narrow { 32 } else { 64 }, 4),
+        (_, 257..) => shape(64, 16, 2, 64, 4),
         (..=64, ..=128) if narrow => shape(64, 16, 1, 128, 4),
         (..=64, _) => shape(64, 16, 1, 64, 6),
         (_, ..=64) if narrow => shape(128, 16, 1, 128, 4),

@@ -61,6 +61,7 @@ mod tests {
             panels: 9,
             filled: 72,
             stored: crate::Format::new(DType::BF16),
+            dtype: DType::BF16,
             expands_late: false,
         }
     }

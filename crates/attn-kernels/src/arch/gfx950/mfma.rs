@@ -7,12 +7,12 @@ use crate::arch::native::native;
 use crate::arch::tile::{Smem, chunk_at};
 use crate::blueprint::Blueprint;
 use crate::signature::Chunk;
+use attn_spec::DType;
 use cubecl::prelude::*;
 
 native! {
     /// Adds `A B` to a `block` of the sums. A lane holds eight elements of each operand, B's from `b[b_at]`.
-    Cpp fn mfma(sums: &mut Array<f32>, a: &Array<u32>, b: &Array<u32>; block: u32, b_at: u32, bp: Blueprint) {
-        let (size, dtype) = (bp.tiles.warp_rows, bp.compute_type());
+    Cpp fn mfma(sums: &mut Array<f32>, a: &Array<u32>, b: &Array<u32>; block: u32, b_at: u32, size: u32, dtype: DType) {
         let (element, depth, registers) = (element_type(dtype), 512 / size, size * size / 64);
         let at = block * registers;
         format!(
@@ -64,7 +64,7 @@ pub fn scores(scores: &mut Array<f32>, smem: &Smem, q: u32, k: u32, #[comptime] 
         #[unroll]
         for block in 0..bp.tiles.keys / size {
             read(&mut keys, smem, first + (panel * bp.keys().panel_size() + block * size * 8));
-            mfma(scores, &keys, &queries, block, 0u32, bp);
+            mfma(scores, &keys, &queries, block, 0u32, size, bp.keys().dtype);
         }
     }
 }
@@ -89,7 +89,7 @@ pub fn values(sums: &mut Array<f32>, weights: &Array<u32>, smem: &Smem, v: u32, 
                     2 * half,
                 );
             }
-            mfma(sums, &columns, weights, block, 4 * step, bp);
+            mfma(sums, &columns, weights, block, 4 * step, size, bp.values().dtype);
         }
     }
 }

@@ -5,7 +5,7 @@ mod roles;
 mod wgmma;
 
 pub use super::nvidia::uniform;
-pub use ring::{Ring, barrier_chunks, fence_copies, finish_copies, prefetch_map, publish_barriers};
+pub use ring::{Relay, Ring, barrier_chunks, fence_copies, finish_copies, prefetch_map, publish_barriers};
 pub use roles::{
     Role, WARPGROUP, assume_role, pass_turn, start_turns, sync_producers, sync_workers, take_turn,
     warpgroup_index,

@@ -3,14 +3,14 @@
 
 use super::roles::WARPGROUP;
 use crate::arch::native::native;
-use crate::arch::nvidia::shared_address;
+use crate::arch::nvidia::{shared_address, sync_warp};
 use crate::arch::tile::{Smem, stage_of};
 use crate::blueprint::{Blueprint, PANEL, Stages};
 use cubecl::prelude::*;
 
-/// Two chunks hold one stage's barriers.
+/// Two chunks hold one stage's barriers, and the last the [`Relay`]'s.
 pub fn barrier_chunks(bp: Blueprint) -> u32 {
-    2 * (bp.tiles.query_stages + 2 * bp.tiles.stages)
+    2 * (bp.tiles.query_stages + 2 * bp.tiles.stages) + 1
 }
 
 native! {
@@ -34,8 +34,6 @@ native! {
 
     /// A thread must outlive its `cp.async` copies.
     pub Ptx fn finish_copies() { "cp.async.wait_all;" }
-
-    Ptx fn sync_warp() { "bar.warp.sync -1;" }
 
     /// Lets the tensor cores read what threads, rather than the copy engine, wrote.
     pub Ptx fn fence_copies() { "fence.proxy.async.shared::cta;" }
@@ -162,5 +160,41 @@ impl Ring {
         if UNIT_POS_X % 32 == 0 {
             arrive(self.drained(step));
         }
+    }
+}
+
+/// The barriers round the place where one consumer warpgroup leaves its weights for another.
+#[derive(CubeType)]
+pub struct Relay {
+    sent: u32,
+    received: u32,
+}
+
+#[cube]
+impl Relay {
+    pub fn new(smem: &Smem, #[comptime] bp: Blueprint) -> Relay {
+        let sent = shared_address(smem, comptime![bp.arch_chunks() + barrier_chunks(bp) - 1]);
+        Relay { sent, received: sent + 8 }
+    }
+
+    pub fn init(&self) {
+        init(self.sent, WARPGROUP);
+        init(self.received, WARPGROUP);
+    }
+
+    pub fn begin_sending(&self, step: u32) {
+        wait(self.received, (step + 1) % 2);
+    }
+
+    pub fn end_sending(&self) {
+        arrive(self.sent);
+    }
+
+    pub fn begin_receiving(&self, step: u32) {
+        wait(self.sent, step % 2);
+    }
+
+    pub fn end_receiving(&self) {
+        arrive(self.received);
     }
 }

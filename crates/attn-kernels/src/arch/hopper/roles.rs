@@ -82,14 +82,14 @@ pub fn start_turns(#[comptime] bp: Blueprint) {
 
 #[cube]
 pub fn take_turn(#[comptime] bp: Blueprint) {
-    if bp.workers() > WARPGROUP {
+    if bp.workers() > WARPGROUP && !bp.shares_weights() {
         sync(warpgroup_index() + FIRST_TURN, 2 * WARPGROUP);
     }
 }
 
 #[cube]
 pub fn pass_turn(#[comptime] bp: Blueprint) {
-    if bp.workers() > WARPGROUP {
+    if bp.workers() > WARPGROUP && !bp.shares_weights() {
         arrive((warpgroup_index() + 1) % (bp.workers() / WARPGROUP) + FIRST_TURN, 2 * WARPGROUP);
     }
 }

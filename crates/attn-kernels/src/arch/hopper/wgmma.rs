@@ -71,7 +71,7 @@ pub fn scores(scores: &mut Array<f32>, smem: &Smem, q: u32, k: u32, #[comptime] 
     for step in 0..bp.head_size.div_ceil(16) {
         let q_at = q + (step / 4 * bp.queries().panel_size() + step % 4 * 2);
         let k_at = k + (step / 4 * bp.keys().panel_size() + step % 4 * 2);
-        multiply_tiles(scores, q_at, k_at, bp.tiles.keys, step > 0, bp.compute_type());
+        multiply_tiles(scores, q_at, k_at, bp.tiles.keys, step > 0, bp.keys().dtype);
     }
     commit();
 }
@@ -90,7 +90,7 @@ pub fn values(sums: &mut Array<f32>, weights: &Array<u32>, smem: &Smem, v: u32, 
         for block in 0..bp.warp_columns().div_ceil(width) {
             let (first, end) = (block * width, bp.warp_columns().min(block * width + width));
             let v_at = v + (first / PANEL * panel_size + step * 16 * 8);
-            multiply_values(sums, weights, v_at, 4 * step as usize, first, end, bp.compute_type());
+            multiply_values(sums, weights, v_at, 4 * step as usize, first, end, bp.values().dtype);
         }
     }
     commit();

@@ -3,7 +3,7 @@
 //! If two warpgroups divide the columns of the same rows, the first computes the weights for both.
 
 use super::{Rings, acquire_tile};
-use crate::arch::hopper::{self, WARPGROUP, await_products, uniform};
+use crate::arch::hopper::{self, Relay, WARPGROUP, await_products, uniform};
 use crate::arch::{self, tile::Smem};
 use crate::attention::{Attention, args::Args};
 use crate::blueprint::Blueprint;
@@ -27,21 +27,17 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blue
             acquire_tile(&rings.k, step, &item, n, bp);
             if follows {
                 rings.release_scored(turn, step, n + 1 == tiles, bp);
-                receive(&mut attention, smem, bp);
+                receive(&mut attention, step, smem, bp);
             } else {
-                if !bp.shares_weights() {
-                    hopper::take_turn(bp);
-                }
+                hopper::take_turn(bp);
                 arch::scores(&mut attention.scores, smem, rings.q.stage(turn), rings.k.stage(step), bp);
-                if !bp.shares_weights() {
-                    hopper::pass_turn(bp);
-                }
+                hopper::pass_turn(bp);
                 await_products(&mut attention.scores, 0u32);
                 rings.release_scored(turn, step, n + 1 == tiles, bp);
                 attention.weigh(&item, item.first_tile + n, args, smem, bp);
                 attention.round_weights(bp);
                 if bp.shares_weights() {
-                    send(&mut attention, smem, bp);
+                    send(&mut attention, step, smem, bp);
                 }
             }
             attention.rescale();
@@ -58,17 +54,18 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blue
     }
 }
 
-/// Where a lane's `n`th chunk passes to the same lane of the other warpgroup. They take turns at the relay.
+/// Where a lane's `n`th chunk passes to the same lane of the other warpgroup.
 #[cube]
-fn relay(#[comptime] n: usize, #[comptime] bp: Blueprint) -> usize {
+fn place(#[comptime] n: usize, #[comptime] bp: Blueprint) -> usize {
     (UNIT_POS_X % WARPGROUP + (bp.relay() + n as u32 * WARPGROUP)) as usize
 }
 
 #[cube]
-fn send(attention: &mut Attention, smem: &mut Smem, #[comptime] bp: Blueprint) {
+fn send(attention: &mut Attention, step: u32, smem: &mut Smem, #[comptime] bp: Blueprint) {
     let (peak, total) = (&attention.softmax.peak, &attention.softmax.total);
-    hopper::take_turn(bp);
-    smem.chunks[relay(0usize, bp)] = chunk(
+    let relay = Relay::new(smem, bp);
+    relay.begin_sending(step);
+    smem.chunks[place(0usize, bp)] = chunk(
         u32::reinterpret(peak[0]),
         u32::reinterpret(peak[1]),
         u32::reinterpret(total[0]),
@@ -76,15 +73,16 @@ fn send(attention: &mut Attention, smem: &mut Smem, #[comptime] bp: Blueprint) {
     );
     #[unroll]
     for n in 0..attention.weights.len().comptime() / 4 {
-        smem.chunks[relay(n + 1, bp)] = chunk_of(&attention.weights, 4 * n);
+        smem.chunks[place(n + 1, bp)] = chunk_of(&attention.weights, 4 * n);
     }
-    hopper::pass_turn(bp);
+    relay.end_sending();
 }
 
 #[cube]
-fn receive(attention: &mut Attention, smem: &mut Smem, #[comptime] bp: Blueprint) {
-    hopper::take_turn(bp);
-    let state = smem.chunks[relay(0usize, bp)];
+fn receive(attention: &mut Attention, step: u32, smem: &mut Smem, #[comptime] bp: Blueprint) {
+    let relay = Relay::new(smem, bp);
+    relay.begin_receiving(step);
+    let state = smem.chunks[place(0usize, bp)];
     #[unroll]
     for row in 0..2usize {
         attention.softmax.move_peak(row, f32::reinterpret(state.extract(row)));
@@ -92,7 +90,7 @@ fn receive(attention: &mut Attention, smem: &mut Smem, #[comptime] bp: Blueprint
     }
     #[unroll]
     for i in 0..attention.weights.len() {
-        attention.weights[i] = smem.chunks[relay(i / 4 + 1, bp)].extract(i % 4);
+        attention.weights[i] = smem.chunks[place(i / 4 + 1, bp)].extract(i % 4);
     }
-    hopper::pass_turn(bp);
+    relay.end_receiving();
 }

@@ -29,6 +29,9 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
         if !bp.values_in_keys {
             v.init(bp.workers());
         }
+        if bp.shares_weights() {
+            hopper::Relay::new(smem, bp).init();
+        }
         hopper::publish_barriers();
         if bp.bulk_keys.is_some() {
             hopper::prefetch_map(args.k_map);
