@@ -24,4 +24,5 @@ mod shards;
 mod simple;
 mod support_table;
 mod tile_classes;
+mod tuning;
 mod vectors;

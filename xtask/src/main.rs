@@ -1,6 +1,6 @@
 //! The workspace's chores: `cargo xtask --help`.
 
-mod gfx950;
+mod device;
 mod lint;
 mod pack;
 mod test;
@@ -34,8 +34,14 @@ enum Task {
         #[arg(last = true, required = true, value_name = "ARGS")]
         arguments: Vec<std::ffi::OsString>,
     },
-    /// On a machine with a real gfx950: test it, then time every workload with several tile shapes.
+    /// On a machine with a real gfx950: test it, tune it, then time every workload.
     AmdCard,
+    /// Tune for the GPU at hand, into the tables that the library embeds. It takes the arguments of `attn tune`.
+    #[command(disable_help_flag = true)]
+    Autotune {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true, value_name = "ARGS")]
+        arguments: Vec<std::ffi::OsString>,
+    },
 }
 
 fn root() -> PathBuf {
@@ -53,8 +59,9 @@ fn main() -> Result<()> {
     match task {
         Task::Test { full, filters } => test::test(&sh, full, &filters),
         Task::Lint => lint::lint(&sh),
-        Task::Gfx950 { arguments } => gfx950::emulate(&sh, &arguments),
-        Task::AmdCard => gfx950::card(&sh),
+        Task::Gfx950 { arguments } => device::emulate(&sh, &arguments),
+        Task::AmdCard => device::card(&sh),
+        Task::Autotune { arguments } => device::autotune(&sh, &arguments),
         Task::Pack => pack::pack(&sh),
     }
 }

@@ -3,7 +3,9 @@
 use crate::operations::by_token;
 use crate::{Buffers, Case, Operation};
 use attn_ref::number::encode;
-use attn_spec::{Batch, CacheLayout, Config, DType, Keys, MlaWrite, Operands, Queries, Tensor};
+use attn_spec::{
+    Batch, CacheLayout, Config, DType, Error, Keys, MlaWrite, Operands, Queries, Result, Tensor,
+};
 use rayon::prelude::*;
 
 const LATENT: usize = 512;
@@ -34,7 +36,7 @@ pub enum Job {
 #[derive(Clone, Debug)]
 pub struct Workload {
     /// Its name. Variants of one workload share what comes before a `-`.
-    pub name: &'static str,
+    pub name: String,
     /// What it does.
     pub job: Job,
 }
@@ -141,7 +143,29 @@ impl Workload {
             }
             jobs.extend(job.map(|job| (name, job)));
         }
-        jobs.into_iter().map(|(name, job)| Self { name, job }).collect()
+        jobs.into_iter().map(|(name, job)| Self { name: name.into(), job }).collect()
+    }
+
+    /// Those of `all` that are named, or whose names start with a name and a `-`. No names means all.
+    pub fn select(all: Vec<Self>, names: &[String]) -> Result<Vec<Self>> {
+        let mut selected = Vec::new();
+        for name in names {
+            let is_named = |workload: &&Self| {
+                [&workload.name[..], workload.name.split('-').next().unwrap_or_default()]
+                    .iter()
+                    .any(|own| own.eq_ignore_ascii_case(name))
+            };
+            if !all.iter().any(|workload| is_named(&workload)) {
+                let known: Vec<_> = all.iter().map(|workload| &workload.name[..]).collect();
+                return Err(Error::invalid(
+                    "workload",
+                    format_args!("{name:?}"),
+                    format_args!("one of {}", known.join(", ")),
+                ));
+            }
+            selected.extend(all.iter().filter(is_named).cloned());
+        }
+        Ok(if names.is_empty() { all } else { selected })
     }
 
     /// The floating-point operations on visible keys.

@@ -1,10 +1,11 @@
 //! Choosing a device, and `attn devices`.
 
 use crate::Outcome;
-use anyhow::{Result, bail};
-use attn_launch::{DeviceInfo, Target};
+use anyhow::{Context, Result, bail};
+use attn_launch::Target;
 use clap::ValueEnum;
 use std::io::{Write, stdout};
+use std::path::PathBuf;
 
 pub type Gpu = attn_launch::Gpu<cubecl::client::Client>;
 type Open = fn(usize) -> attn_launch::Result<Gpu>;
@@ -33,6 +34,28 @@ pub struct Choice {
     target: Option<Target>,
 }
 
+#[derive(clap::Args)]
+pub struct TunedChoice {
+    #[command(flatten)]
+    choice: Choice,
+    /// Use a table that `attn tune` wrote.
+    #[arg(long, value_name = "FILE")]
+    tuning: Option<PathBuf>,
+}
+
+impl TunedChoice {
+    pub fn open(&self) -> Result<Option<Gpu>> {
+        let mut gpu = self.choice.open()?;
+        if let Some(path) = &self.tuning {
+            let gpu = gpu.as_mut().context("--tuning needs a GPU; `attn devices` lists what was found")?;
+            let mut load = || anyhow::Ok(gpu.load_tuning(&std::fs::read(path)?)?);
+            let warnings = load().with_context(|| path.display().to_string())?;
+            warnings.iter().for_each(|warning| eprintln!("attn: warning: {warning}"));
+        }
+        Ok(gpu)
+    }
+}
+
 impl Choice {
     /// The GPU, or `None` for the reference.
     pub fn open(&self) -> Result<Option<Gpu>> {
@@ -54,9 +77,7 @@ impl Choice {
 
 pub fn describe(gpu: Option<&Gpu>) -> String {
     let Some(gpu) = gpu else { return "the f64 reference on the CPU".into() };
-    let DeviceInfo { name, chip, multiprocessors, shared_memory, .. } = gpu.device();
-    let (kib, target) = (shared_memory / 1024, gpu.target());
-    format!("{name} ({chip}, {multiprocessors} multiprocessors, {kib} KiB shared), target {target}")
+    format!("{}, target {}", gpu.device(), gpu.target())
 }
 
 pub fn list() -> Result<Outcome> {

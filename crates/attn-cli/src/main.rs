@@ -2,8 +2,10 @@
 
 mod bench;
 mod device;
+mod loaded;
 mod run;
 mod timing;
+mod tune;
 
 use clap::{Parser, Subcommand};
 use std::io::ErrorKind;
@@ -25,6 +27,8 @@ enum Command {
     Run(run::Args),
     /// Check, then time, the standard workloads on a GPU.
     Bench(bench::Args),
+    /// Search for the fastest tiles and splits on this GPU, and write them to a table.
+    Tune(tune::Args),
     /// List the GPUs found and the target that each would use.
     Devices,
 }
@@ -51,6 +55,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(&args),
         Command::Bench(args) => bench::main(&args),
+        Command::Tune(args) => tune::main(&args),
         Command::Devices => device::list(),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| complain(&error)) as u8)

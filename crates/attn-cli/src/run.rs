@@ -1,6 +1,6 @@
 //! `attn run`.
 
-use crate::device::{Choice, Gpu, describe};
+use crate::device::{Gpu, TunedChoice, describe};
 use crate::{Outcome, complain};
 use anyhow::{Context, Result, ensure};
 use attn_cases::CaseFile;
@@ -14,7 +14,7 @@ pub struct Args {
     #[arg(required = true, value_name = "CASE")]
     cases: Vec<PathBuf>,
     #[command(flatten)]
-    choice: Choice,
+    choice: TunedChoice,
     /// Write the outputs of the one case to this safetensors file.
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,

@@ -36,7 +36,7 @@ impl std::fmt::Display for Tiles {
         write!(
             f,
             "{rows} rows x {keys} keys, {} x {column_warps} warps, {stages} + {query_stages} stages{}",
-            rows / warp_rows,
+            rows / (*warp_rows).max(1),
             if *overlapped { ", overlapped" } else { "" }
         )
     }

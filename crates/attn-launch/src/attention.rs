@@ -2,9 +2,9 @@
 
 use crate::executor::Executor;
 use crate::plan::Plan;
-use crate::strategy::{self, Strategy};
+use crate::strategy::{Choice, Strategy, tiles, tuning::Shape, typical_rows};
 use crate::{Gpu, score::Score};
-use attn_kernels::{Hook, Tiles};
+use attn_kernels::Hook;
 use attn_spec::{Batch, Config, Error, Keys, Operands, Queries, Result};
 
 /// One model's attention on one GPU. A kernel is compiled when a call first needs it.
@@ -12,15 +12,15 @@ pub struct Attention<'g, E: Executor> {
     pub(crate) gpu: &'g Gpu<E>,
     pub(crate) config: Config,
     custom: Option<Hook>,
-    tiles: Option<Tiles>,
+    forced: Option<Choice>,
 }
 
 impl<'g, E: Executor> Attention<'g, E> {
     /// Checks the config, and that its tiles fit the GPU.
     pub fn new(gpu: &'g Gpu<E>, config: Config) -> Result<Self> {
         config.check()?;
-        strategy::tiles::choose(gpu.device(), gpu.arch(), &config, 1)?;
-        Ok(Self { gpu, config, custom: None, tiles: None })
+        tiles::choose(gpu.device(), gpu.arch(), &config, 1)?;
+        Ok(Self { gpu, config, custom: None, forced: None })
     }
 
     /// Passes every score through `S`, which reads [`Operands::extras`].
@@ -28,17 +28,10 @@ impl<'g, E: Executor> Attention<'g, E> {
         Self { custom: Some(Hook::of::<S>()), ..self }
     }
 
-    /// Overrides the choice of tiles, which the caller vouches for.
+    /// Overrides tables and heuristics with one of a shape's candidates.
     #[doc(hidden)]
-    pub fn with_tiles(self, tiles: Option<Tiles>) -> Self {
-        Self { tiles, ..self }
-    }
-
-    /// Other tiles that could run `batch`.
-    #[doc(hidden)]
-    pub fn alternative_tiles(&self, batch: &Batch<&E::Buffer>) -> Result<Vec<Tiles>> {
-        let Self { gpu, config, .. } = self;
-        Ok(strategy::tiles::alternatives(gpu.device(), gpu.arch(), config, self.strategy(batch)?.tiles))
+    pub fn with_choice(self, forced: Option<Choice>) -> Self {
+        Self { forced, ..self }
     }
 
     /// How `batch` would be run.
@@ -46,8 +39,11 @@ impl<'g, E: Executor> Attention<'g, E> {
     pub fn strategy(&self, batch: &Batch<&E::Buffer>) -> Result<Strategy> {
         let Self { gpu, config, .. } = self;
         batch.check(config, |buffer| E::size(buffer))?;
-        let tiles = self.tiles(strategy::typical_rows(config, batch))?;
-        Strategy::new(gpu.device(), strategy::blueprint(config, gpu.arch(), tiles), config, batch)
+        // A table would make a batch-invariant result depend on the batch's size.
+        let tuned =
+            gpu.tuning.choose(Shape::new(gpu.target(), config, batch)).filter(|_| !config.batch_invariant);
+        let choice = self.forced.or(tuned).map_or_else(|| self.heuristic(typical_rows(config, batch)), Ok)?;
+        Strategy::new(gpu.device(), gpu.arch(), choice, config, batch)
     }
 
     /// The workspace that [`Self::plan`] needs. It depends on the batch's shapes, not on its lengths.
@@ -83,25 +79,30 @@ impl<'g, E: Executor> Attention<'g, E> {
         batch.check(config, |buffer| E::size(buffer))?;
         self.check(batch, operands)?;
         let nothing = Batch::new(0, Queries::Uniform { len: 0 }, Keys::Dense { len: 0 });
-        let strategy = Strategy::new(
-            gpu.device(),
-            strategy::blueprint(config, gpu.arch(), self.tiles(1)?),
-            config,
-            &nothing,
-        )?;
+        let strategy = Strategy::new(gpu.device(), gpu.arch(), self.heuristic(1)?, config, &nothing)?;
         let workspace = gpu.allocate(strategy.workspace_bytes())?;
         let mut plan = Plan::launch(self, &nothing, strategy, &workspace)?;
         plan.batch = batch.clone();
-        for rows in strategy::tiles::ROW_CLASSES {
-            plan.strategy.tiles = self.tiles(rows)?;
+        let tuned = gpu
+            .tuning
+            .entries_like(Shape::new(gpu.target(), config, batch))
+            .filter(|_| !config.batch_invariant);
+        for choice in tiles::ROW_CLASSES
+            .map(|rows| self.heuristic(rows))
+            .into_iter()
+            .chain(tuned.map(|entry| Ok(entry.choice)))
+        {
+            plan.strategy.tiles = choice?.tiles;
             self.run(&plan, operands)?;
         }
         gpu.executor().wait()
     }
 
-    fn tiles(&self, rows: usize) -> Result<Tiles> {
-        let Self { gpu, config, .. } = self;
-        self.tiles.map_or_else(|| strategy::tiles::choose(gpu.device(), gpu.arch(), config, rows), Ok)
+    fn heuristic(&self, rows: usize) -> Result<Choice> {
+        Ok(Choice {
+            tiles: tiles::choose(self.gpu.device(), self.gpu.arch(), &self.config, rows)?,
+            waves: None,
+        })
     }
 
     pub(crate) fn check(&self, batch: &Batch<&E::Buffer>, operands: &Operands<&E::Buffer>) -> Result<()> {

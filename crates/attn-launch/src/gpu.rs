@@ -1,4 +1,5 @@
 use crate::executor::{Binding, Executor};
+use crate::strategy::tuning::Table;
 use crate::{Attention, strategy};
 use attn_kernels::Arch;
 use attn_spec::{Batch, Config, DeviceInfo, Error, Operands, Result, Status, Target};
@@ -11,6 +12,7 @@ pub struct Gpu<E: Executor> {
     executor: E,
     device: DeviceInfo,
     target: Target,
+    pub(crate) tuning: Table,
     status: E::Buffer,
     spare: E::Buffer,
 }
@@ -26,7 +28,9 @@ impl<E: Executor> Gpu<E> {
     #[doc(hidden)]
     pub fn described_as(executor: E, device: DeviceInfo) -> Result<Self> {
         let (status, spare) = (executor.upload(&[0; 4])?, executor.upload(&[0; SPARE_BYTES])?);
-        Ok(Self { target: device.best_target(), executor, device, status, spare })
+        let mut tuning = Table::embedded(&device).unwrap_or_else(|| Table::new(device.clone()));
+        tuning.remove_stale();
+        Ok(Self { target: device.best_target(), executor, device, tuning, status, spare })
     }
 
     /// Forces another target that the chip supports.
@@ -36,6 +40,15 @@ impl<E: Executor> Gpu<E> {
             return Err(Error::Unsupported(format!("{name} ({chip}) cannot run the {target} target")));
         }
         Ok(Self { target, ..self })
+    }
+
+    /// Uses the contents of a table that `attn tune` wrote for this kind of GPU, ahead of the built-in one.
+    /// Gives a warning for each entry that the kernels no longer accept, and that is therefore left out.
+    pub fn load_tuning(&mut self, table: &[u8]) -> Result<Vec<String>> {
+        let mut table = Table::parse(table, &self.device)?;
+        let warnings = table.remove_stale();
+        self.tuning.entries.splice(..0, table.entries);
+        Ok(warnings)
     }
 
     /// What launches the kernels.

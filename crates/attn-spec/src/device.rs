@@ -73,6 +73,13 @@ pub struct DeviceInfo {
     pub shared_memory: u32,
 }
 
+impl fmt::Display for DeviceInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, chip, multiprocessors, shared_memory } = self;
+        write!(f, "{name} ({chip}, {multiprocessors} multiprocessors, {} KiB shared)", shared_memory / 1024)
+    }
+}
+
 impl DeviceInfo {
     /// Describes a GPU.
     pub fn new(name: impl Into<String>, chip: Chip, multiprocessors: u32, shared_memory: u32) -> Self {

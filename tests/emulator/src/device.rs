@@ -1,9 +1,10 @@
-//! The device, its memory, and the streams and events that have nothing to order.
+//! The device, its memory, the streams that have nothing to order, and events that read the host's clock.
 
 use crate::SUCCESS;
 use cubecl_hip_sys::hipDeviceProp_tR0600;
 use std::ffi::{c_char, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 const MEMORY: usize = 4 << 30;
 const OUT_OF_MEMORY: i32 = 2;
@@ -97,15 +98,27 @@ export! {
         unsafe { out.write(1) };
         SUCCESS
     }
-    [hipStreamCreateWithFlags, hipEventCreateWithFlags](out: *mut *mut c_void) {
+    [hipStreamCreateWithFlags](out: *mut *mut c_void) {
         static HANDLES: AtomicUsize = AtomicUsize::new(1);
         // SAFETY: the caller passes room for a handle, which nothing ever follows.
         unsafe { out.write(std::ptr::without_provenance_mut(HANDLES.fetch_add(1, Ordering::Relaxed))) };
         SUCCESS
     }
-    [hipEventElapsedTime]() { NOT_SUPPORTED }
+    [hipEventCreateWithFlags](out: &mut *mut Instant) {
+        *out = Box::into_raw(Box::new(Instant::now()));
+        SUCCESS
+    }
+    [hipEventRecord](event: &mut Instant) {
+        *event = Instant::now();
+        SUCCESS
+    }
+    [hipEventElapsedTime](milliseconds: &mut f32, start: &Instant, end: &Instant) {
+        *milliseconds = 1e3 * end.duration_since(*start).as_secs_f32();
+        SUCCESS
+    }
+    [hipEventDestroy](_event: Box<Instant>) { SUCCESS }
     [
         hipSetDevice, hipSetDeviceFlags, hipMemPoolTrimTo, hipStreamDestroy, hipStreamSynchronize,
-        hipStreamWaitEvent, hipEventRecord, hipEventSynchronize, hipEventDestroy, hipGraphUpload, hipGraphDestroy
+        hipStreamWaitEvent, hipEventSynchronize, hipGraphUpload, hipGraphDestroy
     ]() { SUCCESS }
 }

@@ -29,7 +29,7 @@ fn folder(scratch: &TempDir) -> PathBuf {
 
 fn workloads() -> impl Iterator<Item = Outline> {
     let all = attn_cases::Workload::all().into_iter();
-    all.map(|workload| (workload.name.to_owned(), crate::support::outline(&workload)))
+    all.map(|workload| (workload.name.clone(), crate::support::outline(&workload)))
 }
 
 fn outline(name: String, case: attn_cases::Case) -> Outline {

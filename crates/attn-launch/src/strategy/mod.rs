@@ -3,11 +3,12 @@
 //! Public for tests and tools only.
 
 pub(crate) mod tiles;
+pub mod tuning;
 
 pub use attn_kernels::Tiles;
 use attn_kernels::{Arch, Blueprint, Format, ITEM_BYTES, Scoring};
 use attn_spec::{Batch, Chip, Config, DType, DeviceInfo, Error, Queries, Result, Target};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// The most times that splitting fills the device. More would balance a little better, for more scratch.
 const MAX_WAVES: usize = 4;
@@ -61,6 +62,30 @@ pub(crate) fn blueprint(config: &Config, arch: Arch, tiles: Tiles) -> Blueprint 
     }
 }
 
+/// What tuning decides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Choice {
+    /// The division of a block's work.
+    pub tiles: Tiles,
+    /// How many times splitting may fill the device, if that is not worked out from the batch.
+    pub waves: Option<usize>,
+}
+
+impl Choice {
+    /// The same tiles with each number of waves.
+    pub fn with_all_waves(self) -> impl Iterator<Item = Self> {
+        (1..=MAX_WAVES).map(move |waves| Self { waves: Some(waves), ..self })
+    }
+}
+
+impl std::fmt::Display for Choice {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.tiles.fmt(f)?;
+        self.waves.map_or(Ok(()), |waves| write!(f, ", {waves} waves"))
+    }
+}
+
 /// How a batch is run. It depends on the batch's capacities, never on lengths that the device holds.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Strategy {
@@ -101,10 +126,12 @@ fn waves(units: usize, blocks: usize) -> usize {
 impl Strategy {
     pub(crate) fn new<B>(
         device: &DeviceInfo,
-        bp: Blueprint,
+        arch: Arch,
+        choice: Choice,
         config: &Config,
         batch: &Batch<B>,
     ) -> Result<Self> {
+        let bp = blueprint(config, arch, choice.tiles);
         let tile_rows = bp.tiles.rows as usize;
         let (rows, all_rows) = (typical_rows(config, batch), batch.tokens() * config.heads);
         let units = batch.requests * config.kv_heads * rows.div_ceil(tile_rows);
@@ -122,7 +149,7 @@ impl Strategy {
         }
 
         let blocks = (device.multiprocessors.max(1) * bp.resident_blocks(device.shared_memory)) as usize;
-        let target_items = blocks * waves(units.max(1), blocks);
+        let target_items = blocks * choice.waves.unwrap_or_else(|| waves(units.max(1), blocks));
         let item_capacity = most_units + target_items;
 
         let key_bytes = 2 * (config.head_size + if config.values_in_keys { 0 } else { config.value_size });

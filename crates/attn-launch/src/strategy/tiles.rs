@@ -8,8 +8,12 @@ const fn shape(rows: u32, warp_rows: u32, column_warps: u32, keys: u32, stages: 
     Tiles { rows, warp_rows, column_warps, keys, stages, query_stages: 1, overlapped: false }
 }
 
-/// A number of rows from each of the classes that the tables below tell apart.
+/// The most rows of each of the classes that the tables below tell apart.
 pub(crate) const ROW_CLASSES: [usize; 4] = [16, 64, 4096, usize::MAX];
+
+pub(crate) fn row_class(rows: usize) -> usize {
+    ROW_CLASSES.partition_point(|limit| *limit < rows)
+}
 
 fn is_narrow(config: &Config) -> bool {
     config.cache_type.bytes() == 1
@@ -126,20 +130,33 @@ pub(crate) fn choose(device: &DeviceInfo, arch: Arch, config: &Config, rows: usi
     fit(device, arch, config, ideal(device, arch, config, rows))
 }
 
-/// Other tiles worth timing against the chosen ones: half the keys, another depth, and fewer rows.
-pub(crate) fn alternatives(device: &DeviceInfo, arch: Arch, config: &Config, chosen: Tiles) -> Vec<Tiles> {
-    let fewer_keys = (chosen.keys / 2).next_multiple_of(key_step(arch)).max(32);
-    let fewer_rows = if chosen.rows > 128 { 128 } else { chosen.rows.min(64) };
-    let ideals = [
-        Tiles { keys: fewer_keys, stages: 2 * chosen.stages, ..chosen },
-        Tiles { stages: chosen.stages + 1, ..chosen },
-        Tiles { stages: chosen.stages - 1, ..chosen },
-        Tiles { rows: fewer_rows, ..chosen },
-    ];
-    let mut found = Vec::new();
-    for tiles in ideals.into_iter().filter_map(|ideal| fit(device, arch, config, ideal).ok()) {
-        if tiles != chosen && !found.contains(&tiles) {
-            found.push(tiles);
+/// All the tiles that tuning may choose for `rows`, the chosen ones first: the ideals of this class of rows and
+/// its neighbours, with other numbers of keys and stages.
+pub(crate) fn candidates(device: &DeviceInfo, arch: Arch, config: &Config, rows: usize) -> Vec<Tiles> {
+    let class = row_class(rows);
+    let near = ROW_CLASSES.iter().enumerate().filter(|(other, _)| other.abs_diff(class) <= 1);
+    let mut ideals: Vec<_> = near.map(|(_, rows)| ideal(device, arch, config, *rows)).collect();
+    // Fewer rows in a tile than a request has would read its keys many times, and many more would idle.
+    let own = ideal(device, arch, config, rows);
+    ideals.retain(|other| if rows > 64 { other.rows >= 64 } else { other.rows == own.rows });
+
+    let mut found = Vec::from_iter(choose(device, arch, config, rows).ok());
+    for base in ideals {
+        let keys = |keys: u32| keys.next_multiple_of(key_step(arch)).max(32);
+        let mut variants = vec![
+            base,
+            Tiles { keys: keys(base.keys / 2), stages: 2 * base.stages, ..base },
+            Tiles { keys: keys(base.keys * 3 / 4), stages: base.stages + 1, ..base },
+            Tiles { stages: base.stages + 1, ..base },
+            Tiles { stages: base.stages - 1, ..base },
+            Tiles { overlapped: false, ..base },
+        ];
+        // More keys take more registers, and where wgmma runs out of those it stops being asynchronous.
+        let more_keys =
+            Tiles { keys: keys(base.keys * 3 / 2).min(128.max(base.keys)), overlapped: false, ..base };
+        variants.extend((arch != Arch::Hopper || config.value_size <= 128).then_some(more_keys));
+        for tiles in variants.into_iter().filter_map(|variant| fit(device, arch, config, variant).ok()) {
+            found.extend((!found.contains(&tiles)).then_some(tiles));
         }
     }
     found

@@ -1,8 +1,8 @@
-//! `cargo xtask gfx950` and `cargo xtask amd-card`.
+//! The tasks that run `attn` on a device: `gfx950`, `amd-card` and `autotune`.
 
 use crate::test::run_ignored;
 use crate::tools::{self, CARGO_GFX950};
-use crate::{BUILD, target_dir};
+use crate::{BUILD, root, target_dir};
 use anyhow::Result;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -32,5 +32,20 @@ pub fn card(sh: &Shell) -> Result<()> {
     cmd!(sh, "{attn} run --device hip --target gfx950 tests/vectors/paged_prefill_ragged.safetensors")
         .run()?;
     run_ignored(sh, CARGO_GFX950, &tools::runner(&["ATTN_TEST_FULL=1".into()]), &[], &["hip_".into()])?;
-    Ok(cmd!(sh, "{attn} bench --device hip --sweep --rounds 3 --json {results}").run()?)
+    let table = target_dir().join("amd-card-tuning.json");
+    cmd!(sh, "{attn} tune --device hip --table {table}").run()?;
+    Ok(cmd!(sh, "{attn} bench --device hip --tuning {table} --rounds 3 --json {results}").run()?)
+}
+
+/// `attn tune`, into the folder of embedded tables unless the arguments name another.
+pub fn autotune(sh: &Shell, arguments: &[OsString]) -> Result<()> {
+    build(sh)?;
+    let has_table = arguments.iter().any(|argument| argument.to_string_lossy().starts_with("--table"));
+    let table = (!has_table).then(|| ["--table".into(), root().join("crates/attn-launch/tuning")]);
+    Err(Command::new(target_dir().join("release/attn"))
+        .arg("tune")
+        .args(table.into_iter().flatten())
+        .args(arguments)
+        .exec()
+        .into())
 }

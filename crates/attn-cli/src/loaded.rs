@@ -1,0 +1,108 @@
+//! A workload on the GPU, ready to be checked and timed.
+
+use crate::device::Gpu;
+use crate::timing::{Timer, median};
+use anyhow::{Result, ensure};
+use attn_cases::{Case, Job, Operation, Workload};
+use attn_launch::Attention;
+use attn_launch::strategy::Choice;
+use cubecl::server::Handle;
+use std::time::{Duration, Instant};
+
+/// Inputs are rotated until they total this much, so that no launch finds its own in the L2 cache.
+const ROTATED_BYTES: usize = 512 << 20;
+const LEAST_LAUNCHES: usize = 4;
+/// Launches that together take this long gain nothing from a cache, and lose nothing to starting a graph.
+const LONG_ENOUGH: Duration = Duration::from_millis(50);
+/// The relative error of bf16 attention is about 2e-3.
+const TOLERANCE: f64 = 5e-3;
+
+type Launch<'a> = &'a dyn Fn(&[Handle]) -> attn_launch::Result<()>;
+
+pub struct Loaded<'g> {
+    gpu: &'g Gpu,
+    workload: &'g Workload,
+    case: Case,
+    /// Copies of the case's buffers.
+    sets: Vec<Vec<Handle>>,
+    launches: usize,
+}
+
+/// A result's error, and its bytes.
+pub struct Checked {
+    pub error: f64,
+    pub is_right: bool,
+    output: Vec<u8>,
+}
+
+impl<'g> Loaded<'g> {
+    pub fn new(gpu: &'g Gpu, workload: &'g Workload) -> Result<Self> {
+        let case = workload.random_case();
+        let query_bytes = match &case.operation {
+            Operation::Attend { operands, .. } => case.bytes(&operands.q.buffer).len(),
+            _ => 0,
+        };
+        let mut loaded = Self { gpu, workload, sets: vec![case.upload(gpu)?], case, launches: 1 };
+        let enough = loaded.with_launch(None, |launch| {
+            let once = || {
+                let start = Instant::now();
+                launch(&loaded.sets[0])?;
+                cubecl::future::block_on(gpu.executor().sync())?;
+                anyhow::Ok(start.elapsed())
+            };
+            // The first launch also compiles.
+            Ok(LONG_ENOUGH.div_duration_f64(once()?.min(once()?).min(once()?)).ceil() as usize)
+        })?;
+        for _ in 1..ROTATED_BYTES.div_ceil(workload.bytes() + query_bytes).min(enough) {
+            loaded.sets.push(loaded.case.upload(gpu)?);
+        }
+        loaded.launches = LEAST_LAUNCHES.min(enough).next_multiple_of(loaded.sets.len());
+        Ok(loaded)
+    }
+
+    /// Plans, and lends `body` the launch of one set of buffers.
+    fn with_launch<T>(&self, choice: Option<Choice>, body: impl FnOnce(Launch) -> Result<T>) -> Result<T> {
+        let Operation::Attend { config, batch, operands } = &self.case.operation else {
+            return body(&|set| self.case.operation.launch(self.gpu, set));
+        };
+        let attention = Attention::new(self.gpu, config.clone())?.with_choice(choice);
+        let batch = batch.map(|id| &self.sets[0][*id]);
+        let mut workspace = self.gpu.allocate(attention.workspace_bytes(&batch)?)?;
+        let plan = attention.plan(&batch, &mut workspace)?;
+        body(&|set| attention.run(&plan, &operands.map(|id| &set[*id])))
+    }
+
+    fn output(&self, set: &[Handle]) -> attn_launch::Result<Vec<u8>> {
+        self.gpu.download(&set[self.case.operation.outputs()[0].buffer])
+    }
+
+    /// Runs on a fresh output, so that nothing is left of another choice's.
+    pub fn check(&self, choice: Option<Choice>) -> Result<Checked> {
+        let (mut set, id) = (self.sets[0].clone(), self.case.operation.outputs()[0].buffer);
+        set[id] = self.gpu.upload(self.case.bytes(&id))?;
+        self.with_launch(choice, |launch| Ok(launch(&set)?))?;
+        let output = self.output(&set)?;
+        let error = self.case.sampled_error(&output)?;
+        let is_right =
+            if matches!(self.workload.job, Job::Write(..)) { error == 0.0 } else { error < TOLERANCE };
+        Ok(Checked { error, is_right, output })
+    }
+
+    /// The µs of a launch: the median of `rounds` bursts, each of which `before` precedes.
+    pub fn time(
+        &self,
+        choice: Option<Choice>,
+        checked: &Checked,
+        rounds: usize,
+        before: impl Fn() -> Result<()>,
+    ) -> Result<f64> {
+        let seconds = self.with_launch(choice, |launch| {
+            let launch_all = || self.sets.iter().cycle().take(self.launches).try_for_each(|set| launch(set));
+            let timer = Timer::new(self.gpu.executor(), &launch_all)?;
+            (0..rounds).map(|_| before().and_then(|()| timer.burst())).collect()
+        })?;
+        let same = self.output(&self.sets[self.sets.len() - 1])? == checked.output;
+        ensure!(same, "the timed launches gave other bits than the checked one");
+        Ok(1e6 * median(seconds) / self.launches as f64)
+    }
+}

@@ -1,0 +1,115 @@
+//! Tuning tables in the library, and the tiles that they may name.
+
+use crate::generate;
+use crate::support::{On, assert_matches, described, is_full_run};
+use attn_cases::Operation;
+use attn_launch::strategy::tuning::Shape;
+use attn_launch::{Attention, Batch, Config, DType, DryRun, Gpu, Keys, Operands, Queries, Tensor};
+use std::collections::HashSet;
+
+/// A table as version 1 is written. Every later release must read it.
+const VERSION_1: &str = include_str!("../tables/version_1.json");
+
+fn model() -> Config {
+    Config::new(DType::BF16, 32, 8, 128).with_causal(true)
+}
+
+fn dense(requests: usize, len: usize) -> Batch<&'static usize> {
+    Batch::new(requests, Queries::Uniform { len }, Keys::Dense { len: 4096 })
+}
+
+/// (keys in a tile, waves).
+fn chosen(gpu: &Gpu<DryRun>, config: Config, batch: &Batch<&usize>) -> (u32, u32) {
+    let strategy = Attention::new(gpu, config).unwrap().strategy(batch).unwrap();
+    (strategy.tiles.keys, strategy.target_items / strategy.blocks)
+}
+
+#[test]
+fn an_entry_serves_its_own_model_and_class_of_rows() {
+    let plain = described("H100");
+    for text in [VERSION_1.to_owned(), format!("\u{feff}{}", VERSION_1.replace('\n', "\r\n"))] {
+        let mut gpu = described("H100");
+        assert_eq!(gpu.load_tuning(text.as_bytes()).unwrap(), [""; 0]);
+        assert_eq!(chosen(&gpu, model(), &dense(8, 1)), (48, 3));
+        assert_eq!(chosen(&gpu, model(), &dense(1, 2)), (48, chosen(&plain, model(), &dense(1, 2)).1));
+        for (config, len) in
+            [(model(), 100), (model().with_causal(false), 1), (model().with_batch_invariance(true), 1)]
+        {
+            assert_eq!(chosen(&gpu, config.clone(), &dense(8, len)), chosen(&plain, config, &dense(8, len)));
+        }
+    }
+}
+
+#[test]
+fn warming_up_compiles_tuned_kernels() {
+    let mut gpu = described("H100");
+    gpu.load_tuning(VERSION_1.as_bytes()).unwrap();
+    let tensor = |len, heads| Tensor::new(&usize::MAX, DType::BF16, [8, len, heads, 128]);
+    let operands = Operands::new(tensor(1, 32), tensor(4096, 8), tensor(4096, 8), tensor(1, 32));
+    let kernels =
+        || HashSet::<_>::from_iter(gpu.executor().take_launches().into_iter().map(|launch| launch.0));
+    Attention::new(&gpu, model()).unwrap().warm_up(&dense(8, 1), &operands).unwrap();
+    let warm = kernels();
+    gpu.attend(&model(), &dense(8, 1), &operands).unwrap();
+    assert!(kernels().is_subset(&warm));
+}
+
+#[test]
+fn bad_tables() {
+    let edits = [
+        ("\"entries\"", "\"entries"),
+        ("\"version\": 1", "\"version\": 2, \"novelty\": 0"),
+        ("\"waves\"", "\"wave\""),
+        ("\"keys\": 48", "\"keys\": -48"),
+        ("132", "114"),
+        ("\"keys\": 48", "\"keys\": 4096"),
+        ("\"warp_rows\": 16", "\"warp_rows\": 0"),
+        ("\"waves\": 3", "\"waves\": 0"),
+        ("\"kv_heads\": 8", "\"kv_heads\": 0"),
+        ("hopper", "gfx950"),
+    ];
+    let messages = edits.map(|(old, new)| {
+        let mut gpu = described("H100");
+        let outcome = gpu.load_tuning(VERSION_1.replace(old, new).as_bytes());
+        assert_eq!(chosen(&gpu, model(), &dense(8, 1)), chosen(&described("H100"), model(), &dense(8, 1)));
+        outcome.map_or_else(
+            |error| format!("error: {error}\n"),
+            |warnings| format!("warning: {}\n", warnings.concat()),
+        )
+    });
+    insta::assert_snapshot!(messages.concat());
+}
+
+fn candidates_are_right(on: On) {
+    let gpu = on.open_with(|device| device.multiprocessors = 2);
+    for q_len in [2, 40] {
+        let case = generate::plain(
+            Config::new(DType::BF16, 4, 1, 128).with_causal(true).with_page_size(16),
+            q_len,
+            900,
+        );
+        let (Operation::Attend { config, batch, operands }, expected) =
+            (&case.operation, case.reference().unwrap())
+        else {
+            unreachable!()
+        };
+        let candidates = Shape::new(gpu.target(), config, batch).candidates(gpu.device());
+        for choice in candidates.into_iter().rev().step_by(if is_full_run() { 1 } else { 6 }) {
+            let buffers = case.upload(&gpu).unwrap();
+            let (batch, operands) = (batch.map(|id| &buffers[*id]), operands.map(|id| &buffers[*id]));
+            let attention = Attention::new(&gpu, config.clone()).unwrap().with_choice(Some(choice));
+            let mut workspace = gpu.allocate(attention.workspace_bytes(&batch).unwrap()).unwrap();
+            attention.run(&attention.plan(&batch, &mut workspace).unwrap(), &operands).unwrap();
+            assert_matches(
+                &choice.to_string(),
+                &case,
+                &[gpu.download(operands.out.buffer).unwrap()],
+                &expected,
+            );
+        }
+    }
+}
+
+on_every_target! {
+    candidates = candidates_are_right;
+}
