@@ -3,10 +3,8 @@
 
 import argparse
 import functools
-import json
 import math
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from paced import Ours
 from peers import PEERS
 from workloads import WORKLOADS, Batch, Inputs
 
@@ -67,31 +66,6 @@ def prepare_peer(peer: str, name: str) -> Graph | None:
     if not (error := sets[-1].error(graph.out)) < (FP8_TOLERANCE if work.fp8 else TOLERANCE):
         raise RuntimeError(f"its error is {error:.1e}")
     return graph
-
-
-class Ours:
-    """An `attn bench` of one workload, which runs a burst whenever it is told to."""
-
-    def __init__(self, command: list[str], name: str, rounds: int, folder: Path) -> None:
-        self.name, self.rounds, self.results = name, rounds, folder / f"{name}.json"
-        options = ["--paced", "--workloads", name, "--rounds", str(rounds), "--json", str(self.results)]
-        self.process = subprocess.Popen(
-            [*command, *options], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
-        )
-
-    def wait(self) -> None:
-        assert self.process.stdout
-        while self.process.stdout.readline() not in ("ready\n", ""):
-            pass
-
-    def burst(self) -> None:
-        print(file=self.process.stdin, flush=True)
-        self.wait()
-
-    def result(self) -> float:
-        if self.process.wait():
-            raise SystemExit(f"attn failed on {self.name}")
-        return float(json.loads(self.results.read_text())[0]["us"])
 
 
 def table_row(ours: Ours, peers: list[str]) -> str:

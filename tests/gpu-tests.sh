@@ -19,8 +19,13 @@ run_one() {
 }
 export -f run_one
 
+kinds=cuda_
+grep -qw avx512vl /proc/cpuinfo && kinds+='\|cpu_avx512f' || echo "not run: cpu_avx512f, which this processor lacks"
+grep -qw avx512_bf16 /proc/cpuinfo && kinds+='\|cpu_avx512_bf16' || echo "not run: cpu_avx512_bf16, likewise"
+[ -z "$wrapper" ] || kinds=cuda_
+
 report=$(mktemp)
-./suite --ignored --list | sed -n 's/: test$//p' | grep cuda_ | grep -e "$filter" |
+./suite --ignored --list | sed -n 's/: test$//p' | grep "$kinds" | grep -e "$filter" |
   xargs -r -P "$(nproc)" -n 1 bash -c 'run_one "$0"' | tee "$report"
 passed=$(grep -c '^ok' "$report") failed=$(grep -c '^FAILED' "$report")
 rm "$report"

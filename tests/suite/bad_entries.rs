@@ -1,7 +1,7 @@
 //! Entries that only the device can see are skipped and reported, and sound requests beside them are right.
 
+use crate::devices::On;
 use crate::simple::{NO_KEY, Simple, ln, one_head};
-use crate::support::On;
 use attn_cases::{Buffers, Case, Operation, UNWRITTEN};
 use attn_launch::{Append, DType, Keys, MlaWrite, PageCopy, Queries, Status};
 
@@ -117,6 +117,7 @@ fn bad_slots(on: On) {
 }
 
 on_every_target! {
+    [gpus]
     pages = bad_pages;
     lengths = bad_lengths;
     slots = bad_slots;

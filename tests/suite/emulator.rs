@@ -1,7 +1,8 @@
 //! The emulator is only evidence if a broken kernel fails on it. Each test here breaks one statement.
 
+use crate::devices::On;
 use crate::generate;
-use crate::support::{On, check};
+use crate::support::check;
 use attn_launch::{Config, DType, Target};
 use std::process::Command;
 

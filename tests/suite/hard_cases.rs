@@ -1,7 +1,7 @@
 //! Kinds of fault that attention libraries are known for, each on an input whose answer is plain.
 
+use crate::devices::On;
 use crate::simple::{NAN, NO_KEY, Simple, ln, one_head};
-use crate::support::On;
 use attn_cases::{Buffers, Case, Operation};
 use attn_launch::{
     Append, Attention, CacheLayout, Config, DType, LseBase, Merge, MlaWrite, Partial, Queries, Target, Tensor,
@@ -16,14 +16,14 @@ fn unused_slots_hold_anything(on: On) {
             case.set_values(&[0, slot], poison);
         }
         case.set_page(0, &[1.0, 2.0, 6.0]);
-        case.expect_rows(&on.open(), &[(3.0, ln(3))]);
+        case.expect_rows(&*on.runner(), &[(3.0, ln(3))]);
     }
 }
 
 fn rows_that_see_nothing(on: On) {
     let mut case = Simple::paged(one_head().with_causal(true), 1, 4, &[&[0]], &[2]);
     case.set_page(0, &[2.0, 6.0]);
-    case.expect_rows(&on.open(), &[(0.0, NO_KEY), (0.0, NO_KEY), (2.0, 0.0), (4.0, ln(2))]);
+    case.expect_rows(&*on.runner(), &[(0.0, NO_KEY), (0.0, NO_KEY), (2.0, 0.0), (4.0, ln(2))]);
 }
 
 fn splits_that_see_nothing(on: On) {
@@ -31,7 +31,7 @@ fn splits_that_see_nothing(on: On) {
     case.set_values(&[], 5.0);
     let mask = case.buffers.tabulate(DType::Bool, &[2, 1, 1, 4096], |i| f64::from(i == 2 * 4096 - 1));
     case.operands.mask = Some(mask);
-    case.expect_rows(&on.open(), &[(0.0, NO_KEY), (5.0, 0.0)]);
+    case.expect_rows(&*on.runner(), &[(0.0, NO_KEY), (5.0, 0.0)]);
 }
 
 fn any_group_size(on: On) {
@@ -39,26 +39,26 @@ fn any_group_size(on: On) {
         let mut case =
             Simple::paged(Config::new(DType::BF16, heads, 2, 64).with_page_size(16), 1, 1, &[&[0]], &[3]);
         (0..6).for_each(|i| case.set_values(&[0, i / 2, i % 2], 1.0 + (i % 2) as f64));
-        case.expect(&on.open(), |head| Some((if head < heads / 2 { 1.0 } else { 2.0 }, ln(3))));
+        case.expect(&*on.runner(), |head| Some((if head < heads / 2 { 1.0 } else { 2.0 }, ln(3))));
     }
 }
 
 fn more_requests_than_a_grid_axis(on: On) {
     let mut case = Simple::paged(one_head(), 1, 1, &vec![&[0][..]; 65537], &vec![1; 65537]);
     case.set_page(0, &[3.0]);
-    case.expect(&on.open_with(|device| device.multiprocessors = 2), |_| Some((3.0, 0.0)));
+    case.expect(&*on.runner_with(Some(2)), |_| Some((3.0, 0.0)));
 }
 
 fn a_window_counts_keys_to_the_left(on: On) {
     let mut case = Simple::paged(one_head().with_causal(true).with_window_left(2), 1, 1, &[&[0]], &[5]);
     case.set_page(0, &[64.0, 32.0, 1.0, 2.0, 3.0]);
-    case.expect_rows(&on.open(), &[(2.0, ln(3))]);
+    case.expect_rows(&*on.runner(), &[(2.0, ln(3))]);
 }
 
 fn a_left_window_without_causality(on: On) {
     let mut case = Simple::dense(one_head().with_window_left(99), 1, 200, 1000);
     (968..1000).for_each(|key| case.set_values(&[0, key], 1.0));
-    case.expect(&on.open(), |row| Some((32.0 / (299 - row) as f64, ln(299 - row))));
+    case.expect(&*on.runner(), |row| Some((32.0 / (299 - row) as f64, ln(299 - row))));
 }
 
 fn keys_and_values_interleaved_by_page(on: On) {
@@ -67,7 +67,7 @@ fn keys_and_values_interleaved_by_page(on: On) {
         case.buffers.tabulate(DType::BF16, &[3, 2, 1024], |i| [9.0, 1.0, 9.0, 2.0, 9.0, 4.0][i / 1024]);
     case.operands.k = Tensor::new(pool.buffer, DType::BF16, [3, 16, 1, 64]).with_strides([2048, 64, 64, 1]);
     case.operands.v = Some(case.operands.k.clone().with_offset(1024));
-    case.expect_rows(&on.open(), &[(3.0, ln(32))]);
+    case.expect_rows(&*on.runner(), &[(3.0, ln(32))]);
 }
 
 fn a_broadcast_mask_reaches_every_head(on: On) {
@@ -75,7 +75,7 @@ fn a_broadcast_mask_reaches_every_head(on: On) {
     (0..64).for_each(|i| case.set_values(&[i / 32, i % 32], if i % 32 < 16 { 1.0 } else { 9.0 }));
     case.operands.mask =
         Some(case.buffers.tabulate(DType::Bool, &[1, 1, 32, 32], |i| f64::from(i % 32 < 16)));
-    case.expect(&on.open(), |_| Some((1.0, ln(16))));
+    case.expect(&*on.runner(), |_| Some((1.0, ln(16))));
 }
 
 fn spare_capacity_and_a_dirty_workspace(on: On) {
@@ -123,7 +123,7 @@ fn fp8_scales_apply(on: On) {
         case.set_keys(&[0, 1, 0, 0], 4.0);
         case.set_page(0, &[2.0, 6.0]);
         case.operands = case.operands.with_scales(1.0, 0.25, 0.5);
-        case.expect_rows(&on.open(), &[(2.46212, 1.31326)]);
+        case.expect_rows(&*on.runner(), &[(2.46212, 1.31326)]);
     }
 }
 
@@ -133,7 +133,7 @@ fn a_scale_of_any_sign(on: On) {
         case.fill(&case.operands.q.clone(), &[0, 0, 0], 1.0);
         case.set_keys(&[0, 1, 0, 0], 1.0);
         case.set_page(0, &[2.0, 6.0]);
-        case.expect_rows(&on.open(), &[(out, lse)]);
+        case.expect_rows(&*on.runner(), &[(out, lse)]);
     }
 }
 
@@ -141,7 +141,7 @@ fn e4m3_is_not_fnuz(on: On) {
     for (byte, value) in [(0x40, 2.0), (0x80, 0.0), (0x01, 1.0 / 512.0), (0x7e, 448.0), (0x7f, NAN)] {
         let mut case = Simple::dense(one_head().with_cache_type(DType::E4M3), 1, 1, 1);
         case.buffers.0[case.operands.v.as_ref().unwrap().buffer].fill(byte);
-        case.expect_rows(&on.open(), &[(value, 0.0)]);
+        case.expect_rows(&*on.runner(), &[(value, 0.0)]);
     }
 }
 
@@ -157,7 +157,7 @@ fn a_negative_slot_is_skipped(on: On) {
     for operation in
         [Operation::WriteMla(MlaWrite::new(tokens.clone(), tokens, slots, mla)), Operation::Append(append)]
     {
-        for after in (Case { buffers: buffers.clone(), operation }).run(&on.open()).unwrap() {
+        for after in on.runner().run(&Case { buffers: buffers.clone(), operation }) {
             let expected = [9.0, 2.0, 9.0, 9.0, 9.0, 9.0, 1.0, 9.0, 9.0, 9.0];
             let slot = |i| i * 20 / after.len();
             assert!(
@@ -184,9 +184,9 @@ fn nvfp4_is_read_as_it_was_written(on: On) {
         (case.buffers.tabulate(DType::BF16, &[4, 1, 32], |_| 0.0), case.buffers.indices(&[0, 1, 2, 3]));
     let write =
         MlaWrite::new(latent, rope, slots, case.operands.k.clone()).with_layout(CacheLayout::Shuffled);
-    let after = Case { buffers: case.buffers.clone(), operation: Operation::WriteMla(write) }
-        .run(&on.open())
-        .unwrap()
+    let after = on
+        .runner()
+        .run(&Case { buffers: case.buffers.clone(), operation: Operation::WriteMla(write) })
         .remove(0);
     for (token, group) in (0..16).map(|i| (i / 4, i % 4)) {
         assert_eq!(
@@ -197,7 +197,7 @@ fn nvfp4_is_read_as_it_was_written(on: On) {
     }
 
     case.buffers.0[case.operands.k.buffer] = after;
-    let out = case.into_case().run(&on.open()).unwrap().remove(0);
+    let out = on.runner().run(&case.into_case()).remove(0);
     let columns = Vec::from_iter(out.chunks(2).map(|element| decode(DType::BF16, element)));
     assert_eq!(columns, [[42.0; 16], [48.0; 16], [54.0; 16], [60.0; 16]].concat());
 }
@@ -213,7 +213,7 @@ fn merged(on: On, parts: [&[Vec<u8>]; 2], base: LseBase) -> Vec<Vec<u8>> {
     });
     let merge = Merge::new(parts, buffers.output(DType::BF16, &[1, 1, 64]), base)
         .with_lse(buffers.output(DType::F32, &[1, 1]));
-    Case { buffers, operation: Operation::Merge(merge) }.run(&on.open()).unwrap()
+    on.runner().run(&Case { buffers, operation: Operation::Merge(merge) })
 }
 
 fn row(out: f64, lse: f64) -> Vec<Vec<u8>> {
@@ -236,7 +236,7 @@ fn parts_merge_in_either_base(on: On) {
         let [prefix, suffix] = [&[1.0; 3][..], &[5.0]].map(|values| {
             let mut case = Simple::paged(one_head().with_lse_base(base), 1, 1, &[&[0]], &[values.len()]);
             case.set_page(0, values);
-            case.into_case().run(&on.open()).unwrap()
+            on.runner().run(&case.into_case())
         });
         let whole = merged(on, [&prefix, &suffix], base);
         assert_eq!(whole[0], row(2.0, lse)[0]);
@@ -252,7 +252,7 @@ fn a_sink_counts_once(on: On) {
         case.operands.sinks = Some(case.buffers.tabulate(DType::F32, &[1], |_| 0.0));
         case.operands.mask =
             Some(case.buffers.tabulate(DType::Bool, &[1, 1, 1, kv_len], |key| f64::from(key + 2 >= kv_len)));
-        case.expect_rows(&on.open(), &[(4.0, ln(3))]);
+        case.expect_rows(&*on.runner(), &[(4.0, ln(3))]);
     }
 }
 
@@ -264,15 +264,15 @@ fn a_huge_negative_bias_hides_keys(on: On) {
         case.operands.bias = Some(
             case.buffers.tabulate(DType::F32, &[1, 1, 1, 600], |key| if key < 598 { huge } else { 0.0 }),
         );
-        case.expect_rows(&on.open(), &[(1.0, ln(2))]);
+        case.expect_rows(&*on.runner(), &[(1.0, ln(2))]);
     }
 }
 
 fn empty_batches_and_caches(on: On) {
-    Simple::dense(one_head(), 0, 3, 5).expect_rows(&on.open(), &[]);
-    Simple::dense(one_head(), 2, 0, 5).expect_rows(&on.open(), &[]);
-    Simple::dense(one_head(), 1, 2, 0).expect_rows(&on.open(), &[(0.0, NO_KEY); 2]);
-    Simple::paged(one_head(), 0, 1, &[&[]], &[0]).expect_rows(&on.open(), &[(0.0, NO_KEY)]);
+    Simple::dense(one_head(), 0, 3, 5).expect_rows(&*on.runner(), &[]);
+    Simple::dense(one_head(), 2, 0, 5).expect_rows(&*on.runner(), &[]);
+    Simple::dense(one_head(), 1, 2, 0).expect_rows(&*on.runner(), &[(0.0, NO_KEY); 2]);
+    Simple::paged(one_head(), 0, 1, &[&[]], &[0]).expect_rows(&*on.runner(), &[(0.0, NO_KEY)]);
 }
 
 on_every_target! {
@@ -285,8 +285,6 @@ on_every_target! {
     open_window = a_left_window_without_causality;
     interleaved_pool = keys_and_values_interleaved_by_page;
     broadcast_mask = a_broadcast_mask_reaches_every_head;
-    dirty_workspace = spare_capacity_and_a_dirty_workspace;
-    reused_plan = one_plan_serves_many_layers;
     fp8_scales = fp8_scales_apply;
     scale_signs = a_scale_of_any_sign;
     e4m3_codes = e4m3_is_not_fnuz;
@@ -297,6 +295,9 @@ on_every_target! {
     sink_once = a_sink_counts_once;
     huge_bias = a_huge_negative_bias_hides_keys;
     nothing = empty_batches_and_caches;
+    [gpus]
+    dirty_workspace = spare_capacity_and_a_dirty_workspace;
+    reused_plan = one_plan_serves_many_layers;
 }
 
 /// Gigabytes: element offsets of 2^31 and 2^32, and page ids past 16 bits.
@@ -306,22 +307,23 @@ fn cuda_offsets_are_64_bit() {
     let fp8 = |kv_heads| {
         Config::new(DType::BF16, kv_heads, kv_heads, 128).with_cache_type(DType::E4M3).with_page_size(16)
     };
-    for gpu in [Target::Hopper, Target::Sm80].map(|target| On::Cuda(target).open()) {
+    for on in [On::Cuda(Target::Hopper), On::Cuda(Target::Sm80), On::Cpu(attn_cpu::Cpu::new().isa())] {
+        let runner = on.runner();
         let mut signed = Simple::paged(fp8(8), 131073, 1, &[&[131072]], &[1]);
         signed.set_page(131072, &[3.0]);
-        signed.expect(&gpu, |_| Some((3.0, 0.0)));
+        signed.expect(&*runner, |_| Some((3.0, 0.0)));
 
         // The second length is a whole tile, which the copy engine moves.
         let latent = Config::new(DType::BF16, 1, 1, 512).with_values_in_keys(512).with_page_size(64);
         let mut wrapping = Simple::paged(latent, 131073, 1, &[&[131072], &[131072]], &[1, 64]);
         wrapping.set_values(&[0], 7.0);
         wrapping.set_values(&[131072], 3.0);
-        wrapping.expect_rows(&gpu, &[(3.0, 0.0), (3.0, ln(64))]);
+        wrapping.expect_rows(&*runner, &[(3.0, 0.0), (3.0, ln(64))]);
 
         let mut narrowed = Simple::paged(fp8(4), 262150, 1, &[&[65541, 262149]], &[32]);
         [(65541, 2.0), (262149, 4.0), (5, 96.0)]
             .iter()
             .for_each(|(page, value)| narrowed.set_values(&[*page], *value));
-        narrowed.expect(&gpu, |_| Some((3.0, ln(32))));
+        narrowed.expect(&*runner, |_| Some((3.0, ln(32))));
     }
 }

@@ -1,7 +1,8 @@
 //! With batch invariance, a token's result has the same bits in every step that computes it.
 
+use crate::devices::On;
 use crate::sequences::{Request, by_token, step};
-use crate::support::{On, capture, check, launch, overwrite, run};
+use crate::support::{capture, check, launch, overwrite};
 use attn_launch::{Config, DType};
 use std::collections::HashMap;
 
@@ -10,9 +11,11 @@ fn steps_agree(on: On, config: Config, biased: bool) {
     let config = config.with_batch_invariance(true).with_causal(true).with_page_size(16);
     let ours = |queries| Request::newest(0, queries);
     let first = [ours(4010..4130)];
-    let gpu = on.open_with(|device| device.multiprocessors = 1);
+    let runner = on.runner_with(Some(1));
     let expected: HashMap<_, _> =
-        by_token(&first, &check("one chunk", &step(&config, &first, biased, 0), &gpu)).into_iter().collect();
+        by_token(&first, &check("one chunk", &step(&config, &first, biased, 0), &*runner))
+            .into_iter()
+            .collect();
     let agree = |name: &str, requests: &[Request], results: &[Vec<u8>]| {
         for (token, bytes) in by_token(requests, results).into_iter().filter(|row| row.0.0 == 0) {
             assert!(bytes == expected[&token], "{name}: position {} has other bits", token.1);
@@ -27,11 +30,14 @@ fn steps_agree(on: On, config: Config, biased: bool) {
     {
         // One multiprocessor runs a row's segments in turn; many split them.
         for multiprocessors in [1, 40] {
-            let gpu = on.open_with(|device| device.multiprocessors = multiprocessors);
-            agree(name, requests, &run(&step(&config, requests, biased, multiprocessors.into()), &gpu));
+            let case = step(&config, requests, biased, multiprocessors.into());
+            agree(name, requests, &on.runner_with(Some(multiprocessors)).run(&case));
         }
     }
 
+    if matches!(on, On::Cpu(_)) {
+        return;
+    }
     let (gpu, case) = (on.open(), step(&config, &decodes[2..], biased, 9));
     let (buffers, workspace) = (case.upload(&gpu).unwrap(), std::cell::OnceCell::new());
     let allocated = |bytes| workspace.get_or_init(|| gpu.allocate(bytes).unwrap()).clone();

@@ -1,13 +1,15 @@
 //! The tests that cross crates.
 //!
 //! Those that need more than Rust are ignored by default, and their names say what they need: `hip_` a gfx950
-//! or its emulator, `emulator_` the latter, `toolkit_` the vendors' compilers, and `cuda_` an H100.
+//! or its emulator, `emulator_` the latter, `toolkit_` the vendors' compilers, `cuda_` an H100, and
+//! `cpu_avx512` a processor that has it.
 
 #[macro_use]
-mod support;
+mod devices;
 
 mod bad_entries;
 mod case_files;
+mod cpu;
 mod custom;
 mod driver;
 mod emulator;
@@ -22,6 +24,7 @@ mod sequences;
 mod serving;
 mod shards;
 mod simple;
+mod support;
 mod support_table;
 mod tile_classes;
 mod tuning;

@@ -1,8 +1,9 @@
 //! Random problems against `attn-ref`, in shards so that a GPU host compiles them side by side.
 
+use crate::devices::On;
 use crate::generate;
-use crate::support::{On, check, is_full_run, run};
-use attn_cases::Case;
+use crate::support::{check, is_full_run};
+use attn_cases::{Case, Operation};
 
 const SHARDS: usize = 8;
 
@@ -11,18 +12,23 @@ fn attention(shard: usize, on: On) {
     let seeds = generate::covering_seeds().iter().copied().chain(more);
     for seed in seeds.skip(shard).step_by(SHARDS) {
         // Few multiprocessors make each block run many items; many make it split keys.
-        let gpu =
-            on.open_with(|device| device.multiprocessors = [1, 3, device.multiprocessors][seed as usize % 3]);
-        let (name, case) = (format!("attention seed {seed}"), generate::attention(seed));
-        let results = check(&name, &case, &gpu);
-        assert!(run(&case, &gpu) == results, "{name} gave other bits the second time");
+        let runner = on.runner_with([Some(1), Some(3), None][seed as usize % 3]);
+        let (name, mut case) = (format!("attention seed {seed}"), generate::attention(seed));
+        // The CPU has no custom scores, and must give the same bits on any number of threads.
+        let mut again = None;
+        if let (On::Cpu(_), Operation::Attend { operands, .. }) = (on, &mut case.operation) {
+            operands.extras.clear();
+            again = Some(on.runner_with(Some(5)));
+        }
+        let results = check(&name, &case, &*runner);
+        assert!(again.unwrap_or(runner).run(&case) == results, "{name} gave other bits the second time");
     }
 }
 
 fn other(generate: fn(u64) -> Case, on: On) {
-    let gpu = on.open();
+    let runner = on.runner();
     for seed in 0..if is_full_run() { 16 } else { 8 } {
-        check(&format!("seed {seed}"), &generate(seed), &gpu);
+        check(&format!("seed {seed}"), &generate(seed), &*runner);
     }
 }
 

@@ -246,6 +246,10 @@ fn extreme_views_never_panic() {
                     [0, 0, 1, 1 << 31, 1 << 32, usize::MAX][rng.usize(..6)];
             }
             refused += usize::from(case.check().is_err());
+            // A view that repeats elements can be sound and yet take for ever.
+            if rng.u8(..20) == 0 && case.operation.outputs()[0].len() < 1 << 14 && seed % 8 < 4 {
+                refused += usize::from(case.run_on_cpu(&attn_cpu::Cpu::new()).is_err());
+            }
             gpus.iter().for_each(|gpu| refused += usize::from(case.operation.launch(gpu, &sizes).is_err()));
         }
     }

@@ -1,7 +1,8 @@
 //! The calls of an engine's step, together: warming up, writing the cache, and replaying a graph.
 
+use crate::devices::On;
 use crate::simple::{Simple, ln, one_head};
-use crate::support::{On, capture, described, overwrite};
+use crate::support::{capture, described, overwrite};
 use attn_cases::{Buffers, UNWRITTEN};
 use attn_launch::{
     Append, Attention, Batch, Config, DType, Keys, Operands, PageCopy, PageOrder, Queries, Tensor,
@@ -100,6 +101,7 @@ fn an_allocated_cache_is_written_forked_and_read(on: On) {
 }
 
 on_every_target! {
+    [gpus]
     rewritten_graph = a_graph_follows_rewritten_lengths;
     forked_cache = an_allocated_cache_is_written_forked_and_read;
 }

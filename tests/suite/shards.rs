@@ -1,12 +1,13 @@
 //! Attending to a sequence in parts and merging them equals attending to it whole.
 
+use crate::devices::On;
 use crate::sequences::{Request, step};
-use crate::support::{On, assert_matches, run};
+use crate::support::assert_matches;
 use attn_cases::{Buffers, Case, Operation};
 use attn_launch::{Config, DType, Merge, Partial};
 
 fn shards_equal_the_whole(on: On, config: Config, biased: bool) {
-    let gpu = on.open();
+    let runner = on.runner();
     let requests = [Request::newest(0, 380..460), Request::newest(1, 700..701), Request::newest(2, 0..90)];
     let (tokens, heads, size) = (171, config.heads, config.value_size);
     let mut buffers = Buffers::default();
@@ -16,7 +17,7 @@ fn shards_equal_the_whole(on: On, config: Config, biased: bool) {
             let [start, end] = cuts.map(|cut| cut.min(whole.keys.end));
             Request { keys: start..end, ..whole }
         });
-        let [out, lse] = run(&step(&config, &shard, biased, 1), &gpu).try_into().unwrap();
+        let [out, lse] = runner.run(&step(&config, &shard, biased, 1)).try_into().unwrap();
         Partial::new(
             buffers.add(DType::F16, &[tokens, heads, size], out),
             buffers.add(DType::F32, &[tokens, heads], lse),
@@ -24,11 +25,11 @@ fn shards_equal_the_whole(on: On, config: Config, biased: bool) {
     });
     let merge = Merge::new(parts, buffers.output(DType::F16, &[tokens, heads, size]), config.lse_base)
         .with_lse(buffers.output(DType::F32, &[tokens, heads]));
-    let merged = run(&Case { buffers, operation: Operation::Merge(merge) }, &gpu);
+    let merged = runner.run(&Case { buffers, operation: Operation::Merge(merge) });
 
     let whole = step(&config, &requests, biased, 2);
     assert_matches("the merged shards", &whole, &merged, &whole.reference().unwrap());
-    assert!(gpu.take_status().unwrap().is_ok());
+    assert!(runner.met_no_bad_entry());
 }
 
 fn model() -> Config {

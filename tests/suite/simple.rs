@@ -1,8 +1,9 @@
 //! Small problems whose answers can be worked out by hand: queries are zero, so weights are uniform, and
 //! each value is one number in every lane.
 
+use crate::devices::Runner;
 use attn_cases::{Buffers, Case, Operation};
-use attn_launch::{Batch, Config, DType, Executor, Gpu, Keys, Operands, Queries, Tensor};
+use attn_launch::{Batch, Config, DType, Keys, Operands, Queries, Tensor};
 use attn_ref::number::{byte_offset, decode, encode};
 
 pub const NAN: f64 = f64::NAN;
@@ -93,9 +94,9 @@ impl Simple {
 
     /// Runs, and checks every row for which `expected` gives an (output, log-sum-exp).
     #[track_caller]
-    pub fn expect<E: Executor>(self, gpu: &Gpu<E>, expected: impl Fn(usize) -> Option<(f64, f64)>) {
+    pub fn expect(self, runner: &dyn Runner, expected: impl Fn(usize) -> Option<(f64, f64)>) {
         let (dtype, size) = (self.operands.out.dtype, self.config.value_size);
-        let results = self.into_case().run(gpu).unwrap();
+        let results = runner.run(&self.into_case());
         for (row, (out, lse)) in results[0].chunks_exact(2 * size).zip(results[1].chunks(4)).enumerate() {
             let Some((expected_out, expected_lse)) = expected(row) else { continue };
             let lse = decode(DType::F32, lse);
@@ -114,9 +115,9 @@ impl Simple {
     }
 
     #[track_caller]
-    pub fn expect_rows<E: Executor>(self, gpu: &Gpu<E>, rows: &[(f64, f64)]) {
+    pub fn expect_rows(self, runner: &dyn Runner, rows: &[(f64, f64)]) {
         assert_eq!(rows.len(), self.batch.tokens() * self.config.heads);
-        self.expect(gpu, |row| Some(rows[row]));
+        self.expect(runner, |row| Some(rows[row]));
     }
 }
 

@@ -1,59 +1,13 @@
-//! Devices, and the one check that every case goes through.
+//! The one check that every case goes through.
 
 use crate::custom::{Stripes, stripes};
+use crate::devices::Runner;
 use attn_cases::{Case, CaseFile, Comparison, Operation};
-use attn_launch::{Attention, Chip, DeviceInfo, DryRun, Executor, Gpu, Target};
+use attn_launch::{Attention, Chip, DeviceInfo, DryRun, Executor, Gpu};
 use attn_ref::Oracle;
 use cubecl::client::{Client, Graph};
 use cubecl::server::Handle;
 use std::path::PathBuf;
-
-/// A target and what runs it.
-#[derive(Clone, Copy, Debug)]
-pub enum On {
-    /// The emulator, or a real card.
-    Hip(Target),
-    Cuda(Target),
-}
-
-impl On {
-    pub fn open(self) -> Gpu<Client> {
-        self.open_with(|_| ())
-    }
-
-    /// Opens the device as `edit` describes it, to reach the plans of other GPUs.
-    pub fn open_with(self, edit: impl FnOnce(&mut DeviceInfo)) -> Gpu<Client> {
-        let (gpu, target) = match self {
-            Self::Hip(target) => (Gpu::hip(0).unwrap(), target),
-            Self::Cuda(target) => (Gpu::cuda(0).unwrap(), target),
-        };
-        let mut device = gpu.device().clone();
-        edit(&mut device);
-        Gpu::described_as(gpu.executor().clone(), device).unwrap().with_target(target).unwrap()
-    }
-}
-
-/// Makes a test of each `name = function` for every target that executes. The function takes an [`On`].
-macro_rules! on_every_target {
-    ($($name:ident = $body:expr;)*) => {
-        on_every_target!(@ hip_portable, Hip, Portable, "needs the emulator: cargo xtask test", $($name = $body;)*);
-        on_every_target!(@ hip_gfx950, Hip, Gfx950, "needs the emulator: cargo xtask test", $($name = $body;)*);
-        on_every_target!(@ cuda_hopper, Cuda, Hopper, "needs an H100: cargo xtask pack", $($name = $body;)*);
-        on_every_target!(@ cuda_sm80, Cuda, Sm80, "needs an NVIDIA GPU: cargo xtask pack", $($name = $body;)*);
-    };
-    (@ $module:ident, $runner:ident, $target:ident, $needs:literal, $($name:ident = $body:expr;)*) => {
-        mod $module {
-            use super::*;
-            $(
-                #[test]
-                #[ignore = $needs]
-                fn $name() {
-                    $body($crate::support::On::$runner(attn_launch::Target::$target));
-                }
-            )*
-        }
-    };
-}
 
 /// Whether `cargo xtask test --full`, or a GPU host, asks for everything instead of a fixed sample.
 pub fn is_full_run() -> bool {
@@ -115,31 +69,6 @@ pub fn launch<E: Executor>(
     launched().unwrap_or_else(|error| panic!("{error}\nin {operation:?}"));
 }
 
-/// Runs a case in a dirty workspace, and checks that its guard bytes and all inputs are as they were.
-pub fn run(case: &Case, gpu: &Gpu<Client>) -> Vec<Vec<u8>> {
-    const GUARD: usize = 256;
-    let (buffers, mut guarded) = (case.upload(gpu).unwrap(), None);
-    launch(&case.operation, gpu, &buffers, |bytes| {
-        let whole = guarded.insert(gpu.upload(&vec![0xff; GUARD + bytes + GUARD]).unwrap());
-        let end = whole.offset_end.unwrap_or(0) + GUARD as u64;
-        let mut inner = whole.clone().offset_start(GUARD as u64);
-        inner.offset_end = Some(end);
-        inner
-    });
-    if let Some(bytes) = guarded.map(|whole| gpu.download(&whole).unwrap()) {
-        assert_eq!(
-            [&bytes[..GUARD], &bytes[bytes.len() - GUARD..]],
-            [[0xff; GUARD]; 2],
-            "the workspace overflowed"
-        );
-    }
-    let outputs: Vec<_> = case.operation.outputs().iter().map(|output| output.buffer).collect();
-    for id in (0..buffers.len()).filter(|id| !outputs.contains(id)) {
-        assert!(gpu.download(&buffers[id]).unwrap() == case.bytes(&id), "an input was written");
-    }
-    outputs.iter().map(|id| gpu.download(&buffers[*id]).unwrap()).collect()
-}
-
 pub fn reference(case: &Case) -> Vec<Vec<u8>> {
     match &case.operation {
         Operation::Attend { config, batch, operands } if !operands.extras.is_empty() => {
@@ -155,10 +84,10 @@ pub fn reference(case: &Case) -> Vec<Vec<u8>> {
 
 /// Runs a sound case and checks it against `attn-ref`.
 #[track_caller]
-pub fn check(name: &str, case: &Case, gpu: &Gpu<Client>) -> Vec<Vec<u8>> {
-    let results = run(case, gpu);
+pub fn check(name: &str, case: &Case, runner: &dyn Runner) -> Vec<Vec<u8>> {
+    let results = runner.run(case);
     assert_matches(name, case, &results, &reference(case));
-    assert!(gpu.take_status().unwrap().is_ok(), "{name} reported a bad entry");
+    assert!(runner.met_no_bad_entry(), "{name} reported a bad entry");
     results
 }
 

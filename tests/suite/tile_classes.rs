@@ -1,7 +1,8 @@
 //! A problem for each entry of the tile tables: every class of head size, for few rows, some and many.
 
+use crate::devices::On;
 use crate::generate;
-use crate::support::{On, check, is_full_run};
+use crate::support::{check, is_full_run};
 use attn_cases::Case;
 use attn_launch::{Config, DType};
 
@@ -40,6 +41,7 @@ fn cuda_three_warpgroups() {
 }
 
 on_every_target! {
+    [gpus]
     bf16 = |on| run(DType::BF16, on);
     f16 = |on| run(DType::F16, on);
     e4m3 = |on| run(DType::E4M3, on);

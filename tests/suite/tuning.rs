@@ -1,7 +1,8 @@
 //! Tuning tables in the library, and the tiles that they may name.
 
+use crate::devices::On;
 use crate::generate;
-use crate::support::{On, assert_matches, described, is_full_run};
+use crate::support::{assert_matches, described, is_full_run};
 use attn_cases::Operation;
 use attn_launch::strategy::tuning::Shape;
 use attn_launch::{Attention, Batch, Config, DType, DryRun, Gpu, Keys, Operands, Queries, Tensor};
@@ -111,5 +112,6 @@ fn candidates_are_right(on: On) {
 }
 
 on_every_target! {
+    [gpus]
     candidates = candidates_are_right;
 }

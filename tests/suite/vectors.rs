@@ -1,6 +1,7 @@
 //! The conformance vectors, on the reference and on every target.
 
-use crate::support::{On, assert_reproduces, vectors};
+use crate::devices::On;
+use crate::support::{assert_reproduces, vectors};
 use attn_cases::CaseFile;
 use attn_launch::DType;
 use attn_ref::number::decode;
@@ -63,10 +64,10 @@ fn reference_cache_bytes() {
 }
 
 fn reproduce(prefix: &str, on: On) {
-    let gpu = on.open();
+    let runner = on.runner();
     for (name, file) in vectors(prefix) {
-        assert_reproduces(&name, &file, &file.case.run(&gpu).unwrap());
-        assert!(gpu.take_status().unwrap().is_ok(), "{name} reported a bad entry");
+        assert_reproduces(&name, &file, &runner.run(&file.case));
+        assert!(runner.met_no_bad_entry(), "{name} reported a bad entry");
     }
 }
 

@@ -25,9 +25,15 @@ pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
     let mut environment = [tools::cuda_toolkit(sh)?, tools::emulated_rocm(sh)?].concat();
     environment.extend(full.then(|| "ATTN_TEST_FULL=1".into()));
 
-    cmd!(sh, "cargo test {build...} -- {filters...}").run()?;
+    cmd!(sh, "cargo test {build...} -- {filters...}").envs(full.then_some(("ATTN_TEST_FULL", "1"))).run()?;
     run_ignored(sh, "cargo", &tools::runner(&environment), &[], &["unpatched_".into()])?;
-    run_ignored(sh, CARGO_GFX950, &tools::runner(&environment), &["cuda_", "unpatched_", "hip_"], filters)?;
+    run_ignored(
+        sh,
+        CARGO_GFX950,
+        &tools::runner(&environment),
+        &["cuda_", "cpu_", "unpatched_", "hip_"],
+        filters,
+    )?;
     emulate(sh, &tools::runner(&environment), filters)?;
     if filters.is_empty() {
         cmd!(sh, "{CARGO_GFX950} build {build...} --examples").quiet().run()?;
@@ -43,7 +49,9 @@ pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
         install(sh)?;
         depend(sh, &tools::runner(&environment))?;
     }
-    eprintln!("The tests named cuda_* need a GPU and did not run: see `cargo xtask pack`.");
+    eprintln!(
+        "The tests named cuda_* and cpu_avx512* need such hardware and did not run: see `cargo xtask pack`."
+    );
     Ok(())
 }
 
@@ -51,7 +59,7 @@ pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
 fn emulate(sh: &Shell, runner: &str, filters: &[String]) -> Result<()> {
     std::thread::scope(|scope| {
         let runs = ["hip_portable", "hip_gfx950"].map(|other| {
-            let (sh, skipped) = (sh.clone(), ["cuda_", "unpatched_", "toolkit_", "emulator_", other]);
+            let (sh, skipped) = (sh.clone(), ["cuda_", "cpu_", "unpatched_", "toolkit_", "emulator_", other]);
             scope.spawn(move || run_ignored(&sh, CARGO_GFX950, runner, &skipped, filters))
         });
         runs.into_iter().try_for_each(|run| run.join().expect("running a command does not panic"))

@@ -4,6 +4,7 @@
 mod calls;
 mod case;
 mod compare;
+mod cpu;
 mod file;
 mod model;
 mod operations;

@@ -146,6 +146,23 @@ impl Workload {
         jobs.into_iter().map(|(name, job)| Self { name: name.into(), job }).collect()
     }
 
+    /// The workloads that suit a CPU.
+    pub fn for_cpu() -> Vec<Self> {
+        let model = Config::new(DType::BF16, 32, 8, 128).with_causal(true).with_page_size(16);
+        let mla =
+            Config::new(DType::BF16, 16, 1, LATENT + ROPE).with_values_in_keys(LATENT).with_page_size(64);
+        let workload = |name: &str, config: &Config, lens, paged| Self {
+            name: name.into(),
+            job: Job::Attend { config: config.clone(), lens, paged, bias: None, sinks: false },
+        };
+        vec![
+            workload("C1", &model, vec![(1, 4096); 16], true),
+            workload("C2", &model, vec![(1, 32768)], true),
+            workload("C3", &mla, vec![(1, 4096); 16], true),
+            workload("C4", &model, vec![(2048, 2048)], false),
+        ]
+    }
+
     /// Those of `all` that are named, or whose names start with a name and a `-`. No names means all.
     pub fn select(all: Vec<Self>, names: &[String]) -> Result<Vec<Self>> {
         let mut selected = Vec::new();

@@ -1,17 +1,22 @@
 //! `attn bench`.
 
-use crate::device::{TunedChoice, describe};
-use crate::loaded::Loaded;
+use crate::device::{Device, TunedChoice};
+use crate::loaded::{Checked, Loaded};
+use crate::timing::median;
 use crate::{Outcome, run::write_whole};
 use anyhow::{Context, Result, ensure};
 use attn_cases::Workload;
 use serde::Serialize;
 use std::io::{IsTerminal, Write, stderr, stdin, stdout};
 use std::path::PathBuf;
+use std::time::Instant;
+
+/// The calls in a burst on the CPU.
+const CPU_CALLS: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Names such as P1, D2 or W1 [default: all].
+    /// Names such as P1, D2 or W1 [default: all that suit the device].
     #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "NAME")]
     workloads: Vec<String>,
     /// Also write the results, as a list of {"workload", "us", "error"}.
@@ -35,12 +40,16 @@ struct Measurement<'a> {
 }
 
 pub fn main(args: &Args) -> Result<Outcome> {
-    let workloads = Workload::select(Workload::all(), &args.workloads)?;
+    let mut workloads = Workload::select([Workload::all(), Workload::for_cpu()].concat(), &args.workloads)?;
     if let Some(folder) = args.json.as_ref().and_then(|json| json.parent()) {
         ensure!(folder.as_os_str().is_empty() || folder.is_dir(), "--json: no folder {}", folder.display());
     }
-    let gpu = args.choice.open()?.context("bench needs a GPU; `attn devices` says why none was found")?;
-    writeln!(stdout(), "device: {}", describe(Some(&gpu)))?;
+    let device = args.choice.open()?;
+    ensure!(!matches!(device, Device::Reference), "the reference is not timed: try --device cpu");
+    if args.workloads.is_empty() {
+        workloads = if matches!(device, Device::Cpu(_)) { Workload::for_cpu() } else { Workload::all() };
+    }
+    writeln!(stdout(), "device: {device}")?;
     writeln!(
         stdout(),
         "{:7} {:16} {:>9} {:>8} {:>6} {:>8}",
@@ -58,15 +67,10 @@ pub fn main(args: &Args) -> Result<Outcome> {
         if stderr().is_terminal() {
             eprint!("{label} ...\r");
         }
-        let measure = || {
-            let loaded = Loaded::new(&gpu, workload)?;
-            let checked = loaded.check(None)?;
-            anyhow::Ok((loaded.time(None, &checked, args.rounds.into(), || await_turn(args.paced))?, checked))
-        };
-        let (us, checked) = measure().with_context(|| workload.name.clone())?;
+        let (us, checked) = measure(&device, workload, args).with_context(|| workload.name.clone())?;
         let (tflops, gbs) = (workload.flops() as f64 / us / 1e6, workload.bytes() as f64 / us / 1e3);
         let (error, verdict) = (checked.error, if checked.is_right { "" } else { " WRONG" });
-        writeln!(stdout(), "{label:24} {us:9.1} {tflops:8.0} {gbs:6.0} {error:8.1e}{verdict}")?;
+        writeln!(stdout(), "{label:24} {us:9.1} {tflops:8.2} {gbs:6.0} {error:8.1e}{verdict}")?;
         outcome = if checked.is_right { outcome } else { Outcome::WrongResult };
         measurements.push(Measurement { workload: &workload.name, us, error });
         if let Some(json) = &args.json {
@@ -74,6 +78,32 @@ pub fn main(args: &Args) -> Result<Outcome> {
         }
     }
     Ok(outcome)
+}
+
+fn measure(device: &Device, workload: &Workload, args: &Args) -> Result<(f64, Checked)> {
+    let (rounds, before) = (args.rounds.into(), || await_turn(args.paced));
+    match device {
+        Device::Gpu(gpu) => {
+            let loaded = Loaded::new(gpu, workload)?;
+            let checked = loaded.check(None)?;
+            Ok((loaded.time(None, &checked, rounds, before)?, checked))
+        }
+        Device::Cpu(cpu) => {
+            let case = workload.random_case();
+            let mut outputs = case.run_on_cpu(cpu)?;
+            let checked = Checked::new(workload, &case, outputs[0].clone())?;
+            let mut call = || {
+                let start = Instant::now();
+                case.write_on_cpu(cpu, &mut outputs).map(|()| 1e6 * start.elapsed().as_secs_f64())
+            };
+            let burst = |_| {
+                before()?;
+                Ok(median((0..CPU_CALLS).map(|_| call()).collect::<Result<_, _>>()?))
+            };
+            Ok((median((0..rounds).map(burst).collect::<Result<_>>()?), checked))
+        }
+        Device::Reference => unreachable!("refused above"),
+    }
 }
 
 fn await_turn(paced: bool) -> Result<()> {

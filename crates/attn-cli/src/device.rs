@@ -2,8 +2,9 @@
 
 use crate::Outcome;
 use anyhow::{Context, Result, bail};
-use attn_launch::Target;
+use attn_cpu::Cpu;
 use clap::ValueEnum;
+use std::fmt;
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 
@@ -11,6 +12,24 @@ pub type Gpu = attn_launch::Gpu<cubecl::client::Client>;
 type Open = fn(usize) -> attn_launch::Result<Gpu>;
 
 const RUNTIMES: [(&str, Open); 2] = [("cuda", Gpu::cuda), ("hip", Gpu::hip)];
+
+pub enum Device {
+    Gpu(Box<Gpu>),
+    Cpu(Cpu),
+    Reference,
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Gpu(gpu) => write!(f, "{}, target {}", gpu.device(), gpu.target()),
+            Self::Cpu(cpu) => {
+                write!(f, "the CPU ({} threads), target {}", rayon::current_num_threads(), cpu.isa())
+            }
+            Self::Reference => f.write_str("the f64 reference on the CPU"),
+        }
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Kind {
@@ -20,7 +39,9 @@ enum Kind {
     Cuda,
     /// The first AMD GPU.
     Hip,
-    /// The slow f64 reference, on the CPU.
+    /// The CPU, on as many threads as RAYON_NUM_THREADS says, or all.
+    Cpu,
+    /// The slow f64 reference.
     Ref,
 }
 
@@ -29,9 +50,32 @@ pub struct Choice {
     /// Where to run.
     #[arg(long, value_enum, default_value_t = Kind::Auto)]
     device: Kind,
-    /// Force hopper, sm80, gfx950 or portable instead of the GPU's fastest target.
+    /// Force hopper, sm80, gfx950 or portable on a GPU; or avx512bf16, avx512, avx2, neon or scalar on the CPU.
     #[arg(long)]
-    target: Option<Target>,
+    target: Option<String>,
+}
+
+impl Choice {
+    pub fn open(&self) -> Result<Device> {
+        let gpu = match self.device {
+            Kind::Auto => RUNTIMES.iter().find_map(|(_, open)| open(0).ok()),
+            Kind::Cuda => Some(Gpu::cuda(0)?),
+            Kind::Hip => Some(Gpu::hip(0)?),
+            Kind::Cpu | Kind::Ref => None,
+        };
+        Ok(match (gpu, &self.target) {
+            (Some(gpu), Some(target)) => Device::Gpu(gpu.with_target(target.parse()?)?.into()),
+            (Some(gpu), None) => Device::Gpu(gpu.into()),
+            (None, Some(target))
+                if self.device == Kind::Ref || target.parse::<attn_launch::Target>().is_ok() =>
+            {
+                bail!("--target {target} needs another device; `attn devices` lists what was found")
+            }
+            (None, Some(isa)) => Device::Cpu(Cpu::new().with_isa(isa.parse()?)?),
+            (None, None) if self.device == Kind::Ref => Device::Reference,
+            (None, None) => Device::Cpu(Cpu::new()),
+        })
+    }
 }
 
 #[derive(clap::Args)]
@@ -44,47 +88,25 @@ pub struct TunedChoice {
 }
 
 impl TunedChoice {
-    pub fn open(&self) -> Result<Option<Gpu>> {
-        let mut gpu = self.choice.open()?;
+    pub fn open(&self) -> Result<Device> {
+        let mut device = self.choice.open()?;
         if let Some(path) = &self.tuning {
-            let gpu = gpu.as_mut().context("--tuning needs a GPU; `attn devices` lists what was found")?;
+            let Device::Gpu(gpu) = &mut device else {
+                bail!("--tuning needs a GPU; `attn devices` lists what was found")
+            };
             let mut load = || anyhow::Ok(gpu.load_tuning(&std::fs::read(path)?)?);
             let warnings = load().with_context(|| path.display().to_string())?;
             warnings.iter().for_each(|warning| eprintln!("attn: warning: {warning}"));
         }
-        Ok(gpu)
+        Ok(device)
     }
-}
-
-impl Choice {
-    /// The GPU, or `None` for the reference.
-    pub fn open(&self) -> Result<Option<Gpu>> {
-        let gpu = match self.device {
-            Kind::Auto => RUNTIMES.iter().find_map(|(_, open)| open(0).ok()),
-            Kind::Cuda => Some(Gpu::cuda(0)?),
-            Kind::Hip => Some(Gpu::hip(0)?),
-            Kind::Ref => None,
-        };
-        match (gpu, self.target) {
-            (Some(gpu), Some(target)) => Ok(Some(gpu.with_target(target)?)),
-            (None, Some(target)) => {
-                bail!("--target {target} needs a GPU; `attn devices` lists what was found")
-            }
-            (gpu, None) => Ok(gpu),
-        }
-    }
-}
-
-pub fn describe(gpu: Option<&Gpu>) -> String {
-    let Some(gpu) = gpu else { return "the f64 reference on the CPU".into() };
-    format!("{}, target {}", gpu.device(), gpu.target())
 }
 
 pub fn list() -> Result<Outcome> {
     for (runtime, open) in RUNTIMES {
         for index in 0.. {
             match open(index) {
-                Ok(gpu) => writeln!(stdout(), "{runtime} {index}: {}", describe(Some(&gpu)))?,
+                Ok(gpu) => writeln!(stdout(), "{runtime} {index}: {}", Device::Gpu(gpu.into()))?,
                 Err(cause) => {
                     if index == 0 {
                         writeln!(stdout(), "{runtime}: {cause}")?;
@@ -94,6 +116,6 @@ pub fn list() -> Result<Outcome> {
             }
         }
     }
-    writeln!(stdout(), "ref: {}", describe(None))?;
+    writeln!(stdout(), "cpu: {}\nref: {}", Device::Cpu(Cpu::new()), Device::Reference)?;
     Ok(Outcome::Success)
 }

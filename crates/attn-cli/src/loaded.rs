@@ -35,6 +35,14 @@ pub struct Checked {
     output: Vec<u8>,
 }
 
+impl Checked {
+    pub fn new(workload: &Workload, case: &Case, output: Vec<u8>) -> Result<Self> {
+        let error = case.sampled_error(&output)?;
+        let is_right = if matches!(workload.job, Job::Write(..)) { error == 0.0 } else { error < TOLERANCE };
+        Ok(Self { error, is_right, output })
+    }
+}
+
 impl<'g> Loaded<'g> {
     pub fn new(gpu: &'g Gpu, workload: &'g Workload) -> Result<Self> {
         let case = workload.random_case();
@@ -81,11 +89,7 @@ impl<'g> Loaded<'g> {
         let (mut set, id) = (self.sets[0].clone(), self.case.operation.outputs()[0].buffer);
         set[id] = self.gpu.upload(self.case.bytes(&id))?;
         self.with_launch(choice, |launch| Ok(launch(&set)?))?;
-        let output = self.output(&set)?;
-        let error = self.case.sampled_error(&output)?;
-        let is_right =
-            if matches!(self.workload.job, Job::Write(..)) { error == 0.0 } else { error < TOLERANCE };
-        Ok(Checked { error, is_right, output })
+        Checked::new(self.workload, &self.case, self.output(&set)?)
     }
 
     /// The µs of a launch: the median of `rounds` bursts, each of which `before` precedes.

@@ -25,11 +25,11 @@ struct Cli {
 enum Command {
     /// Run case files, and compare with the expected tensors that they hold.
     Run(run::Args),
-    /// Check, then time, the standard workloads on a GPU.
+    /// Check, then time, the standard workloads.
     Bench(bench::Args),
     /// Search for the fastest tiles and splits on this GPU, and write them to a table.
     Tune(tune::Args),
-    /// List the GPUs found and the target that each would use.
+    /// List the devices found and the target that each would use.
     Devices,
 }
 

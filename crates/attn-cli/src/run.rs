@@ -1,6 +1,6 @@
 //! `attn run`.
 
-use crate::device::{Gpu, TunedChoice, describe};
+use crate::device::{Device, TunedChoice};
 use crate::{Outcome, complain};
 use anyhow::{Context, Result, ensure};
 use attn_cases::CaseFile;
@@ -27,15 +27,15 @@ pub fn main(args: &Args) -> Result<Outcome> {
             out.canonicalize().is_ok_and(|out| args.cases[0].canonicalize().is_ok_and(|case| case == out));
         ensure!(!same_file, "--out {} would overwrite the case's inputs", out.display());
     }
-    let gpu = args.choice.open()?;
+    let device = args.choice.open()?;
     let mut announced = false;
     let mut worst = Outcome::Success;
     for path in &args.cases {
         let outcome = read(path).and_then(|file| {
             if !std::mem::replace(&mut announced, true) {
-                writeln!(stdout(), "device: {}", describe(gpu.as_ref()))?;
+                writeln!(stdout(), "device: {device}")?;
             }
-            run(path, &file, gpu.as_ref(), args.out.as_deref())
+            run(path, &file, &device, args.out.as_deref())
         });
         worst = worst.max(
             outcome.with_context(|| path.display().to_string()).unwrap_or_else(|error| complain(&error)),
@@ -48,15 +48,16 @@ fn read(path: &Path) -> Result<CaseFile> {
     Ok(CaseFile::parse(&fs::read(path)?)?)
 }
 
-fn run(path: &Path, file: &CaseFile, gpu: Option<&Gpu>, out: Option<&Path>) -> Result<Outcome> {
-    let results = match gpu {
-        Some(gpu) => {
+fn run(path: &Path, file: &CaseFile, device: &Device, out: Option<&Path>) -> Result<Outcome> {
+    let results = match device {
+        Device::Gpu(gpu) => {
             let (results, status) = (file.case.run(gpu), gpu.take_status());
             let (results, status) = (results?, status?);
             ensure!(status.is_ok(), "the device reported {status}");
             results
         }
-        None => file.case.reference()?,
+        Device::Cpu(cpu) => file.case.run_on_cpu(cpu)?,
+        Device::Reference => file.case.reference()?,
     };
     if let Some(out) = out {
         write_whole(out, &file.serialize(&results)?)?;

@@ -1,6 +1,6 @@
 //! `attn tune`.
 
-use crate::device::{self, Gpu, describe};
+use crate::device::{self, Device, Gpu};
 use crate::loaded::Loaded;
 use crate::timing::median;
 use crate::{Outcome, run::write_whole};
@@ -76,14 +76,17 @@ struct Search<'a> {
 
 pub fn main(args: &Args) -> Result<Outcome> {
     let (workloads, start) = (args.workloads()?, Instant::now());
-    let gpu = args.choice.open()?.context("tune needs a GPU; `attn devices` says why none was found")?;
+    let device = args.choice.open()?;
+    let Device::Gpu(gpu) = &device else {
+        anyhow::bail!("tune needs a GPU; `attn devices` says why none was found")
+    };
     let name = gpu.device().name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     let path = if args.table.is_dir() { args.table.join(format!("{name}.json")) } else { args.table.clone() };
-    let (table, _lock) = open(&path, &gpu).with_context(|| path.display().to_string())?;
+    let (table, _lock) = open(&path, gpu).with_context(|| path.display().to_string())?;
     let deadline = args.budget.and_then(|seconds| start.checked_add(Duration::from_secs(seconds)));
-    let mut search = Search { gpu: &gpu, table, path, deadline, rounds: args.rounds, _lock };
+    let mut search = Search { gpu, table, path, deadline, rounds: args.rounds, _lock };
     search.save()?;
-    writeln!(stdout(), "device: {}\ntable: {}", describe(Some(&gpu)), search.path.display())?;
+    writeln!(stdout(), "device: {device}\ntable: {}", search.path.display())?;
 
     let (mut gains, mut outcome) = (Vec::new(), Outcome::Success);
     for (done, workload) in workloads.iter().enumerate() {

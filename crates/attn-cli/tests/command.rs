@@ -92,6 +92,7 @@ fn outputs_round_trip(device: &str) {
 #[test]
 fn out_writes_what_a_file_would_expect() {
     outputs_round_trip("ref");
+    outputs_round_trip("cpu");
 }
 
 #[test]
@@ -104,7 +105,7 @@ fn emulator_is_found_and_used() {
         "{listing}"
     );
     let (code, report, _) = attn(Path::new("."), &["run", vector(PAGED).to_str().unwrap()]);
-    assert!(code == 0 && !report.contains("reference"), "{report}");
+    assert!(code == 0 && !report.contains("CPU"), "{report}");
 }
 
 #[test]
@@ -187,6 +188,8 @@ fn bad_files_and_arguments() {
         refusal(&folder, &["run", "case", "--out", "./case"]),
         refusal(&folder, &["run", "case", "--device", "ref", "--out", "absent/out"]),
         refusal(&folder, &["run", "case", "--device", "ref", "--target", "sm80"]),
+        refusal(&folder, &["run", "case", "--device", "cpu", "--target", "sse"]),
+        refusal(&folder, &["run", "case", "--device", "cpu", "--tuning", "case"]),
         refusal(&folder, &["bench", "--workloads", "P1,Z9"]),
         refusal(&folder, &["bench", "--json", "absent/out"]),
         refusal(&folder, &["bench", "--device", "ref"]),

@@ -1,0 +1,128 @@
+//! Requests, their rows, and the keys that those see.
+
+use crate::slice::integer_at;
+use attn_spec::{Batch, Config, Error, Keys, Offset, Queries, Result};
+use std::ops::Range;
+
+/// Further than any key from any position.
+const UNBOUNDED: usize = 1 << 30;
+
+#[derive(Clone, Copy, Default)]
+pub struct Request {
+    pub index: usize,
+    pub first_token: usize,
+    pub q_len: usize,
+    kv_len: usize,
+    /// Of the first query, counted from the first key.
+    pub position: i64,
+    pub key_offset: usize,
+    /// Its row of a table, or its first entry in a list.
+    pages: usize,
+}
+
+fn unknown(argument: &str) -> Error {
+    Error::Unsupported(format!("this version of attn-cpu does not know that kind of {argument}"))
+}
+
+impl Request {
+    /// The requests of a checked batch, and two with no keys for the padding at either end.
+    pub fn all(config: &Config, batch: &Batch<&[u8]>) -> Result<Vec<Self>> {
+        let count = |list, at| integer_at(list, &[at]) as usize;
+        let start = |request| match &batch.queries {
+            Queries::Uniform { len } => Ok(request * len),
+            Queries::Ragged { indptr, .. } if batch.requests > 0 => Ok(count(indptr, request)),
+            Queries::Ragged { .. } => Ok(0),
+            _ => Err(unknown("queries")),
+        };
+        let read = |index| {
+            let (pages, kv_len) = match &batch.keys {
+                Keys::Dense { len } => (0, *len),
+                Keys::Table { lens, rows, .. } => {
+                    (rows.as_ref().map_or(index, |rows| count(rows, index)), count(lens, index))
+                }
+                Keys::Csr { indptr, last_page_lens, .. } => {
+                    let (first, end) = (count(indptr, index), count(indptr, index + 1));
+                    let last = last_page_lens.as_ref().map_or(config.page_size, |lens| count(lens, index));
+                    (first, if first == end { 0 } else { (end - first - 1) * config.page_size + last })
+                }
+                _ => return Err(unknown("keys")),
+            };
+            let offset = |offset: &Offset<&[u8]>| {
+                offset.device().map(|list| integer_at(list, &[index])).or(offset.host())
+            };
+            let (first_token, key_offset) = (start(index)?, offset(&batch.key_offset).unwrap_or(0));
+            let q_len = start(index + 1)? - first_token;
+            let position = batch
+                .causal_offset
+                .as_ref()
+                .and_then(offset)
+                .map_or(kv_len as i64 - q_len as i64, |given| given - key_offset);
+            Ok(Self { index, first_token, q_len, kv_len, position, key_offset: key_offset as usize, pages })
+        };
+        let padding = [0..start(0)?, start(batch.requests)?..batch.tokens()]
+            .map(|tokens| Ok(Self { first_token: tokens.start, q_len: tokens.len(), ..Self::default() }));
+        (0..batch.requests).map(read).chain(padding).collect()
+    }
+
+    pub fn row_tiles(&self, config: &Config, tile_rows: usize) -> impl Iterator<Item = Rows<'_>> {
+        let group = config.heads / config.kv_heads;
+        let all = self.q_len * group;
+        let of_head = move |kv_head| {
+            (0..all).step_by(tile_rows).map(move |first| Rows {
+                request: self,
+                kv_head,
+                group,
+                first,
+                len: tile_rows.min(all - first),
+            })
+        };
+        (0..config.kv_heads).flat_map(of_head)
+    }
+
+    /// The keys that a query sees, but for its masks.
+    pub fn window(&self, config: &Config, query: usize) -> Range<usize> {
+        let reach = |keys: Option<usize>| keys.unwrap_or(UNBOUNDED).min(UNBOUNDED) as i64;
+        let (position, right) =
+            (self.position + query as i64, if config.causal { 0 } else { reach(config.window_right) });
+        let key = |key: i64| key.clamp(0, self.kv_len as i64) as usize;
+        key(position - reach(config.window_left))..key(position + right + 1)
+    }
+
+    /// The (page, slot in the page) of a key.
+    #[inline(always)]
+    pub fn place(&self, key: usize, config: &Config, batch: &Batch<&[u8]>) -> (usize, usize) {
+        let (entry, slot) = (key / config.page_size, key % config.page_size);
+        match &batch.keys {
+            Keys::Table { table, .. } => (integer_at(table, &[self.pages, entry]) as usize, slot),
+            Keys::Csr { indices, .. } => (integer_at(indices, &[self.pages + entry]) as usize, slot),
+            _ => (self.index, key),
+        }
+    }
+}
+
+/// Some of a request's (query, head in the group) pairs, so that a key is read once for a whole group.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    pub request: &'a Request,
+    pub kv_head: usize,
+    pub group: usize,
+    first: usize,
+    pub len: usize,
+}
+
+impl Rows<'_> {
+    pub fn query_and_head(&self, row: usize) -> (usize, usize) {
+        ((self.first + row) / self.group, self.kv_head * self.group + (self.first + row) % self.group)
+    }
+
+    /// The windows of the first and last rows.
+    pub fn outer_windows(&self, config: &Config) -> [Range<usize>; 2] {
+        [0, self.len - 1].map(|row| self.request.window(config, self.query_and_head(row).0))
+    }
+
+    /// The keys that some row sees.
+    pub fn keys(&self, config: &Config) -> Range<usize> {
+        let [first, last] = self.outer_windows(config);
+        first.start..last.end
+    }
+}

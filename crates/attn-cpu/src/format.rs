@@ -1,0 +1,100 @@
+//! A token's row in a cache, for the writer and the reader alike.
+
+use crate::number::{decode, decode_one, encode, from_e2m1, to_e2m1};
+use crate::slice::byte_at;
+use attn_spec::{CacheLayout, DType, Tensor};
+
+/// A piece of a shuffled row, and the most values that it holds.
+const PIECE_BYTES: usize = 16;
+const NVFP4_PIECE_VALUES: usize = 32;
+
+/// How a cache stores its rows.
+#[derive(Clone, Copy)]
+pub struct Format {
+    dtype: DType,
+    page_size: usize,
+    /// In the shuffled layout, the values in a row's latent part.
+    latent_size: Option<usize>,
+}
+
+/// Where a row starts, or in the shuffled layout its slab; and its place in its page.
+#[derive(Clone, Copy, Default)]
+pub struct Row {
+    pub start: usize,
+    slot: usize,
+}
+
+impl Format {
+    pub fn new<B>(cache: &Tensor<B>, layout: CacheLayout, latent_size: usize) -> Self {
+        let latent_size = (layout == CacheLayout::Shuffled).then_some(latent_size);
+        Self { dtype: cache.dtype, page_size: cache.shape[1], latent_size }
+    }
+
+    pub fn is_plain(self) -> bool {
+        self.latent_size.is_none()
+    }
+
+    #[inline(always)]
+    pub fn row<B>(self, cache: &Tensor<B>, page: usize, slot: usize, head: usize) -> Row {
+        Row { start: byte_at(cache, &[page, if self.is_plain() { slot } else { 0 }, head]), slot }
+    }
+
+    fn piece_values(self) -> usize {
+        if self.dtype == DType::Nvfp4 { NVFP4_PIECE_VALUES } else { PIECE_BYTES / self.dtype.bytes() }
+    }
+
+    /// Where the piece that starts at `column` of a shuffled row of `size` values lies, and its two NVFP4 scales.
+    #[inline(always)]
+    fn piece(self, Row { start, slot }: Row, column: usize, size: usize) -> (usize, usize) {
+        let latent = self.latent_size.unwrap_or(size);
+        let (before, part) = if column < latent { (0, latent) } else { (latent, size - latent) };
+        let base = start + self.page_size * self.dtype.row_len(before) * self.dtype.bytes();
+        let (piece, pieces) = ((column - before) / self.piece_values(), part / self.piece_values());
+        let data = ((slot / 16 * pieces + piece) * 16 + slot % 16) * PIECE_BYTES;
+        let (width, lane) = (pieces.min(8), slot % 32 * 4 + slot % 128 / 32);
+        let scales = slot / 128 * 128 * pieces + (piece / width * 128 + lane) * width + piece % width;
+        (base + data, base + self.page_size * pieces * PIECE_BYTES + 2 * scales)
+    }
+
+    /// Reads a whole row.
+    #[inline(always)]
+    pub fn read(self, cache: &[u8], row: Row, values: &mut [f32]) {
+        if self.is_plain() {
+            return decode(self.dtype, &cache[row.start..], values);
+        }
+        let size = values.len();
+        for (piece, values) in values.chunks_exact_mut(self.piece_values()).enumerate() {
+            let (data, scales) = self.piece(row, piece * self.piece_values(), size);
+            let data = &cache[data..][..PIECE_BYTES];
+            if self.dtype != DType::Nvfp4 {
+                decode(self.dtype, data, values);
+                continue;
+            }
+            let scales = [0, 1].map(|group| decode_one(DType::E4M3, &cache[scales + group..]));
+            for (i, value) in values.iter_mut().enumerate() {
+                *value = from_e2m1(data[i / 2] >> (i % 2 * 4)) * scales[i / 16];
+            }
+        }
+    }
+
+    /// Writes a whole row.
+    pub fn write(self, cache: &mut [u8], row: Row, values: &[f32]) {
+        if self.is_plain() {
+            return encode(self.dtype, values, &mut cache[row.start..]);
+        }
+        for (index, piece) in values.chunks_exact(self.piece_values()).enumerate() {
+            let (data, scales) = self.piece(row, index * self.piece_values(), values.len());
+            if self.dtype != DType::Nvfp4 {
+                encode(self.dtype, piece, &mut cache[data..]);
+                continue;
+            }
+            for (group, values) in piece.chunks_exact(16).enumerate() {
+                let scale = values.iter().fold(0f32, |peak, value| peak.max(value.abs())) / 6.0;
+                encode(DType::E4M3, &[scale], &mut cache[scales + group..]);
+                for (byte, pair) in cache[data + 8 * group..].iter_mut().zip(values.chunks_exact(2)) {
+                    *byte = to_e2m1(pair[0] * scale.recip()) | to_e2m1(pair[1] * scale.recip()) << 4;
+                }
+            }
+        }
+    }
+}

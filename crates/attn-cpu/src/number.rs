@@ -1,0 +1,143 @@
+//! Elements to and from f32, and functions of it, in forms that the compiler vectorises.
+
+use crate::slice::{Host, byte_at, first};
+use attn_spec::{DType, Scale};
+use half::{bf16, f16};
+use std::f32::consts::LOG2_E;
+
+/// A float of `exponent` and `mantissa` bits that has no more than 16 in all, from the low bits of `code`.
+/// Codes from `first_special` are not finite.
+#[inline(always)]
+fn widen(code: u32, exponent: u32, mantissa: u32, first_special: u32) -> f32 {
+    let (magnitude, rebias) = (code & ((1 << (exponent + mantissa)) - 1), 128 - (1 << (exponent - 1)));
+    let normal = (magnitude << (23 - mantissa)) + (rebias << 23);
+    let subnormal = (magnitude as i32 as f32 * f32::from_bits((rebias + 1 - mantissa) << 23)).to_bits();
+    let finite = if magnitude < 1 << mantissa { subnormal } else { normal };
+    let unsigned = if magnitude < first_special { finite } else { normal | 0x7f80_0000 };
+    f32::from_bits(unsigned | code >> (exponent + mantissa) << 31)
+}
+
+#[inline(always)]
+pub fn from_e2m1(code: u8) -> f32 {
+    widen(u32::from(code & 15), 2, 1, 8)
+}
+
+/// The code of a small float nearest `x`, the even one on a tie, and no more than `largest`.
+fn narrow(x: f32, exponent: u32, mantissa: u32, largest: u32) -> u8 {
+    let (size, rebias, dropped) = (x.abs().to_bits(), 128 - (1 << (exponent - 1)), 23 - mantissa);
+    let code = if size < (rebias + 1) << 23 {
+        (x.abs() / f32::from_bits((rebias + 1 - mantissa) << 23)).round_ties_even() as u32
+    } else {
+        ((size + (size >> dropped & 1) + (1 << (dropped - 1)) - 1) >> dropped) - (rebias << mantissa)
+    };
+    (code.min(largest) | x.to_bits() >> 31 << (exponent + mantissa)) as u8
+}
+
+/// The cache format stores the `0 * inf` of a group of zeros as code 4.
+pub fn to_e2m1(x: f32) -> u8 {
+    if x.is_nan() { 4 } else { narrow(x, 2, 1, 7) }
+}
+
+#[inline(always)]
+fn decode_each<const N: usize>(bytes: &[u8], values: &mut [f32], decode: impl Fn([u8; N]) -> f32) {
+    for (value, element) in values.iter_mut().zip(bytes.as_chunks().0) {
+        *value = decode(*element);
+    }
+}
+
+/// Fills `values` from the elements at the start of `bytes`.
+#[inline(always)]
+pub fn decode(dtype: DType, bytes: &[u8], values: &mut [f32]) {
+    let half = |bytes| u32::from(u16::from_le_bytes(bytes));
+    match dtype {
+        DType::BF16 => decode_each(bytes, values, |bytes| f32::from_bits(half(bytes) << 16)),
+        DType::F16 => decode_each(bytes, values, |bytes| widen(half(bytes), 5, 10, 0x7c00)),
+        DType::E4M3 => decode_each(bytes, values, |[code]| widen(code.into(), 4, 3, 0x7f)),
+        DType::E5M2 => decode_each(bytes, values, |[code]| widen(code.into(), 5, 2, 0x7c)),
+        _ => decode_each(bytes, values, f32::from_le_bytes),
+    }
+}
+
+/// The element at the start of `bytes`.
+#[inline(always)]
+pub fn decode_one(dtype: DType, bytes: &[u8]) -> f32 {
+    let mut value = [0.0];
+    decode(dtype, &bytes[..dtype.bytes()], &mut value);
+    value[0]
+}
+
+pub fn float_at(tensor: &Host, at: &[usize]) -> f32 {
+    decode_one(tensor.dtype, &tensor.buffer[byte_at(tensor, at)..])
+}
+
+pub fn scale_at(scale: &Scale<&[u8]>, kv_head: usize) -> f32 {
+    let on_device =
+        scale.device().map(|scales| f32::from_le_bytes(first(&scales.buffer[byte_at(scales, &[kv_head])..])));
+    on_device.or(scale.host()).unwrap_or(1.0)
+}
+
+fn encode_each<const N: usize>(values: &[f32], bytes: &mut [u8], encode: impl Fn(f32) -> [u8; N]) {
+    for (element, value) in bytes.as_chunks_mut().0.iter_mut().zip(values) {
+        *element = encode(*value);
+    }
+}
+
+/// Writes `values` at the start of `bytes`, rounded to nearest even. fp8 saturates.
+pub fn encode(dtype: DType, values: &[f32], bytes: &mut [u8]) {
+    let fp8 = |x: f32, exponent, largest| {
+        [if x.is_nan() { 0x7f } else { narrow(x, exponent, 7 - exponent, largest) }]
+    };
+    match dtype {
+        DType::BF16 => encode_each(values, bytes, |x| bf16::from_f32(x).to_le_bytes()),
+        DType::F16 => encode_each(values, bytes, |x| f16::from_f32(x).to_le_bytes()),
+        DType::E4M3 => encode_each(values, bytes, |x| fp8(x, 4, 0x7e)),
+        DType::E5M2 => encode_each(values, bytes, |x| fp8(x, 5, 0x7b)),
+        _ => encode_each(values, bytes, f32::to_le_bytes),
+    }
+}
+
+/// 2 to the power of `x`, for `x` up to 126, within 3e-7. It is exactly 1 at 0, and 0 below -100, which keeps
+/// slow subnormal numbers out of the products.
+#[inline(always)]
+pub fn exp2(x: f32) -> f32 {
+    // Adding this leaves the nearest whole number in the last bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    let rounded = x + ROUNDER;
+    let rest = x - (rounded - ROUNDER);
+    let mut power = 1.540_353e-4;
+    for term in [1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0] {
+        power = power * rest + term;
+    }
+    if x < -100.0 { 0.0 } else { power * f32::from_bits((rounded.to_bits() << 23).wrapping_add(127 << 23)) }
+}
+
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    let small = exp2(x.abs() * (-2.0 * LOG2_E));
+    let far = ((1.0 - small) / (1.0 + small)).copysign(x);
+    // Near zero that difference cancels, and the series is exact to f32.
+    let square = x * x;
+    if square < 0.01 { x + x * square * (square * (2.0 / 15.0) - 1.0 / 3.0) } else { far }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp2_and_tanh_are_as_exact_as_they_say() {
+        for x in (-100_000..20_000).map(|i| i as f32 * 1e-3) {
+            assert!((f64::from(exp2(x)) / f64::from(x).exp2() - 1.0).abs() < 3e-7, "exp2({x})");
+            assert!((f64::from(tanh(x)) - f64::from(x).tanh()).abs() < 3e-7, "tanh({x})");
+        }
+        assert_eq!([0.0, -101.0, -1e30, f32::NEG_INFINITY].map(exp2), [1.0, 0.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn every_f16_widens_exactly() {
+        for half in (0..=u16::MAX).map(f16::from_bits) {
+            let widened = decode_one(DType::F16, &half.to_le_bytes());
+            assert!(widened.to_bits() == half.to_f32().to_bits() || (widened.is_nan() && half.is_nan()));
+        }
+    }
+}
