@@ -12,6 +12,7 @@ pub enum On {
     /// The emulator, or a real card.
     Hip(Target),
     Cuda(Target),
+    Wgpu(Target),
     Cpu(Isa),
 }
 
@@ -36,6 +37,7 @@ impl On {
         let (gpu, target) = match self {
             Self::Hip(target) => (Gpu::hip(0).unwrap(), target),
             Self::Cuda(target) => (Gpu::cuda(0).unwrap(), target),
+            Self::Wgpu(target) => (Gpu::wgpu(0).unwrap(), target),
             Self::Cpu(_) => panic!("this test is for GPUs only"),
         };
         let mut device = gpu.device().clone();
@@ -103,8 +105,8 @@ fn run_guarded(case: &Case, gpu: &Gpu<Client>) -> Vec<Vec<u8>> {
     outputs.iter().map(|id| gpu.download(&buffers[*id]).unwrap()).collect()
 }
 
-/// Makes a test of each `name = function` for every target that executes, and of those after `[gpus]` for the
-/// GPUs' alone. The function takes an [`On`].
+/// Makes a test of each `name = function` for every target that executes, and of those after `[gpus]` for
+/// CUDA's and HIP's alone. The function takes an [`On`].
 macro_rules! on_every_target {
     ([gpus] $($name:ident = $body:expr;)*) => {
         on_every_target!(@ hip_portable, Hip(attn_launch::Target::Portable), [ignore = "needs the emulator: cargo xtask test"], $($name = $body;)*);
@@ -114,6 +116,7 @@ macro_rules! on_every_target {
     };
     ($($name:ident = $body:expr;)* $([gpus] $($gpu_name:ident = $gpu_body:expr;)*)?) => {
         on_every_target!([gpus] $($name = $body;)* $($($gpu_name = $gpu_body;)*)?);
+        on_every_target!(@ wgpu_portable, Wgpu(attn_launch::Target::Portable), [ignore = "needs Vulkan: cargo xtask test"], $($name = $body;)*);
         on_every_target!(@ cpu_scalar, Cpu(attn_cpu::Isa::Scalar), [cfg(all())], $($name = $body;)*);
         on_every_target!(@ cpu_avx2, Cpu(attn_cpu::Isa::Avx2), [cfg(target_arch = "x86_64")], $($name = $body;)*);
         on_every_target!(@ cpu_neon, Cpu(attn_cpu::Isa::Neon), [cfg(target_arch = "aarch64")], $($name = $body;)*);

@@ -1,31 +1,175 @@
-//! The same planned launches through cudarc, with no CubeCL client. Here each buffer is an allocation of its
-//! own, so a sanitizer sees any access outside one.
+//! The same planned launches on a stream and pointers of the caller's, with no CubeCL client. Here each buffer is
+//! an allocation of its own, so a sanitizer sees any access outside one.
 
-use crate::support::{assert_reproduces, vectors};
-use attn_launch::{CudaDriver, Gpu, Target};
+use crate::generate;
+use crate::support::{assert_matches, assert_reproduces, is_full_run, reference, vectors};
+use attn_cases::{Case, Operation};
+use attn_launch::{Attention, Config, DType, DeviceBuffer, Driver, Gpu, Target};
+use cubecl_hip_sys as hip;
+use cudarc::driver::{CudaContext, CudaStream, sys as cuda};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+enum Stream {
+    Cuda(Arc<CudaStream>),
+    Hip(hip::hipStream_t),
+}
+
+impl Stream {
+    fn new(target: Target) -> Self {
+        if target != Target::Gfx950 {
+            return Self::Cuda(CudaContext::new(0).unwrap().new_stream().unwrap());
+        }
+        let mut stream = null_mut();
+        // SAFETY: the handle outlives the call.
+        assert_eq!(unsafe { hip::hipStreamCreateWithFlags(&mut stream, 1) }, 0);
+        Self::Hip(stream)
+    }
+
+    fn driver(&self) -> Driver {
+        let driver = match self {
+            Self::Cuda(stream) => Driver::from_cudarc(stream.clone()),
+            // SAFETY: the stream is never destroyed.
+            Self::Hip(stream) => unsafe { Driver::from_hip(stream.cast()) },
+        };
+        driver.unwrap().with_code_cache(None)
+    }
+
+    fn open(&self, target: Target) -> Gpu<Driver> {
+        Gpu::new(self.driver()).unwrap().with_target(target).unwrap()
+    }
+
+    /// Captures `calls` as a user would, and gives what replays them.
+    fn capture(&self, calls: impl FnOnce()) -> Box<dyn Fn()> {
+        match *self {
+            Self::Cuda(ref stream) => {
+                stream.begin_capture(cuda::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+                calls();
+                let flags = cuda::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+                let graph = stream.end_capture(flags).unwrap().unwrap();
+                Box::new(move || graph.launch().unwrap())
+            }
+            // SAFETY: each handle comes from the call before, and none is ever destroyed.
+            Self::Hip(stream) => unsafe {
+                let (mut graph, mut executable) = (null_mut(), null_mut());
+                assert_eq!(hip::hipStreamBeginCapture(stream, 1), 0);
+                calls();
+                assert_eq!(hip::hipStreamEndCapture(stream, &mut graph), 0);
+                assert_eq!(hip::hipGraphInstantiate(&mut executable, graph, null_mut(), null_mut(), 0), 0);
+                Box::new(move || assert_eq!(hip::hipGraphLaunch(executable, stream), 0))
+            },
+        }
+    }
+}
 
 fn reproduce(prefix: &str, target: Target) {
-    let stream = cudarc::driver::CudaContext::new(0).unwrap().new_stream().unwrap();
-    let gpu = Gpu::new(CudaDriver::new(stream).unwrap()).unwrap().with_target(target).unwrap();
-    for (name, file) in vectors(prefix) {
+    let gpu = Stream::new(target).open(target);
+    for (name, file) in vectors(prefix).into_iter().take(if is_full_run() { usize::MAX } else { 1 }) {
         assert_reproduces(&name, &file, &file.case.run(&gpu).unwrap());
     }
     assert!(gpu.take_status().unwrap().is_ok());
 }
 
-macro_rules! operations {
-    ($($module:ident = $target:ident),*) => {$(
+fn case() -> Case {
+    generate::plain(Config::new(DType::BF16, 4, 2, 64).with_page_size(16), 1, 300)
+}
+
+fn joins_the_callers_capture(target: Target) {
+    let (stream, case) = (Stream::new(target), case());
+    let (gpu, Operation::Attend { config, batch, operands }) = (stream.open(target), &case.operation) else {
+        unreachable!()
+    };
+    let owned = case.upload(&gpu).unwrap();
+    // SAFETY: `owned` outlives every use of these.
+    let foreign = |id: usize| unsafe { DeviceBuffer::from_raw(owned[id].address(), case.bytes(&id).len()) };
+    let buffers = Vec::from_iter((0..owned.len()).map(foreign));
+    let (batch, on_device) = (batch.map(|id| &buffers[*id]), operands.map(|id| &buffers[*id]));
+    let attention = Attention::new(&gpu, config.clone()).unwrap();
+    let mut workspace = gpu.allocate(attention.workspace_bytes(&batch).unwrap()).unwrap();
+    attention.warm_up(&batch, &on_device).unwrap();
+
+    let replay = stream
+        .capture(|| attention.run(&attention.plan(&batch, &mut workspace).unwrap(), &on_device).unwrap());
+    let out = || vec![gpu.download(on_device.out.buffer).unwrap()];
+    assert!(out() == case.initial_outputs(), "a captured call ran at once");
+    replay();
+    assert_matches("replayed", &case, &out(), &reference(&case));
+}
+
+fn cached_code_gives_the_same_bits(target: Target) {
+    let (stream, case, folder) = (Stream::new(target), case(), tempfile::tempdir().unwrap());
+    let run = || {
+        let gpu = Gpu::new(stream.driver().with_code_cache(Some(folder.path().into()))).unwrap();
+        let results = case.run(&gpu.with_target(target).unwrap()).unwrap();
+        let files = std::fs::read_dir(&folder)
+            .unwrap()
+            .map(|file| file.unwrap().metadata().unwrap().modified().unwrap());
+        (results, std::collections::BTreeSet::from_iter(files))
+    };
+    let first = run();
+    assert_matches("compiled", &case, &first.0, &reference(&case));
+    assert!(!first.1.is_empty() && run() == first);
+}
+
+fn another_streams_buffer_is_refused(target: Target) {
+    let ([gpu, other], case) = ([(); 2].map(|()| Stream::new(target).open(target)), case());
+    let buffers = case.upload(&other).unwrap();
+    let error = case.operation.launch(&gpu, &buffers).unwrap_err();
+    assert_eq!(error.to_string(), "buffer: got one of another stream, expected one of this driver's stream");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU: cargo xtask pack"]
+fn cuda_slices_are_lent() {
+    let (stream, case) = (CudaContext::new(0).unwrap().new_stream().unwrap(), case());
+    let gpu = Gpu::new(Driver::from_cudarc(stream.clone()).unwrap().with_code_cache(None)).unwrap();
+    let Operation::Attend { config, batch, operands } = &case.operation else { unreachable!() };
+    let mut slices = Vec::from_iter(case.buffers.0.iter().map(|bytes| stream.clone_htod(bytes).unwrap()));
+    let attend = |loans: Vec<attn_launch::Loan>| {
+        gpu.attend(config, &batch.map(|id| &*loans[*id]), &operands.map(|id| &*loans[*id]))
+    };
+
+    let error = attend(slices.iter().map(|slice| gpu.executor().lend(slice).unwrap()).collect()).unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "out: got a buffer that is lent for reading, expected one that can be written"
+    );
+    attend(slices.iter_mut().map(|slice| gpu.executor().lend_mut(slice).unwrap()).collect()).unwrap();
+    assert_matches(
+        "lent",
+        &case,
+        &[stream.clone_dtoh(&slices[operands.out.buffer]).unwrap()],
+        &reference(&case),
+    );
+}
+
+macro_rules! targets {
+    ($($module:ident = $target:ident, $needs:literal;)*) => {$(
         mod $module {
-            operations!(@ $target, dense_prefill, paged_prefill, rel_decode, token_decode, mla_cache_write);
+            use super::*;
+            targets! { @ $target, $needs,
+                dense_prefill = |target| reproduce("dense_prefill", target);
+                paged_prefill = |target| reproduce("paged_prefill", target);
+                rel_decode = |target| reproduce("rel_decode", target);
+                token_decode = |target| reproduce("token_decode", target);
+                mla_cache_write = |target| reproduce("mla_cache_write", target);
+                capture = joins_the_callers_capture;
+                code_cache = cached_code_gives_the_same_bits;
+                other_stream = another_streams_buffer_is_refused;
+            }
         }
     )*};
-    (@ $target:ident, $($operation:ident),*) => {$(
+    (@ $target:ident, $needs:literal, $($name:ident = $body:expr;)*) => {$(
         #[test]
-        #[ignore = "needs an H100: cargo xtask pack"]
-        fn $operation() {
-            super::reproduce(stringify!($operation), super::Target::$target);
+        #[ignore = $needs]
+        fn $name() {
+            $body(Target::$target);
         }
     )*};
 }
 
-operations!(cuda_hopper = Hopper, cuda_sm80 = Sm80);
+targets! {
+    cuda_hopper = Hopper, "needs an H100: cargo xtask pack";
+    cuda_sm80 = Sm80, "needs an NVIDIA GPU: cargo xtask pack";
+    hip_gfx950 = Gfx950, "needs the emulator: cargo xtask test";
+}

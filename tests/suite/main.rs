@@ -1,8 +1,8 @@
 //! The tests that cross crates.
 //!
 //! Those that need more than Rust are ignored by default, and their names say what they need: `hip_` a gfx950
-//! or its emulator, `emulator_` the latter, `toolkit_` the vendors' compilers, `cuda_` an H100, and
-//! `cpu_avx512` a processor that has it.
+//! or its emulator, `emulator_` the latter, `toolkit_` the vendors' compilers, `wgpu_` a Vulkan driver,
+//! `cuda_` an H100, and `cpu_avx512` a processor that has it.
 
 #[macro_use]
 mod devices;
@@ -24,6 +24,7 @@ mod sequences;
 mod serving;
 mod shards;
 mod simple;
+mod single_precision;
 mod support;
 mod support_table;
 mod tile_classes;

@@ -43,6 +43,7 @@ on_every_target! {
     attention_7 = |on| attention(7, on);
     mla_writes = |on| other(generate::mla_write, on);
     appends = |on| other(generate::append, on);
+    writes_from_f32 = |on| other(generate::write_from_f32, on);
     page_copies = |on| other(generate::page_copy, on);
     merges = |on| other(generate::merge, on);
 }

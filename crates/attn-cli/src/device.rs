@@ -11,7 +11,7 @@ use std::path::PathBuf;
 pub type Gpu = attn_launch::Gpu<cubecl::client::Client>;
 type Open = fn(usize) -> attn_launch::Result<Gpu>;
 
-const RUNTIMES: [(&str, Open); 2] = [("cuda", Gpu::cuda), ("hip", Gpu::hip)];
+const RUNTIMES: [(&str, Open); 3] = [("cuda", Gpu::cuda), ("hip", Gpu::hip), ("wgpu", Gpu::wgpu)];
 
 pub enum Device {
     Gpu(Box<Gpu>),
@@ -33,12 +33,14 @@ impl fmt::Display for Device {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Kind {
-    /// A GPU if there is one, else the CPU.
+    /// An NVIDIA or AMD GPU if there is one, else the CPU.
     Auto,
     /// The first NVIDIA GPU.
     Cuda,
     /// The first AMD GPU.
     Hip,
+    /// The first Vulkan, Metal or DirectX device, on the portable target.
+    Wgpu,
     /// The CPU, on as many threads as RAYON_NUM_THREADS says, or all.
     Cpu,
     /// The slow f64 reference.
@@ -58,9 +60,10 @@ pub struct Choice {
 impl Choice {
     pub fn open(&self) -> Result<Device> {
         let gpu = match self.device {
-            Kind::Auto => RUNTIMES.iter().find_map(|(_, open)| open(0).ok()),
+            Kind::Auto => Gpu::cuda(0).or_else(|_| Gpu::hip(0)).ok(),
             Kind::Cuda => Some(Gpu::cuda(0)?),
             Kind::Hip => Some(Gpu::hip(0)?),
+            Kind::Wgpu => Some(Gpu::wgpu(0)?),
             Kind::Cpu | Kind::Ref => None,
         };
         Ok(match (gpu, &self.target) {

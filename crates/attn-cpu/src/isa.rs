@@ -35,6 +35,10 @@ pub trait Kernels: Copy {
 
 pub type Lanes<K> = <<K as Kernels>::Simd as Simd>::f32s;
 
+pub const fn lanes<K: Kernels>() -> usize {
+    size_of::<Lanes<K>>() / size_of::<f32>()
+}
+
 /// Work that is compiled once for each instruction set. `run` must be inlined, with all that it calls.
 pub trait Task {
     type Output;
@@ -136,16 +140,17 @@ mod x86 {
 
 /// Asks for the cache line of a byte that will be read soon.
 #[inline(always)]
-pub fn prefetch(byte: &u8) {
+pub fn prefetch(_byte: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has SSE, and a prefetch has no effect that a program can see.
+    // SAFETY: every x86-64 has SSE, and a prefetch of any address has no effect that a program can see.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(
-            std::ptr::from_ref(byte).cast(),
-        );
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_byte.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = byte;
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch of any address has no effect that a program can see.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _byte, options(nostack, readonly, preserves_flags));
+    }
 }
 
 impl Isa {

@@ -3,6 +3,7 @@
 use crate::slice::{Host, byte_at, first};
 use attn_spec::{DType, Scale};
 use half::{bf16, f16};
+use pulp::Simd;
 use std::f32::consts::LOG2_E;
 
 /// A float of `exponent` and `mantissa` bits that has no more than 16 in all, from the low bits of `code`.
@@ -99,16 +100,23 @@ pub fn encode(dtype: DType, values: &[f32], bytes: &mut [u8]) {
 /// 2 to the power of `x`, for `x` up to 126, within 3e-7. It is exactly 1 at 0, and 0 below -100, which keeps
 /// slow subnormal numbers out of the products.
 #[inline(always)]
-pub fn exp2(x: f32) -> f32 {
-    // Adding this leaves the nearest whole number in the last bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    let rounded = x + ROUNDER;
-    let rest = x - (rounded - ROUNDER);
-    let mut power = 1.540_353e-4;
+pub fn exp2_each<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    // Adding this leaves the nearest whole number, with f32's bias, in the last bits.
+    let rounder = simd.splat_f32s(12_582_912.0 + 127.0);
+    let rounded = simd.add_f32s(x, rounder);
+    let rest = simd.sub_f32s(x, simd.sub_f32s(rounded, rounder));
+    let mut power = simd.splat_f32s(1.540_353e-4);
     for term in [1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0] {
-        power = power * rest + term;
+        power = simd.mul_add_e_f32s(power, rest, simd.splat_f32s(term));
     }
-    if x < -100.0 { 0.0 } else { power * f32::from_bits((rounded.to_bits() << 23).wrapping_add(127 << 23)) }
+    let whole = simd.wrapping_dyn_shl_u32s(simd.transmute_u32s_f32s(rounded), simd.splat_u32s(23));
+    let vanishes = simd.less_than_f32s(x, simd.splat_f32s(-100.0));
+    simd.select_f32s(vanishes, simd.splat_f32s(0.0), simd.mul_f32s(power, simd.transmute_f32s_u32s(whole)))
+}
+
+#[inline(always)]
+pub fn exp2(x: f32) -> f32 {
+    exp2_each(pulp::Scalar, x)
 }
 
 #[inline(always)]

@@ -6,7 +6,7 @@ use crate::{Format, Hook};
 use attn_spec::{DType, MAX_EXTRAS};
 use serde::{Deserialize, Serialize};
 
-/// Elements in a panel: tiles lie in shared memory as panels of 128 bytes a row.
+/// 16-bit elements in a panel: tiles lie in shared memory as panels of 128 bytes a row.
 pub const PANEL: u32 = 64;
 
 /// How a block divides its work. Warps form a grid of `rows / warp_rows` by `column_warps`.
@@ -146,7 +146,7 @@ pub struct Stages {
     pub filled: u32,
     /// The operand in global memory.
     pub stored: Format,
-    /// Its 16-bit type in shared memory, which holds every fp8 and NVFP4 value exactly.
+    /// Its type in shared memory: its own, or a 16-bit one, which holds every fp8 and NVFP4 value exactly.
     pub dtype: DType,
     /// See [`Blueprint::expands_late`].
     pub expands_late: bool,
@@ -231,7 +231,7 @@ impl Blueprint {
     }
 
     pub(crate) fn fragment(self) -> Fragment {
-        self.arch.fragment(self.tiles.warp_rows)
+        self.arch.fragment(self.tiles)
     }
 
     pub(crate) fn row_warps(self) -> u32 {
@@ -253,8 +253,18 @@ impl Blueprint {
         self.value_size.div_ceil(self.tiles.column_warps).next_multiple_of(self.arch.column_step())
     }
 
+    /// The chunks that `elements` of any operand fill in shared memory.
+    pub(crate) fn chunks(self, elements: u32) -> u32 {
+        elements / self.chunk_elements()
+    }
+
+    /// The elements in a chunk of shared memory, and in a piece of a query.
+    pub fn chunk_elements(self) -> u32 {
+        if self.query_type == DType::F32 { 4 } else { 8 }
+    }
+
     fn value_panels(self) -> u32 {
-        (self.warp_columns() * self.tiles.column_warps).div_ceil(PANEL)
+        self.chunks(self.warp_columns() * self.tiles.column_warps).div_ceil(8)
     }
 
     pub(crate) fn queries(self) -> Stages {
@@ -263,12 +273,12 @@ impl Blueprint {
             first: 0,
             count: self.tiles.query_stages,
             rows: self.tiles.rows,
-            panels: self.head_size.div_ceil(PANEL),
-            filled: self.head_size / 8,
-            stored: Format { piece_values: 8, ..Format::new(self.query_type) },
+            panels: self.chunks(self.head_size).div_ceil(8),
+            filled: self.chunks(self.head_size),
+            stored: Format { piece_values: self.chunk_elements(), ..Format::new(self.query_type) },
             dtype: [self.query_type, self.cache.dtype]
                 .into_iter()
-                .find(|dtype| dtype.bytes() == 2)
+                .find(|dtype| dtype.bytes() > 1)
                 .unwrap_or(DType::F16),
             expands_late: false,
         }
@@ -294,7 +304,7 @@ impl Blueprint {
         let own = Stages {
             first: keys.end(),
             panels: self.value_panels(),
-            filled: self.value_size / 8,
+            filled: self.chunks(self.value_size),
             dtype,
             ..keys
         };

@@ -38,8 +38,10 @@ pub enum Kernel {
 pub enum Dialect {
     /// For NVRTC.
     Cuda,
-    /// For HIPRTC.
+    /// For HIPRTC, as CubeCL's runtime launches it: with the scalars in device memory.
     Hip,
+    /// For HIPRTC, with the scalars passed by value, as they are on CUDA.
+    HipByValue,
 }
 
 /// A kernel's C++ source, which needs no header on CUDA.
@@ -105,13 +107,12 @@ impl Kernel {
         let failed = |error| Error::Device(format!("{} did not compile: {error}", self.entry_point()));
         let definition = define_kernel(self).map_err(failed)?;
         let mut options = CompilationOptions::default();
-        let compiled = match dialect {
-            Dialect::Cuda => {
-                options.supports_features.grid_constants = true;
-                CppCompiler::<Cuda>::default().compile(definition, &options)
-            }
-            Dialect::Hip => CppCompiler::<Hip>::default()
-                .compile(definition, &CompilationOptions { warp_size: 64, ..options }),
+        options.supports_features.grid_constants = dialect != Dialect::Hip;
+        let compiled = if dialect == Dialect::Cuda {
+            CppCompiler::<Cuda>::default().compile(definition, &options)
+        } else {
+            CppCompiler::<Hip>::default()
+                .compile(definition, &CompilationOptions { warp_size: 64, ..options })
         };
         compiled
             .map(|kernel| Source { text: kernel.source, shared_bytes: kernel.shared_memory_size })

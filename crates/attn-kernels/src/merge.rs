@@ -1,10 +1,10 @@
 //! Merges results that separate calls gave, eight columns to a thread.
 
-use crate::arch::{Arch, tile::Smem};
-use crate::attention::output::words_of;
+use crate::arch::{self, Arch, tile::Smem};
+use crate::attention::output::{store_eight, words_of};
 use crate::attention::softmax::Blend;
 use crate::number::element;
-use crate::signature::{Chunk, Strides, Words, buffers, chunk_of, flat_thread, scalars};
+use crate::signature::{Chunk, Strides, Words, buffers, flat_thread, scalars};
 use attn_spec::{DType, MAX_MERGED};
 use cubecl::prelude::*;
 use serde::Serialize;
@@ -104,7 +104,11 @@ pub fn merge(
         #[unroll]
         for i in 0..8usize {
             let word = part.slices.out[first + i / per_word / 4].extract(i / per_word % 4);
-            values[i] = select(lse == f32::NEG_INFINITY, 0.0f32, element(word, (i % per_word) as u32, dtype));
+            values[i] = select(
+                lse == arch::minus_infinity(bp.arch),
+                0.0f32,
+                element(word, (i % per_word) as u32, dtype),
+            );
         }
         blend.add(lse * scalars.log2_per_lse, &values, 0usize, &mut smem);
     }
@@ -112,12 +116,7 @@ pub fn merge(
 
     let words =
         words_of(&blend.sums, comptime![std::array::from_fn::<usize, 8, _>(|i| i)], bp.out_type, bp.arch);
-    let chunks = bp.out_type.bytes() / 2;
-    #[unroll]
-    for i in 0..chunks {
-        result.slices.out[(result.strides.out.offset(request, token, head) + eight) * chunks + i] =
-            chunk_of(&words, 4 * i);
-    }
+    store_eight(&mut result.slices.out, result.strides.out.offset(request, token, head) + eight, &words);
     if bp.lse {
         if eight == 0 {
             result.slices.lse[result.strides.lse.offset(request, token, head)] =

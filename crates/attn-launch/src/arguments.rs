@@ -1,6 +1,6 @@
 //! From checked operands to the launch that runs a plan's items.
 
-use crate::bind::{EIGHT, Step, format_of};
+use crate::bind::{Step, format_of, require_writable};
 use crate::executor::{Binding, Executor, Launch, TensorMap};
 use crate::merge::lse_per_log2;
 use crate::plan::{Plan, window};
@@ -22,7 +22,7 @@ impl<'a, E: Executor> Plan<'a, E> {
     ) -> Result<Launch<'a, E::Buffer>> {
         let sides = sides(operands, &self.batch)?;
         let bp = self.blueprint(operands, &sides, custom);
-        let (buffers, scalars) = self.attend_arguments(operands, bp.cache)?;
+        let (buffers, scalars) = self.attend_arguments(operands, &bp)?;
         let mut launch = Launch::new(Kernel::Attend(bp), self.strategy.blocks, buffers, scalars);
         launch.maps.extend(
             bp.bulk_keys.into_iter().flat_map(|keys| caches(operands).map(|cache| tensor_map(cache, keys))),
@@ -71,9 +71,11 @@ impl<'a, E: Executor> Plan<'a, E> {
     fn attend_arguments(
         &self,
         operands: &Operands<&'a E::Buffer>,
-        format: Format,
+        bp: &Blueprint,
     ) -> Result<(AttendBuffers<Binding<'a, E::Buffer>>, AttendScalars)> {
-        let Self { gpu, config, batch, .. } = self;
+        let (Self { gpu, config, batch, .. }, format) = (self, bp.cache);
+        require_writable::<E>("out", operands.out.buffer)?;
+        operands.lse.iter().try_for_each(|lse| require_writable::<E>("lse", lse.buffer))?;
         // Ragged requests all index one run of tokens.
         let uniform_len = match batch.queries {
             Queries::Uniform { len } if batch.requests > 1 => len,
@@ -87,11 +89,12 @@ impl<'a, E: Executor> Plan<'a, E> {
                 Ok(bound)
             }
         };
-        let q = rows("q", Some(&operands.q), 4, EIGHT)?;
-        let q_rope = rows("q_rope", operands.q_rope.as_ref(), 4, EIGHT)?;
+        let piece = Step::Run(bp.chunk_elements() as usize);
+        let q = rows("q", Some(&operands.q), 4, piece)?;
+        let q_rope = rows("q_rope", operands.q_rope.as_ref(), 4, piece)?;
         let k = gpu.bind_cache("k", Some(&operands.k), format)?;
         let v = gpu.bind_cache("v", operands.v.as_ref(), format)?;
-        let out = rows("out", Some(&operands.out), 4, EIGHT)?;
+        let out = rows("out", Some(&operands.out), 4, Step::Eight)?;
         let lse = rows("lse", operands.lse.as_ref(), 3, Step::Element)?;
         let table = gpu.bind("page ids", self.page_ids().map(|(_, ids)| ids), Step::Element)?;
 

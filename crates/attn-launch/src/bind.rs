@@ -33,10 +33,9 @@ pub enum Step {
     Element,
     /// Runs of this many elements along the last axis.
     Run(usize),
+    /// Eights of elements, in one chunk of 16 bytes or two.
+    Eight,
 }
-
-/// Rows of 16-bit elements move 16 bytes at a time.
-pub const EIGHT: Step = Step::Run(8);
 
 /// Whether a tensor's start, its rows' length and its other strides are multiples of 16 bytes.
 pub fn is_aligned<E: Executor>(tensor: &Tensor<&E::Buffer>) -> bool {
@@ -44,6 +43,11 @@ pub fn is_aligned<E: Executor>(tensor: &Tensor<&E::Buffer>) -> bool {
     let mut lengths = stepped.map(|axis| axis.1).chain(tensor.shape.last()).chain([&tensor.offset]);
     E::start(tensor.buffer).is_multiple_of(16)
         && lengths.all(|len| len.is_multiple_of(16 / tensor.dtype.bytes()))
+}
+
+pub fn require_writable<E: Executor>(name: &str, buffer: &E::Buffer) -> Result<()> {
+    let read_only = || Error::invalid(name, "a buffer that is lent for reading", "one that can be written");
+    E::is_writable(buffer).then_some(()).ok_or_else(read_only)
 }
 
 /// How kernels move the rows of checked caches. In the shuffled layout those have two parts of `sizes`.
@@ -55,7 +59,7 @@ pub fn format_of<E: Executor>(
     let whole = Format::new(caches[0].dtype);
     if layout == CacheLayout::Shuffled {
         Format { shuffled: Some((caches[0].shape[1] as u32, sizes.map(|size| size as u32))), ..whole }
-    } else if caches.into_iter().all(is_aligned::<E>) {
+    } else if whole.piece_values <= 8 || caches.into_iter().all(is_aligned::<E>) {
         whole
     } else {
         Format { piece_values: 8, ..whole }
@@ -76,10 +80,11 @@ impl<E: Executor> Gpu<E> {
             |accepted: String| Error::invalid(name, format_args!("strides {:?}", tensor.strides), accepted);
         let (run, stepped_axes) = match step {
             Step::Element => (1, tensor.shape.len()),
-            Step::Run(_) if tensor.strides.last() != Some(&1) && tensor.shape.last() != Some(&1) => {
+            _ if tensor.strides.last() != Some(&1) && tensor.shape.last() != Some(&1) => {
                 return Err(bad_strides("a last stride of 1".into()));
             }
             Step::Run(run) => (run, tensor.shape.len() - 1),
+            Step::Eight => (8, tensor.shape.len() - 1),
         };
 
         let mut strides = [0; 4];
@@ -90,8 +95,9 @@ impl<E: Executor> Gpu<E> {
                 steps.ok_or_else(|| bad_strides(format!("multiples of {run}, below {run} x 2^32")))?;
         }
         let offset = tensor.offset * tensor.dtype.bytes();
-        let (start, alignment) =
-            (E::start(tensor.buffer) + offset, if run == 1 { 4 } else { run * tensor.dtype.bytes() });
+        let (start, element) = (E::start(tensor.buffer) + offset, (run * tensor.dtype.bytes()).min(16));
+        let element = if run == 1 { 4 } else { element };
+        let alignment = element.max(self.executor().binding_alignment());
         if !start.is_multiple_of(alignment) {
             return Err(Error::invalid(
                 name,
@@ -100,9 +106,9 @@ impl<E: Executor> Gpu<E> {
             ));
         }
         if !self.arch().has_wide_addresses() {
-            require_addressable(name, tensor, run)?;
+            require_addressable(name, tensor, run.min(16 / tensor.dtype.bytes()))?;
         }
-        let len = (span(tensor) * tensor.dtype.bytes()).div_ceil(alignment);
+        let len = (span(tensor) * tensor.dtype.bytes()).div_ceil(element);
         Ok(Bound { binding: Binding { buffer: tensor.buffer, offset, len }, strides })
     }
 

@@ -1,7 +1,7 @@
 //! The calls that make and write caches.
 
 use crate::Gpu;
-use crate::bind::{EIGHT, Step, format_of, is_aligned};
+use crate::bind::{Step, format_of, is_aligned, require_writable};
 use crate::executor::{Executor, Launch};
 use attn_kernels::{CopyBuffers, CopyScalars, Kernel, WriteBlueprint, WriteBuffers, WriteScalars};
 use attn_spec::{Append, Cache, CacheLayout, Config, MlaWrite, PageCopy, PageOrder, Result, Scale, Tensor};
@@ -77,7 +77,9 @@ impl<E: Executor> Gpu<E> {
             device_scales: parts.each_ref().map(|part| part.scale.1.device().is_some()),
         };
         let [first, second] = parts.each_ref().map(|Part { tokens, cache, scale }| {
-            let source = self.bind(tokens.0, Some(tokens.1), EIGHT)?.with_requests(tokens.0, 0)?;
+            require_writable::<E>(cache.0, cache.1.buffer)?;
+            let chunk = Step::Run(16 / bp.input_type.bytes());
+            let source = self.bind(tokens.0, Some(tokens.1), chunk)?.with_requests(tokens.0, 0)?;
             let factor = 1.0 / scale.1.host().unwrap_or(1.0);
             Ok((source, self.bind_cache(cache.0, Some(cache.1), bp.format)?, factor))
         });
@@ -118,6 +120,7 @@ impl<E: Executor> Gpu<E> {
     /// Queues a copy of whole pages. A copy of no pages compiles the kernel ahead.
     pub fn copy_pages(&self, copy: &PageCopy<&E::Buffer>) -> Result<()> {
         copy.check(|buffer| E::size(buffer))?;
+        require_writable::<E>("target", copy.target.buffer)?;
         let mut caches = [copy.source.clone(), copy.target.clone()];
         // Rows that follow each other in both caches move as one.
         for axis in [1, 2, 1] {

@@ -3,13 +3,15 @@
 //! Open a [`Gpu`], make an [`Attention`] once a model, [`plan`](Attention::plan) once a step and
 //! [`run`](Attention::run) once a layer. [`Gpu::attend`] does all three in one call.
 //!
-//! No runtime is on by default. The features `cuda` and `hip` launch through a CubeCL client, and
-//! `cudarc` on a stream of your own.
+//! No runtime is on by default. The features `cuda`, `hip` and `wgpu` launch through a CubeCL client;
+//! `cudarc` and `hiprtc` on a stream and pointers of your own; `candle` and `candle-cuda` on candle's tensors.
 
 mod arguments;
 mod attention;
 mod bind;
 mod cache;
+#[cfg(feature = "candle")]
+pub mod candle;
 mod executor;
 mod gpu;
 mod merge;
@@ -21,7 +23,9 @@ pub use attention::Attention;
 pub use attn_spec::*;
 pub use executor::Executor;
 #[cfg(feature = "cudarc")]
-pub use executor::cudarc::CudaDriver;
+pub use executor::driver::Loan;
+#[cfg(any(feature = "cudarc", feature = "hiprtc"))]
+pub use executor::driver::{DeviceBuffer, Driver};
 #[doc(hidden)]
 pub use executor::dry::DryRun;
 pub use gpu::Gpu;

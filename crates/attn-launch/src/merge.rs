@@ -1,7 +1,7 @@
 //! The launch that merges the results of separate calls.
 
 use crate::Gpu;
-use crate::bind::{EIGHT, Step};
+use crate::bind::{Step, require_writable};
 use crate::executor::{Binding, Executor, Launch};
 use attn_kernels::{Kernel, MergeBlueprint, MergeScalars, PartialBuffers, PartialScalars};
 use attn_spec::{LseBase, Merge, Result, Tensor};
@@ -15,6 +15,8 @@ impl<E: Executor> Gpu<E> {
     /// Queues a merge. Outputs must not overlap the parts. A merge of no tokens compiles the kernel ahead.
     pub fn merge(&self, merge: &Merge<&E::Buffer>) -> Result<()> {
         merge.check(|buffer| E::size(buffer))?;
+        require_writable::<E>("out", merge.out.buffer)?;
+        merge.lse.iter().try_for_each(|lse| require_writable::<E>("lse", lse.buffer))?;
         let bp = MergeBlueprint {
             arch: self.arch(),
             parts: std::array::from_fn(|i| merge.parts.get(i).map(|part| part.out.dtype)),
@@ -53,8 +55,7 @@ impl<E: Executor> Gpu<E> {
             let bound = self.bind(&format!("{prefix}{name}"), tensor, step)?;
             if out.shape.len() == 3 { bound.with_requests(name, 0) } else { Ok(bound) }
         };
-        let (mut values, lse) = (bind("out", Some(out), EIGHT)?, bind("lse", lse, Step::Element)?);
-        values.binding.len *= out.dtype.bytes() / 2;
+        let (values, lse) = (bind("out", Some(out), Step::Eight)?, bind("lse", lse, Step::Element)?);
         let strides = PartialScalars { out: values.leading(), lse: lse.leading() };
         Ok((PartialBuffers { out: values.binding, lse: lse.binding }, strides))
     }

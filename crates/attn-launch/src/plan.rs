@@ -37,12 +37,13 @@ impl<'a, E: Executor> Plan<'a, E> {
     ) -> Result<Self> {
         let (gpu, needed) = (attention.gpu, strategy.workspace_bytes());
         let (size, start) = (E::size(workspace), E::start(workspace));
-        if size < needed || !start.is_multiple_of(16) {
+        let alignment = gpu.executor().binding_alignment().max(16);
+        if size < needed || !start.is_multiple_of(alignment) {
             let given = format_args!("{size} bytes from byte {start}");
             return Err(Error::invalid(
                 "workspace",
                 given,
-                format_args!("{needed} bytes from a multiple of 16"),
+                format_args!("{needed} bytes from a multiple of {alignment}"),
             ));
         }
         let plan = Self { gpu, config: attention.config.clone(), batch: batch.clone(), strategy, workspace };

@@ -23,6 +23,7 @@ impl CacheLayout {
         if self == Self::Plain {
             return require(dtype != DType::Nvfp4, name, "plain", "shuffled, the only layout of NVFP4");
         }
+        require(dtype != DType::F32, name, "shuffled", "plain, the only layout of f32")?;
         let unit = if dtype == DType::Nvfp4 { 128 } else { 16 };
         let holds = (1..=MAX_SHUFFLED_PAGE).contains(&page_size) && page_size.is_multiple_of(unit);
         require(

@@ -22,9 +22,9 @@ pub enum LseBase {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
-    /// The type of the queries: bf16, f16 or fp8.
+    /// The type of the queries: bf16, f16 or fp8; or f32, on the CPU and the portable target.
     pub query_type: DType,
-    /// The type of the keys and values: that of the queries, fp8 or NVFP4.
+    /// The type of the keys and values: that of the queries or, unless that is f32, fp8 or NVFP4.
     pub cache_type: DType,
     /// How the cache arranges a page's tokens.
     pub cache_layout: CacheLayout,
@@ -144,6 +144,8 @@ impl Config {
         let Self { query_type, cache_type, heads, kv_heads, head_size, value_size, page_size, .. } = *self;
         require_type("query_type", query_type, DType::QUERIES)?;
         require_type("cache_type", cache_type, DType::CACHES)?;
+        let f32_alike = (query_type == DType::F32) == (cache_type == DType::F32);
+        require(f32_alike, "cache_type", cache_type, "f32 with f32 queries, and only with them")?;
         let compatible = query_type == cache_type || query_type.is_fp8() || cache_type.bytes() == 1;
         let accepted = format_args!("{query_type}, like the queries, or fp8 or NVFP4");
         require(compatible, "cache_type", cache_type, accepted)?;

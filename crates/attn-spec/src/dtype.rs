@@ -26,10 +26,10 @@ pub enum DType {
 }
 
 impl DType {
-    pub(crate) const HALVES: &[Self] = &[Self::BF16, Self::F16];
     pub(crate) const FLOATS: &[Self] = &[Self::BF16, Self::F16, Self::F32];
-    pub(crate) const QUERIES: &[Self] = &[Self::BF16, Self::F16, Self::E4M3, Self::E5M2];
-    pub(crate) const CACHES: &[Self] = &[Self::BF16, Self::F16, Self::E4M3, Self::E5M2, Self::Nvfp4];
+    pub(crate) const QUERIES: &[Self] = &[Self::BF16, Self::F16, Self::F32, Self::E4M3, Self::E5M2];
+    pub(crate) const CACHES: &[Self] =
+        &[Self::BF16, Self::F16, Self::F32, Self::E4M3, Self::E5M2, Self::Nvfp4];
     pub(crate) const INDICES: &[Self] = &[Self::I32, Self::I64];
 
     /// Bytes per element.

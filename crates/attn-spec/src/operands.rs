@@ -19,7 +19,7 @@ pub struct Operands<B> {
     pub k: Tensor<B>,
     /// `[pages, page_size, kv_heads, value_size]`, unless the values are in the keys.
     pub v: Option<Tensor<B>>,
-    /// Written: `[tokens, heads, value_size]`, bf16 or f16.
+    /// Written: `[tokens, heads, value_size]`, bf16, f16 or f32.
     pub out: Tensor<B>,
     /// Written: `[tokens, heads]`, f32.
     pub lse: Option<Tensor<B>>,
@@ -149,7 +149,7 @@ impl<B> Operands<B> {
             require(holds, "q_rope", format_args!("{rope} elements a head"), accepted)?;
         }
         check("q", Some(&self.q), &[config.query_type], &[heads, Some(q_size)])?;
-        check("out", Some(&self.out), DType::HALVES, &[heads, Some(config.value_size)])?;
+        check("out", Some(&self.out), DType::FLOATS, &[heads, Some(config.value_size)])?;
         check("lse", self.lse.as_ref(), &[DType::F32], &[heads])?;
         check("relative_bias", self.relative_bias.as_ref(), DType::FLOATS, &[heads, None])?;
         check("tree_mask", self.tree_mask.as_ref(), DType::INDICES, &[None])?;

@@ -10,13 +10,13 @@ const MAX_SIZE: usize = 1 << 12;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Append<B> {
-    /// `[tokens, kv_heads, head_size]`, bf16 or f16.
+    /// `[tokens, kv_heads, head_size]`, bf16, f16 or f32.
     pub k: Tensor<B>,
     /// `[tokens, kv_heads, value_size]`, of the same type.
     pub v: Tensor<B>,
     /// `[tokens]`, i32 or i64. A token with a negative slot is skipped; no other slot may repeat.
     pub slots: Tensor<B>,
-    /// Written: `[pages, page_size, kv_heads, head_size]`, bf16, f16 or fp8.
+    /// Written: `[pages, page_size, kv_heads, head_size]`, bf16, f16 or fp8; or f32, if `k` is.
     pub k_cache: Tensor<B>,
     /// Written: `[pages, page_size, kv_heads, value_size]`, of the same type.
     pub v_cache: Tensor<B>,
@@ -30,13 +30,14 @@ pub struct Append<B> {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct MlaWrite<B> {
-    /// `[tokens, kv_heads, size]`, bf16 or f16; the size is a power of two from 32.
+    /// `[tokens, kv_heads, size]`, bf16, f16 or f32; the size is a power of two from 32.
     pub latent: Tensor<B>,
     /// `[tokens, kv_heads, size]`, like `latent`.
     pub rope: Tensor<B>,
     /// `[tokens]`, i32 or i64. A token with a negative slot is skipped; no other slot may repeat.
     pub slots: Tensor<B>,
-    /// Written: `[pages, page_size, kv_heads, row]`, bf16, f16, fp8 or NVFP4. See [`DType::row_len`].
+    /// Written: `[pages, page_size, kv_heads, row]`, bf16, f16, fp8 or NVFP4; or f32, if `latent` is.
+    /// See [`DType::row_len`].
     pub cache: Tensor<B>,
     /// How the cache arranges a page's tokens.
     pub layout: CacheLayout,
@@ -51,7 +52,7 @@ fn check_tokens<B>(
     bytes: impl Fn(&B) -> usize,
 ) -> Result<usize> {
     let [(first_name, first), (second_name, second)] = parts;
-    first.check(first_name, DType::HALVES, &[None; 3], &bytes)?;
+    first.check(first_name, DType::FLOATS, &[None; 3], &bytes)?;
     let (tokens, heads) = (first.shape[0], first.shape[1]);
     require_at_most("tokens * kv_heads", tokens.max(1).saturating_mul(heads.max(1)), MAX_LENGTH)?;
     second.check(second_name, &[first.dtype], &[Some(tokens), Some(heads), None], &bytes)?;
@@ -59,7 +60,9 @@ fn check_tokens<B>(
     Ok(heads)
 }
 
-fn check_pages<B>(name: &str, cache: &Tensor<B>) -> Result<()> {
+fn check_cache<B>(name: &str, cache: &Tensor<B>, input_type: DType) -> Result<()> {
+    let widens = cache.dtype.bytes() > input_type.bytes();
+    require(!widens, name, "type f32", format_args!("none wider than the new tokens' {input_type}"))?;
     let page_size = cache.shape[1];
     require(
         (1..=MAX_LENGTH).contains(&page_size),
@@ -100,8 +103,8 @@ impl<B> Append<B> {
         k_cache.check("k_cache", DType::QUERIES, &[None, None, Some(heads), Some(k.shape[2])], &bytes)?;
         let shape = [k_cache.shape[0], k_cache.shape[1], heads, v.shape[2]].map(Some);
         v_cache.check("v_cache", &[k_cache.dtype], &shape, &bytes)?;
-        check_pages("k_cache", k_cache)?;
-        check_pages("v_cache", v_cache)?;
+        check_cache("k_cache", k_cache, k.dtype)?;
+        check_cache("v_cache", v_cache, k.dtype)?;
         self.k_scale.check("k_scale", heads, require_positive, &bytes)?;
         self.v_scale.check("v_scale", heads, require_positive, &bytes)
     }
@@ -140,7 +143,7 @@ impl<B> MlaWrite<B> {
         cache.check("cache", DType::CACHES, &[None, None, Some(heads), Some(row)], &bytes)?;
         self.layout.check("layout", cache.dtype, cache.shape[1])?;
         self.layout.check_strides("cache", cache)?;
-        check_pages("cache", cache)?;
+        check_cache("cache", cache, latent.dtype)?;
         self.scale.check("scale", heads, require_positive, &bytes)
     }
 }

@@ -75,7 +75,7 @@ macro_rules! export {
 }
 
 export! {
-    [hipMalloc, hipHostMalloc](out: *mut *mut c_void, bytes: usize) {
+    [hipMalloc, hipMallocAsync, hipHostMalloc](out: *mut *mut c_void, bytes: usize) {
         // SAFETY: the size is a multiple of the alignment, and the caller passes room for the address.
         let memory = unsafe {
             out.write(aligned_alloc(4096, bytes.next_multiple_of(4096)));
@@ -83,7 +83,7 @@ export! {
         };
         if memory.is_null() { OUT_OF_MEMORY } else { SUCCESS }
     }
-    [hipFree, hipFreeHost](memory: *mut c_void) {
+    [hipFree, hipFreeAsync, hipFreeHost](memory: *mut c_void) {
         // SAFETY: the caller passes what `hipMalloc` gave it.
         unsafe { free(memory) };
         SUCCESS
@@ -91,6 +91,15 @@ export! {
     [hipMemcpyHtoDAsync, hipMemcpyDtoHAsync, hipMemcpyDtoDAsync](to: *mut u8, from: *const u8, bytes: usize) {
         // SAFETY: the caller passes `bytes` bytes on each side.
         unsafe { to.copy_from(from, bytes) };
+        SUCCESS
+    }
+    [hipMemsetAsync](to: *mut u8, byte: i32, bytes: usize) {
+        // SAFETY: the caller passes `bytes` bytes.
+        unsafe { to.write_bytes(byte as u8, bytes) };
+        SUCCESS
+    }
+    [hipGetDevice, hipRuntimeGetVersion](out: &mut i32) {
+        *out = 0;
         SUCCESS
     }
     [hipGetDeviceCount](out: *mut i32) {
@@ -119,6 +128,6 @@ export! {
     [hipEventDestroy](_event: Box<Instant>) { SUCCESS }
     [
         hipSetDevice, hipSetDeviceFlags, hipMemPoolTrimTo, hipStreamDestroy, hipStreamSynchronize,
-        hipStreamWaitEvent, hipEventSynchronize, hipGraphUpload, hipGraphDestroy
+        hipStreamWaitEvent, hipEventSynchronize, hipGraphUpload, hipGraphDestroy, hipModuleUnload
     ]() { SUCCESS }
 }

@@ -12,8 +12,9 @@ pub struct Launch {
     grid: [u32; 3],
     threads: u32,
     shared_bytes: u32,
-    /// Every argument is an address.
+    /// Addresses. That of an argument passed by value points at `_value`, a copy.
     arguments: Vec<usize>,
+    _value: Vec<usize>,
 }
 
 type Graph = Vec<Launch>;
@@ -49,13 +50,22 @@ pub unsafe extern "C" fn hipModuleLaunchKernel(
     arguments: *const *const usize,
 ) -> i32 {
     // SAFETY: the caller passes a pointer to each of the kernel's arguments.
-    let arguments = (0..function.arguments).map(|i| unsafe { arguments.add(i).read().read() }).collect();
+    let (mut arguments, value) = unsafe {
+        let pointers = std::slice::from_raw_parts(arguments, function.arguments);
+        let value =
+            std::slice::from_raw_parts(pointers[function.arguments - 1], function.value_bytes.div_ceil(8));
+        (Vec::from_iter(pointers.iter().map(|argument| argument.read())), value.to_vec())
+    };
+    if !value.is_empty() {
+        arguments[function.arguments - 1] = value.as_ptr() as usize;
+    }
     let launch = Launch {
         function,
         grid: [grid_x, grid_y, grid_z],
         threads: block_x * block_y * block_z,
         shared_bytes,
         arguments,
+        _value: value,
     };
     match captures().iter_mut().find(|capture| capture.0 == stream) {
         Some((_, graph)) => graph.push(launch),

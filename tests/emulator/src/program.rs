@@ -26,6 +26,8 @@ pub type Entry = unsafe extern "C" fn(
 pub struct Function {
     pub entry: Entry,
     pub arguments: usize,
+    /// The size of the last argument, unless that is an address like the others.
+    pub value_bytes: usize,
 }
 
 pub struct Program {
@@ -118,7 +120,12 @@ pub unsafe extern "C" fn hipModuleLoadData(out: *mut &'static Function, code: *c
         Library::new(&*CStr::from_ptr(code).to_string_lossy()).and_then(|library| {
             let library = Box::leak(Box::new(library));
             let arguments = library.get::<*const usize>("emulator_arguments")?.read();
-            out.write(Box::leak(Box::new(Function { entry: *library.get("emulator_entry")?, arguments })));
+            let value_bytes = library.get::<*const usize>("emulator_value_bytes")?.read();
+            out.write(Box::leak(Box::new(Function {
+                entry: *library.get("emulator_entry")?,
+                arguments,
+                value_bytes,
+            })));
             Ok(())
         })
     };

@@ -64,6 +64,11 @@ impl Generator {
             config = Config::new(query_type, group, 1, 512).with_page_size(config.page_size);
         }
         config.cache_type = narrow.or(half).unwrap_or(DType::BF16);
+        if self.in_f32 {
+            (config.query_type, config.cache_type) = (DType::F32, DType::F32);
+            // Separate heads of 512 do not fit in 32 KiB.
+            config.value_size = config.value_size.min(if config.values_in_keys { 512 } else { 256 });
+        }
         config.scale *= self.pick(&[1.0, 1.0, 0.3, 5.0]);
         config.causal = recipe.has("causal");
         config.window_left = recipe.has("left window").then(|| self.pick(&[0, 1, 40, 127, 300, 2200]));
@@ -335,6 +340,15 @@ impl Generator {
 /// If it has extras, they are those of [`crate::custom::Stripes`].
 pub fn attention(seed: u64) -> Case {
     case(seed, |generator| generator.attention(&Recipe::draw(seed)))
+}
+
+/// `None` for a seed whose layout f32 lacks.
+pub fn attention_in_f32(seed: u64) -> Option<Case> {
+    let recipe = Some(Recipe::draw(seed)).filter(|recipe| !recipe.has("shuffled"))?;
+    Some(case(seed, |generator| {
+        generator.in_f32 = true;
+        generator.attention(&recipe)
+    }))
 }
 
 /// Two paged requests under `config`, with no other option.

@@ -5,8 +5,8 @@ mod attention;
 mod others;
 mod recipe;
 
-pub use attention::{attention, plain};
-pub use others::{append, merge, mla_write, page_copy};
+pub use attention::{attention, attention_in_f32, plain};
+pub use others::{append, merge, mla_write, page_copy, write_from_f32};
 pub use recipe::covering_seeds;
 
 use attn_cases::{Buffers, Case, Operation};
@@ -20,6 +20,8 @@ const POISON: u8 = 0xff;
 struct Generator {
     rng: Rng,
     buffers: Buffers,
+    /// Whether queries and new tokens are f32, whatever the seed says.
+    in_f32: bool,
 }
 
 /// Every index into `shape`.
@@ -56,7 +58,8 @@ impl Generator {
             strides[axis] = span + unit * self.pick(&[0, 0, 1, 3]);
             span = strides[axis] * shape[axis];
         }
-        let offset = 16 * self.rng.usize(1..4);
+        // wgpu binds nothing at less than 32 bytes.
+        let offset = 16.max(32 / dtype.bytes()) * self.rng.usize(1..4);
         let memory = self.buffers.add(dtype, shape, vec![filler; (offset + span + 16) * dtype.bytes()]);
         memory.with_strides(strides).with_offset(offset)
     }
@@ -118,7 +121,7 @@ impl Generator {
 }
 
 fn case(seed: u64, operation: impl FnOnce(&mut Generator) -> Operation) -> Case {
-    let mut generator = Generator { rng: Rng::with_seed(seed), buffers: Buffers::default() };
+    let mut generator = Generator { rng: Rng::with_seed(seed), buffers: Buffers::default(), in_f32: false };
     let operation = operation(&mut generator);
     Case { buffers: generator.buffers, operation }
 }

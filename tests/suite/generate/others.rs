@@ -51,41 +51,56 @@ impl Generator {
         let (tokens, heads) = (self.rng.usize(1..70), self.rng.usize(1..=3));
         let pages = tokens.div_ceil(page_size) + 1;
         let order = self.shuffled(pages * page_size);
-        (tokens, heads, self.pick(&[DType::BF16, DType::F16]), pages, self.list_with_gaps(&order[..tokens]))
+        let dtype = self.pick(&if self.in_f32 { [DType::F32; 2] } else { [DType::BF16, DType::F16] });
+        (tokens, heads, dtype, pages, self.list_with_gaps(&order[..tokens]))
     }
 
     fn write_scale(&mut self, heads: usize) -> attn_launch::Scale<usize> {
         let (typical, on_device) = (self.pick(&[1.0, 0.043, 1.7]), self.rng.bool());
         self.scale(typical, heads, on_device)
     }
+
+    fn mla_write(&mut self, (cache_type, layout, page_size): (DType, CacheLayout, usize)) -> Operation {
+        let (tokens, heads, dtype, pages, slots) = self.write_shape(page_size);
+        let sizes = [(); 2].map(|()| 32 << self.rng.usize(..6));
+        let [latent, rope] = sizes.map(|size| self.new_tokens(dtype, [tokens, heads, size]));
+        let cache = self.used_cache(cache_type, layout, [pages, page_size, heads, sizes[0] + sizes[1]]);
+        Operation::WriteMla(
+            MlaWrite::new(latent, rope, slots, cache).with_layout(layout).with_scale(self.write_scale(heads)),
+        )
+    }
+
+    fn append(&mut self, cache_type: DType) -> Operation {
+        let page_size = self.pick(&[1, 3, 16, 64]);
+        let (tokens, heads, dtype, pages, slots) = self.write_shape(page_size);
+        let sizes = [(); 2].map(|()| self.pick(&[8, 40, 64, 128, 128, 192, 512]));
+        let [k, v] = sizes.map(|size| self.new_tokens(dtype, [tokens, heads, size]));
+        let [k_cache, v_cache] = sizes
+            .map(|size| self.used_cache(cache_type, CacheLayout::Plain, [pages, page_size, heads, size]));
+        Operation::Append(
+            Append::new(k, v, slots, k_cache, v_cache)
+                .with_scales(self.write_scale(heads), self.write_scale(heads)),
+        )
+    }
 }
 
 pub fn mla_write(seed: u64) -> Case {
-    case(seed, |g| {
-        let (cache_type, layout, page_size) = format(seed);
-        let (tokens, heads, dtype, pages, slots) = g.write_shape(page_size);
-        let sizes = [(); 2].map(|()| 32 << g.rng.usize(..6));
-        let [latent, rope] = sizes.map(|size| g.new_tokens(dtype, [tokens, heads, size]));
-        let cache = g.used_cache(cache_type, layout, [pages, page_size, heads, sizes[0] + sizes[1]]);
-        Operation::WriteMla(
-            MlaWrite::new(latent, rope, slots, cache).with_layout(layout).with_scale(g.write_scale(heads)),
-        )
-    })
+    case(seed, |g| g.mla_write(format(seed)))
 }
 
 pub fn append(seed: u64) -> Case {
+    case(seed, |g| g.append(PLAIN_TYPES[seed as usize % 4]))
+}
+
+pub fn write_from_f32(seed: u64) -> Case {
     case(seed, |g| {
-        let page_size = g.pick(&[1, 3, 16, 64]);
-        let (tokens, heads, dtype, pages, slots) = g.write_shape(page_size);
-        let sizes = [(); 2].map(|()| g.pick(&[8, 40, 64, 128, 128, 192, 512]));
-        let [k, v] = sizes.map(|size| g.new_tokens(dtype, [tokens, heads, size]));
-        let [k_cache, v_cache] = sizes.map(|size| {
-            g.used_cache(PLAIN_TYPES[seed as usize % 4], CacheLayout::Plain, [pages, page_size, heads, size])
-        });
-        Operation::Append(
-            Append::new(k, v, slots, k_cache, v_cache)
-                .with_scales(g.write_scale(heads), g.write_scale(heads)),
-        )
+        g.in_f32 = true;
+        match seed % 4 {
+            0 => g.append(DType::F32),
+            1 => g.append(PLAIN_TYPES[seed as usize / 2 % 4]),
+            2 => g.mla_write((DType::F32, CacheLayout::Plain, 3)),
+            _ => g.mla_write(format(seed - 1)),
+        }
     })
 }
 

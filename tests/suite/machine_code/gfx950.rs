@@ -19,12 +19,12 @@ struct CodeObject {
 }
 
 impl CodeObject {
-    fn compile(name: &str, kernel: &Kernel) -> Self {
+    fn compile(name: &str, kernel: &Kernel, dialect: Dialect) -> Self {
         let scratch = tempfile::tempdir().unwrap();
         let path = |extension| {
             format!("{}/{}.gfx950.{extension}", folder(&scratch).display(), name.replace([' ', '/'], "_"))
         };
-        let source = kernel.source(Dialect::Hip).unwrap();
+        let source = kernel.source(dialect).unwrap();
         std::fs::write(path("hip"), &source.text).unwrap();
         let lines: Vec<_> = source.text.lines().filter(|line| !line.starts_with("#include")).collect();
         std::fs::write(path("cpp"), [include_str!("hip_prelude.h"), &lines.join("\n")].concat()).unwrap();
@@ -102,7 +102,8 @@ fn toolkit_compiles_every_config() {
         kernels(&gpu.with_target(Target::Portable).unwrap(), workloads().filter(|call| call.0 == "D6")).pop(),
     );
 
-    let compiled: Vec<_> = all.par_iter().map(|(name, kernel)| CodeObject::compile(name, kernel)).collect();
+    let compiled: Vec<_> =
+        all.par_iter().map(|(name, kernel)| CodeObject::compile(name, kernel, Dialect::Hip)).collect();
     let (mut faults, mut table) = (Vec::new(), Vec::new());
     // The last is the portable kernel, which only has to compile.
     for ((name, kernel), object) in all.iter().zip(&compiled).take(all.len() - 1) {
@@ -119,4 +120,15 @@ fn toolkit_compiles_every_config() {
     let page = std::fs::read_to_string(PAGE).unwrap();
     let rows: String = table.iter().map(|(row, registers)| format!("{row} {registers} |\n")).collect();
     assert!(table.iter().all(|(row, _)| page.contains(row)), "{PAGE} should have these rows:\n{rows}");
+}
+
+#[test]
+#[ignore = "needs clang 22: cargo xtask test"]
+fn toolkit_compiles_with_scalars_by_value() {
+    let sample = workloads().filter(|call| is_full_run() || ["P6", "D1", "M1"].contains(&&*call.0));
+    kernels(&described("MI355X"), sample).par_iter().for_each(|(name, kernel)| {
+        let faults =
+            CodeObject::compile(&format!("{name} by value"), kernel, Dialect::HipByValue).faults(kernel);
+        assert!(faults.is_empty(), "{name}: {faults:?}");
+    });
 }

@@ -1,8 +1,11 @@
 //! The attention call: its checks, and its division into work for the pool.
 
+mod matrix;
 mod products;
 mod request;
 mod score;
+mod softmax;
+mod source;
 mod walk;
 
 use crate::merge::{Outputs, fold};
@@ -12,13 +15,16 @@ use crate::{Cpu, Slice};
 use attn_spec::{Batch, Config, Error, Operands, Result};
 use rayon::prelude::*;
 use request::{Request, Rows};
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 use walk::{Partial, Walk};
 
 /// Whole blocks of the products at every vector width.
-const TILE_ROWS: usize = 96;
+const TILE_ROWS: usize = 192;
 /// A request with few rows is split at multiples of this many keys, whatever the number of threads.
 const SPLIT_KEYS: usize = 1024;
+/// The most KV heads that walk together. Two tiles of all of them must stay in a core's own cache.
+const MOST_HEADS: usize = 8;
 
 /// A checked call.
 pub struct Problem<'a> {
@@ -47,16 +53,13 @@ impl Cpu {
         let outputs = Mutex::new(Outputs::take(&mut operands.out, operands.lse.as_mut(), config.lse_base)?);
         let problem = Problem { config, batch, operands: operands.map(Slice::bytes) };
 
-        let mut tiles: Vec<_> =
-            requests.iter().flat_map(|request| request.row_tiles(config, TILE_ROWS)).collect();
-        // Threads take tiles in turn, so the short ones fill the last gaps.
-        tiles.sort_by_cached_key(|rows| std::cmp::Reverse(rows.keys(config).len() * rows.len));
-        tiles.into_iter().par_bridge().for_each(|rows| {
-            let mut result = self.attend_rows(&problem, rows);
+        work(config, &requests).into_iter().par_bridge().for_each(|(rows, kv_heads)| {
+            let mut result = self.attend_rows(&problem, rows, &kv_heads);
             let finished = result.out.chunks_mut(config.value_size).zip(&mut result.lse).enumerate();
             let mut outputs = outputs.lock().unwrap_or_else(PoisonError::into_inner);
-            for (row, (out, lse)) in finished {
-                let (query, head) = rows.query_and_head(row);
+            for (n, (out, lse)) in finished {
+                let (query, head) =
+                    Rows { kv_head: kv_heads.start + n / rows.len, ..rows }.query_and_head(n % rows.len);
                 if let Some(sinks) = &problem.operands.sinks {
                     fold(
                         out,
@@ -72,11 +75,13 @@ impl Cpu {
     }
 
     /// Splits run side by side, and fold in their own order.
-    fn attend_rows(&self, problem: &Problem, rows: Rows) -> Partial {
+    fn attend_rows(&self, problem: &Problem, rows: Rows, kv_heads: &Range<usize>) -> Partial {
         let (config, all) = (problem.config, rows.keys(problem.config));
-        let walk = |keys| self.isa.run(Walk { problem, rows, keys }).expect("a `Cpu` has an available set");
-        // Without splits, a row's arithmetic does not depend on the rows beside it.
-        if config.batch_invariant || all.len() <= SPLIT_KEYS || rows.request.q_len * rows.group > TILE_ROWS {
+        let walk = |keys| {
+            let walk = Walk { problem, rows, kv_heads: kv_heads.clone(), keys };
+            self.isa.run(walk).expect("a `Cpu` has an available set")
+        };
+        if splits(config, rows) == 1 {
             return walk(all);
         }
         let split = |n: usize| walk(all.start.max(n * SPLIT_KEYS)..all.end.min((n + 1) * SPLIT_KEYS));
@@ -93,4 +98,32 @@ impl Cpu {
         }
         whole
     }
+}
+
+/// About how many parts a tile's keys are walked in.
+fn splits(config: &Config, rows: Rows) -> usize {
+    // Without splits, a row's arithmetic does not depend on the rows beside it.
+    let whole = config.batch_invariant || rows.request.q_len * rows.group > TILE_ROWS;
+    if whole { 1 } else { rows.keys(config).len().div_ceil(SPLIT_KEYS).max(1) }
+}
+
+/// Row tiles and their KV heads, the longest first: threads take them in turn, so short ones fill the last gaps.
+fn work<'a>(config: &Config, requests: &'a [Request]) -> Vec<(Rows<'a>, Range<usize>)> {
+    let tiles = Vec::from_iter(requests.iter().flat_map(|request| request.row_tiles(config, TILE_ROWS)));
+    let walks = config.kv_heads * tiles.iter().map(|rows| splits(config, *rows)).sum::<usize>();
+    // Heads walk together only as far as that leaves each thread several walks.
+    let most_heads = (walks / (4 * rayon::current_num_threads())).clamp(1, MOST_HEADS);
+    let mut work = Vec::new();
+    for rows in tiles {
+        let together = (TILE_ROWS / rows.len).clamp(1, most_heads);
+        work.extend(
+            (0..config.kv_heads)
+                .step_by(together)
+                .map(|first| (rows, first..config.kv_heads.min(first + together))),
+        );
+    }
+    work.sort_by_cached_key(|(rows, heads)| {
+        std::cmp::Reverse(rows.keys(config).len() * rows.len * heads.len())
+    });
+    work
 }

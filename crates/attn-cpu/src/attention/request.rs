@@ -64,19 +64,13 @@ impl Request {
         (0..batch.requests).map(read).chain(padding).collect()
     }
 
+    /// The tiles of KV head 0.
     pub fn row_tiles(&self, config: &Config, tile_rows: usize) -> impl Iterator<Item = Rows<'_>> {
         let group = config.heads / config.kv_heads;
         let all = self.q_len * group;
-        let of_head = move |kv_head| {
-            (0..all).step_by(tile_rows).map(move |first| Rows {
-                request: self,
-                kv_head,
-                group,
-                first,
-                len: tile_rows.min(all - first),
-            })
-        };
-        (0..config.kv_heads).flat_map(of_head)
+        let tile =
+            move |first| Rows { request: self, kv_head: 0, group, first, len: tile_rows.min(all - first) };
+        (0..all).step_by(tile_rows).map(tile)
     }
 
     /// The keys that a query sees, but for its masks.
@@ -88,14 +82,25 @@ impl Request {
         key(position - reach(config.window_left))..key(position + right + 1)
     }
 
-    /// The (page, slot in the page) of a key.
-    #[inline(always)]
-    pub fn place(&self, key: usize, config: &Config, batch: &Batch<&[u8]>) -> (usize, usize) {
-        let (entry, slot) = (key / config.page_size, key % config.page_size);
-        match &batch.keys {
-            Keys::Table { table, .. } => (integer_at(table, &[self.pages, entry]) as usize, slot),
-            Keys::Csr { indices, .. } => (integer_at(indices, &[self.pages + entry]) as usize, slot),
-            _ => (self.index, key),
+    /// Lists the (page, slot in the page) of each of `keys`.
+    pub fn places(
+        &self,
+        mut keys: Range<usize>,
+        config: &Config,
+        batch: &Batch<&[u8]>,
+        places: &mut Vec<(usize, usize)>,
+    ) {
+        places.clear();
+        while !keys.is_empty() {
+            let (entry, slot) = (keys.start / config.page_size, keys.start % config.page_size);
+            let page = match &batch.keys {
+                Keys::Table { table, .. } => integer_at(table, &[self.pages, entry]),
+                Keys::Csr { indices, .. } => integer_at(indices, &[self.pages + entry]),
+                _ => return places.extend(keys.map(|key| (self.index, key))),
+            };
+            let count = keys.len().min(config.page_size - slot);
+            places.extend((slot..slot + count).map(|slot| (page as usize, slot)));
+            keys.start += count;
         }
     }
 }
@@ -106,7 +111,7 @@ pub struct Rows<'a> {
     pub request: &'a Request,
     pub kv_head: usize,
     pub group: usize,
-    first: usize,
+    pub first: usize,
     pub len: usize,
 }
 

@@ -1,11 +1,11 @@
-//! From products to weights: the soft cap, the biases, the masks and the online softmax, in base 2.
+//! From products to base-2 exponents: the scale, the soft cap, the biases and the masks.
 //!
 //! A tile has a row for each key, so that vectors run across the queries.
 
 use super::Problem;
-use super::products::Matrix;
+use super::matrix::Matrix;
 use super::request::Rows;
-use crate::number::{decode_one, exp2, float_at, tanh};
+use crate::number::{decode_one, float_at, tanh};
 use crate::slice::{Host, byte_at, token_byte_at};
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -14,14 +14,11 @@ use std::ops::Range;
 #[inline(always)]
 pub fn apply(scores: &mut Matrix, scale: f32, keys: Range<usize>, rows: Rows, problem: &Problem) {
     let Problem { config, operands, .. } = problem;
-    for key in 0..keys.len() {
-        match config.soft_cap {
-            Some(cap) => scores
-                .row_mut(key)
-                .iter_mut()
-                .for_each(|score| *score = tanh(*score * (scale / cap)) * (cap * LOG2_E)),
-            None => scores.row_mut(key).iter_mut().for_each(|score| *score *= scale * LOG2_E),
-        }
+    let (stride, all) = (scores.stride, scores.numbers_mut());
+    let all = &mut all[..keys.len() * stride];
+    match config.soft_cap {
+        Some(cap) => all.iter_mut().for_each(|score| *score = tanh(*score * (scale / cap)) * (cap * LOG2_E)),
+        None => all.iter_mut().for_each(|score| *score *= scale * LOG2_E),
     }
     let [first, last] = rows.outer_windows(config);
     let options = [
@@ -31,8 +28,14 @@ pub fn apply(scores: &mut Matrix, scale: f32, keys: Range<usize>, rows: Rows, pr
         &operands.mask,
         &operands.tree_mask,
     ];
-    if keys.start < last.start || keys.end > first.end || options.iter().any(|option| option.is_some()) {
+    if options.iter().any(|option| option.is_some()) {
         (0..rows.len).for_each(|row| apply_options(scores, row, keys.clone(), rows, problem));
+    } else if keys.start < last.start || keys.end > first.end {
+        for row in 0..rows.len {
+            let window = rows.request.window(config, rows.query_and_head(row).0);
+            let hidden = (keys.start..window.start.min(keys.end)).chain(window.end.max(keys.start)..keys.end);
+            hidden.for_each(|key| all[(key - keys.start) * stride + row] = f32::NEG_INFINITY);
+        }
     }
 }
 
@@ -69,56 +72,5 @@ fn apply_options(scores: &mut Matrix, row: usize, keys: Range<usize>, rows: Rows
             operands.bias.as_ref().map(|bias| float_at(bias, &at)),
         ];
         biases.into_iter().flatten().for_each(|bias| *score += bias * LOG2_E);
-    }
-}
-
-/// The state of each query.
-pub struct Softmax {
-    /// The largest exponent so far: minus infinity until a key is visible.
-    pub peak: Vec<f32>,
-    /// The sum of `exp2(exponent - peak)`.
-    pub total: Vec<f32>,
-    /// What the latest tile did to all earlier weights.
-    pub decay: Vec<f32>,
-    shift: Vec<f32>,
-}
-
-impl Softmax {
-    pub fn new(queries: usize) -> Self {
-        let zeros = vec![0.0; queries];
-        Self {
-            peak: vec![f32::NEG_INFINITY; queries],
-            total: zeros.clone(),
-            decay: zeros.clone(),
-            shift: zeros,
-        }
-    }
-
-    /// Replaces the exponents of the first `keys` by their weights.
-    #[inline(always)]
-    pub fn absorb(&mut self, scores: &mut Matrix, keys: usize) {
-        self.shift.copy_from_slice(&self.peak);
-        for key in 0..keys {
-            for (high, score) in self.shift.iter_mut().zip(scores.row(key)) {
-                *high = if *score > *high { *score } else { *high };
-            }
-        }
-        for ((shift, peak), (decay, total)) in
-            self.shift.iter_mut().zip(&mut self.peak).zip(self.decay.iter_mut().zip(&mut self.total))
-        {
-            let earlier = std::mem::replace(peak, *shift);
-            // With nothing visible yet, any finite shift gives weights of zero where -inf would give NaN.
-            *shift = if *shift == f32::NEG_INFINITY { 0.0 } else { *shift };
-            *decay = exp2(earlier - *shift);
-            *total *= *decay;
-        }
-        for key in 0..keys {
-            for ((score, shift), total) in
-                scores.row_mut(key).iter_mut().zip(&self.shift).zip(&mut self.total)
-            {
-                *score = exp2(*score - shift);
-                *total += *score;
-            }
-        }
     }
 }

@@ -12,7 +12,7 @@ mod portable;
 mod sm80;
 pub mod tile;
 
-use crate::blueprint::Blueprint;
+use crate::blueprint::{Blueprint, Tiles};
 use crate::number;
 use crate::signature::Chunk;
 use attn_spec::DType;
@@ -82,11 +82,11 @@ impl Arch {
         if self == Self::Hopper { crate::blueprint::PANEL } else { 32 }
     }
 
-    pub(crate) fn fragment(self, warp_rows: u32) -> Fragment {
+    pub(crate) fn fragment(self, tiles: Tiles) -> Fragment {
         match self {
-            Self::Hopper | Self::Sm80 | Self::Sm89 => nvidia::fragment(warp_rows),
-            Self::Gfx950 => gfx950::layout::fragment(warp_rows),
-            Self::Portable => portable::FRAGMENT,
+            Self::Hopper | Self::Sm80 | Self::Sm89 => nvidia::fragment(tiles.warp_rows),
+            Self::Gfx950 => gfx950::layout::fragment(tiles.warp_rows),
+            Self::Portable => portable::fragment(tiles),
         }
     }
 
@@ -133,7 +133,7 @@ pub fn scores(scores: &mut Array<f32>, smem: &Smem, q: u32, k: u32, #[comptime] 
 
 /// `sums += weights V` for this warp's rows and columns. On Hopper the product is only started.
 ///
-/// A word of `weights` holds two neighbouring registers of the scores.
+/// A word of `weights` holds two neighbouring registers of the scores, or in f32 one.
 #[cube]
 pub fn values(
     sums: &mut Array<f32>,
@@ -229,6 +229,11 @@ pub fn exchange(word: u32, #[comptime] mask: u32, smem: &mut Smem, #[comptime] a
         Arch::Gfx950 => gfx950::exchange(word, mask),
         Arch::Portable => portable::exchange(word, mask, smem),
     }
+}
+
+#[cube]
+pub fn minus_infinity(#[comptime] arch: Arch) -> f32 {
+    if arch == Arch::Portable { portable::minus_infinity() } else { f32::NEG_INFINITY.runtime() }
 }
 
 #[cube]

@@ -2,17 +2,27 @@
 
 use super::fragment::{Fragment, lane_row, part, warp_column};
 use super::tile::{Smem, chunk_at};
-use crate::blueprint::Blueprint;
+use crate::blueprint::{Blueprint, Stages, Tiles};
 use crate::number::element;
 use crate::signature::{Chunk, chunk_of};
 use attn_spec::DType;
 use cubecl::prelude::*;
 
-pub const FRAGMENT: Fragment = Fragment { lanes: 64, rows: 1, run: 8, partners: 4, partner_stride: 1 };
+/// Four lanes share a row, or fewer where a tile has no eight keys for each.
+pub fn fragment(tiles: Tiles) -> Fragment {
+    let partners = (tiles.keys / 8).min(4);
+    Fragment { lanes: tiles.warp_rows * partners, rows: 1, run: 8, partners, partner_stride: 1 }
+}
 
 /// The room in which partners share their weights.
 pub fn weight_chunks(bp: Blueprint) -> u32 {
-    bp.workers() / FRAGMENT.partners * bp.tiles.keys / 8
+    bp.workers() / bp.fragment().partners * bp.chunks(bp.tiles.keys)
+}
+
+/// WGSL refuses a constant that is not finite. A block's third coordinate is always 0, but is no constant.
+#[cube]
+pub fn minus_infinity() -> f32 {
+    f32::reinterpret(CUBE_POS_Z | 0xff80_0000)
 }
 
 #[cube]
@@ -24,33 +34,45 @@ pub fn exchange(word: u32, #[comptime] mask: u32, smem: &mut Smem) -> u32 {
     theirs
 }
 
+/// Eight elements. Only f32 has any in the `second` chunk.
 #[cube]
-fn unpack(chunk: Chunk, #[comptime] dtype: DType) -> Array<f32> {
+fn unpack(first: Chunk, second: Chunk, #[comptime] dtype: DType) -> Array<f32> {
+    let per_word = 4 / dtype.bytes();
     let mut values = Array::<f32>::new(8usize);
     #[unroll]
     for i in 0..8usize {
-        values[i] = element(chunk.extract(i / 2), i as u32 % 2, dtype);
+        let chunk = if i / per_word < 4 { first } else { second };
+        values[i] = element(chunk.extract(i / per_word % 4), (i % per_word) as u32, dtype);
     }
     values
 }
 
+/// Elements `8 * eighth ..` of a tile's row.
+#[cube]
+fn eight(smem: &Smem, tile: u32, row: u32, eighth: u32, #[comptime] stages: Stages) -> Array<f32> {
+    let chunks = stages.dtype.bytes() as u32 / 2;
+    let first = chunk_at(tile, row, eighth * chunks, stages);
+    unpack(smem.chunks[first as usize], smem.chunks[(first ^ (chunks - 1)) as usize], stages.dtype)
+}
+
 #[cube]
 pub fn scores(scores: &mut Array<f32>, smem: &Smem, q: u32, k: u32, #[comptime] bp: Blueprint) {
+    #[unroll]
     for n in 0..scores.len() {
-        let key = n as u32 / 8 * 32 + part(bp) * 8 + n as u32 % 8;
-        let mut dot = 0.0f32;
-        for chunk in 0..bp.head_size / 8 {
-            let left = unpack(
-                smem.chunks[chunk_at(q, lane_row(0usize, bp), chunk, bp.queries()) as usize],
-                bp.keys().dtype,
-            );
-            let right = unpack(smem.chunks[chunk_at(k, key, chunk, bp.keys()) as usize], bp.keys().dtype);
+        scores[n] = 0.0;
+    }
+    for eighth in 0..bp.head_size / 8 {
+        let left = eight(smem, q, lane_row(0usize, bp), eighth, bp.queries());
+        #[unroll]
+        for n in 0..scores.len() {
+            let right = eight(smem, k, part(bp) * 8 + bp.fragment().column(n), eighth, bp.keys());
+            let mut dot = scores[n];
             #[unroll]
             for i in 0..8usize {
                 dot += left[i] * right[i];
             }
+            scores[n] = dot;
         }
-        scores[n] = dot;
     }
 }
 
@@ -62,25 +84,28 @@ pub fn values(
     v: u32,
     #[comptime] bp: Blueprint,
 ) {
-    let row_chunks = bp.tiles.keys / 8;
-    let row_weights = UNIT_POS_X / 4 * row_chunks + bp.arch_chunks();
+    let (partners, run_chunks) = comptime![(bp.fragment().partners, bp.chunks(8))];
+    let row_weights = UNIT_POS_X / partners * bp.chunks(bp.tiles.keys) + bp.arch_chunks();
     #[unroll]
-    for run in 0..row_chunks / 4 {
-        smem.chunks[(row_weights + part(bp) + run * 4) as usize] = chunk_of(weights, 4 * run as usize);
+    for chunk in 0..weights.len().comptime() as u32 / 4 {
+        let eighth = part(bp) + chunk / run_chunks * partners;
+        smem.chunks[(row_weights + eighth * run_chunks + chunk % run_chunks) as usize] =
+            chunk_of(weights, 4 * chunk as usize);
     }
     sync_cube();
-    for eighth in 0..row_chunks {
-        let weights = unpack(smem.chunks[(row_weights + eighth) as usize], bp.values().dtype);
+    for eighth in 0..bp.tiles.keys / 8 {
+        let first = (row_weights + eighth * run_chunks) as usize;
+        let weights =
+            unpack(smem.chunks[first], smem.chunks[first + (run_chunks as usize - 1)], bp.values().dtype);
         for key in 0..8u32 {
-            for run in 0..bp.warp_columns() / 32 {
-                let chunk = warp_column(bp) / 8 + run * 4 + part(bp);
-                let values = unpack(
-                    smem.chunks[chunk_at(v, eighth * 8 + key, chunk, bp.values()) as usize],
-                    bp.values().dtype,
-                );
+            let weight = weights[key as usize];
+            #[unroll]
+            for run in 0..sums.len().comptime() / 8 {
+                let columns = warp_column(bp) / 8 + run as u32 * partners + part(bp);
+                let values = eight(smem, v, eighth * 8 + key, columns, bp.values());
                 #[unroll]
                 for i in 0..8usize {
-                    sums[run as usize * 8 + i] += weights[key as usize] * values[i];
+                    sums[run * 8 + i] += weight * values[i];
                 }
             }
         }

@@ -8,7 +8,7 @@ use crate::view::View;
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
 
-// The words that eight elements of a query take.
+// The words in a piece of a query.
 define_size!(pub QueryWords);
 
 buffers! {
@@ -48,9 +48,9 @@ buffers! {
 scalars! {
     /// The scalars of the attention kernel.
     pub struct AttendScalars {
-        /// In eights of elements.
+        /// In pieces.
         q: Strides,
-        /// In eights of elements.
+        /// In pieces.
         q_rope: Strides,
         /// In pieces.
         k: Strides,
@@ -94,7 +94,7 @@ reborrow!(ArgsExpand);
 
 impl Args {
     pub fn declare(builder: &mut KernelBuilder, bp: Blueprint) -> ArgsExpand {
-        builder.scope.register_size::<QueryWords>(2 * bp.query_type.bytes());
+        builder.scope.register_size::<QueryWords>(bp.queries().stored.piece_bytes() / 4);
         builder.scope.register_size::<PieceWords>(bp.cache.piece_bytes() / 4);
         let mut map = || match bp.bulk_keys {
             Some(_) => {

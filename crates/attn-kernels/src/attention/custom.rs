@@ -2,6 +2,7 @@
 
 #![allow(missing_docs, reason = "CubeCL leaves what it generates undocumented")]
 
+use crate::arch::{self, Arch};
 use crate::view::View;
 use cubecl::{intrinsic, prelude::*};
 use std::any::{TypeId, type_name};
@@ -42,8 +43,12 @@ pub trait Score: 'static {
 }
 
 #[cube]
-fn exponent<S: Score>(exponent: f32, pair: &Pair, extras: &Sequence<View>) -> f32 {
-    select(S::is_visible(pair, extras), S::score(exponent * LN_2, pair, extras) * LOG2_E, f32::NEG_INFINITY)
+fn exponent<S: Score>(exponent: f32, pair: &Pair, extras: &Sequence<View>, #[comptime] arch: Arch) -> f32 {
+    select(
+        S::is_visible(pair, extras),
+        S::score(exponent * LN_2, pair, extras) * LOG2_E,
+        arch::minus_infinity(arch),
+    )
 }
 
 /// A [`Score`] as plain data.
@@ -53,7 +58,7 @@ pub struct Hook {
     name: &'static str,
     /// [`Score::EXTRAS`].
     pub extras: usize,
-    expand: fn(&Scope, NativeExpand<f32>, &PairExpand, &SequenceExpand<View>) -> NativeExpand<f32>,
+    expand: fn(&Scope, NativeExpand<f32>, &PairExpand, &SequenceExpand<View>, Arch) -> NativeExpand<f32>,
 }
 
 impl Hook {
@@ -91,6 +96,12 @@ impl std::fmt::Debug for Hook {
 /// A base-2 exponent, once the user's functions have seen it.
 #[cube]
 #[allow(unused_variables)]
-pub fn apply(exponent: f32, pair: &Pair, extras: &Sequence<View>, #[comptime] hook: Hook) -> f32 {
-    intrinsic!(|scope| (hook.expand)(scope, exponent, pair, extras))
+pub fn apply(
+    exponent: f32,
+    pair: &Pair,
+    extras: &Sequence<View>,
+    #[comptime] hook: Hook,
+    #[comptime] arch: Arch,
+) -> f32 {
+    intrinsic!(|scope| (hook.expand)(scope, exponent, pair, extras, arch))
 }

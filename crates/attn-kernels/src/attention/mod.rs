@@ -14,6 +14,7 @@ use crate::arch::{self, fragment::lane_row, tile::Smem};
 use crate::blueprint::{Blueprint, Side};
 use crate::schedule::Item;
 use args::Args;
+use attn_spec::DType;
 use cubecl::prelude::*;
 use softmax::Softmax;
 
@@ -33,7 +34,7 @@ impl Attention {
         let fragment = bp.fragment();
         Attention {
             scores: Array::<f32>::new(fragment.registers(bp.tiles.keys)),
-            weights: Array::<u32>::new(fragment.registers(bp.tiles.keys) / 2),
+            weights: Array::<u32>::new(fragment.registers(bp.tiles.keys) * bp.values().dtype.bytes() / 4),
             sums: Array::<f32>::new(fragment.registers(bp.warp_columns())),
             softmax: Softmax::new(fragment, bp.arch),
         }
@@ -58,8 +59,11 @@ impl Attention {
     pub fn round_weights(&mut self, #[comptime] bp: Blueprint) {
         #[unroll]
         for i in 0..self.weights.len() {
-            self.weights[i] =
-                arch::pair(self.scores[2 * i], self.scores[2 * i + 1], bp.values().dtype, bp.arch);
+            self.weights[i] = if bp.values().dtype == DType::F32 {
+                u32::reinterpret(self.scores[i])
+            } else {
+                arch::pair(self.scores[2 * i], self.scores[2 * i + 1], bp.values().dtype, bp.arch)
+            };
         }
     }
 

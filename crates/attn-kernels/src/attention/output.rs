@@ -5,7 +5,7 @@ use crate::arch::fragment::{lane_row, part, warp_column, warp_row};
 use crate::arch::{self, Arch, tile::Smem};
 use crate::blueprint::Blueprint;
 use crate::schedule::Item;
-use crate::signature::chunk_of;
+use crate::signature::{Chunk, chunk_of};
 use cubecl::prelude::*;
 
 /// Eight sums as the words of `dtype` elements.
@@ -26,6 +26,17 @@ pub fn words_of(
         };
     }
     words
+}
+
+/// Writes the result of [`words_of`] at `at`, which counts eights of elements.
+#[cube]
+pub fn store_eight(out: &mut [Chunk], at: usize, words: &Array<u32>) {
+    if words.len().comptime() == 4 {
+        out[at] = chunk_of(words, 0usize);
+    } else {
+        out[2 * at] = chunk_of(words, 0usize);
+        out[2 * at + 1] = chunk_of(words, 4usize);
+    }
 }
 
 /// Trades runs among partners, as in a transposition, until each lane's eight values are neighbours.
@@ -102,7 +113,7 @@ pub fn write_rows(
                 let mut words = words_of(sums, comptime![registers(held, group, bp)], bp.out_type, bp.arch);
                 let chunk = regroup(&mut words, group, smem, bp);
                 if row < item.rows && chunk < bp.value_size / 8 {
-                    args.slices.out[start + chunk as usize] = chunk_of(&words, 0usize);
+                    store_eight(&mut args.slices.out, start + chunk as usize, &words);
                 }
             }
             if leads_row(bp) && row < item.rows {

@@ -1,4 +1,4 @@
-//! From a stored row to a tile of 16-bit values, a piece to a thread.
+//! From a stored row to a tile in shared memory, a piece to a thread.
 //!
 //! A narrow piece is expanded on its way, or where the chip allows it after it has landed in the tile, so
 //! that many can be in flight.

@@ -105,7 +105,7 @@ fn apply_options(
                 key: first.key + fragment.column(n),
             };
             let at = fragment.register(row, n);
-            scores[at] = custom::apply(scores[at], &pair, &args.extras, hook);
+            scores[at] = custom::apply(scores[at], &pair, &args.extras, hook, bp.arch);
         }
     }
     if bp.has(Side::Mask) {
@@ -117,6 +117,7 @@ fn apply_options(
                 mask.bits(start, first.key + fragment.column(n)) != 0,
                 scores,
                 fragment.register(row, n),
+                bp,
             );
         }
     }
@@ -126,8 +127,8 @@ fn apply_options(
 }
 
 #[cube]
-fn hide_unless(visible: bool, scores: &mut Array<f32>, #[comptime] at: usize) {
-    scores[at] = select(visible, scores[at], f32::NEG_INFINITY);
+fn hide_unless(visible: bool, scores: &mut Array<f32>, #[comptime] at: usize, #[comptime] bp: Blueprint) {
+    scores[at] = select(visible, scores[at], arch::minus_infinity(bp.arch));
 }
 
 #[cube]
@@ -177,7 +178,7 @@ fn hide_other_branches(
             let draft = first_draft + fragment.column(n) as i32;
             let word = (draft >> 5) as u32;
             let shown = (tree.bits(start, word) >> (draft as u32 % 32)) & 1 == 1;
-            hide_unless(shown || word > tree.layout.d.last, scores, fragment.register(row, n));
+            hide_unless(shown || word > tree.layout.d.last, scores, fragment.register(row, n), bp);
         }
     }
 }
@@ -200,7 +201,7 @@ fn hide_out_of_range(
         for n in 0..scores.len().comptime() / fragment.rows {
             let column = fragment.column(n) as i32;
             let visible = if bp.windowed { end > column && first <= column } else { end > column };
-            hide_unless(visible, scores, fragment.register(row, n));
+            hide_unless(visible, scores, fragment.register(row, n), bp);
         }
     }
 }

@@ -42,7 +42,7 @@ impl Softmax {
     pub fn reset(&mut self) {
         #[unroll]
         for row in 0..self.peak.len() {
-            self.peak[row] = f32::NEG_INFINITY;
+            self.peak[row] = arch::minus_infinity(comptime![self.arch]);
             self.total[row] = 0.0;
         }
     }
@@ -50,7 +50,7 @@ impl Softmax {
     /// Moves a row's peak, and gives what to subtract from its exponents.
     pub fn move_peak(&mut self, #[comptime] row: usize, peak: f32) -> f32 {
         // With nothing visible yet, any finite shift gives weights of zero where -inf would give NaN.
-        let shift = select(peak == f32::NEG_INFINITY, 0.0f32, peak);
+        let shift = select(peak == arch::minus_infinity(comptime![self.arch]), 0.0f32, peak);
         self.decay[row] = arch::exp2(self.peak[row] - shift, comptime![self.arch]);
         self.peak[row] = peak;
         shift

@@ -6,7 +6,7 @@ use super::args::{Args, QueryWords};
 use super::piece::{Row, copy_row};
 use super::place::{Place, Sweep};
 use crate::arch::{self, tile::Smem};
-use crate::blueprint::{Blueprint, PANEL, Stages};
+use crate::blueprint::{Blueprint, Stages};
 use crate::cache::PieceWords;
 use crate::schedule::Item;
 use crate::signature::{NOWHERE, Strides, index_at, report};
@@ -15,10 +15,9 @@ use cubecl::prelude::*;
 
 /// The panels of the query tile that come from `q`, and those from `q_rope`.
 fn query_parts(bp: Blueprint) -> (Sweep, Sweep) {
-    let part = |size: u32| {
-        Sweep::copying(Stages { panels: size.div_ceil(PANEL), filled: size / 8, ..bp.queries() }, bp)
-    };
-    (part(bp.head_size - bp.rope_size), part(bp.rope_size))
+    let part =
+        |filled: u32| Sweep::copying(Stages { panels: filled.div_ceil(8), filled, ..bp.queries() }, bp);
+    (part(bp.chunks(bp.head_size - bp.rope_size)), part(bp.chunks(bp.rope_size)))
 }
 
 /// Rows past the item's keep whatever they held: no row affects another, and theirs are never written.
@@ -122,7 +121,7 @@ impl Pages {
             pages.ids[i as usize] = if let Some(paging) = bp.paging {
                 let key = (first_key + i * bp.lookup_stride()).min(item.kv_len.max(1) - 1);
                 let entry = item.first_entry + key / paging.page_size;
-                let warp_rows = bp.fragment().lanes / bp.key_sweep().across;
+                let warp_rows = bp.fragment().lanes.div_ceil(bp.key_sweep().across);
                 let entry = if !bp.arch.looks_ahead() && paging.page_size % warp_rows == 0 {
                     arch::same_for_warp(entry, bp.arch)
                 } else {

@@ -4,7 +4,7 @@
 //! that runs all the segments of its rows folds them as it goes, by the same arithmetic.
 
 use super::args::Args;
-use super::output::{partial_at, words_of, write_lse};
+use super::output::{partial_at, store_eight, words_of, write_lse};
 use super::softmax::{Blend, Softmax, scale_rows};
 use crate::arch::{self, Fragment, tile::Smem};
 use crate::blueprint::{Blueprint, Side};
@@ -64,7 +64,8 @@ fn merge_cells(
             let split = first_split + n as u32 / cells;
             let (row, chunk) = cell(first, n as u32 % cells, bp);
             let (lse_at, start) = partial_at(item, split.min(item.splits - 1), row.min(item.rows - 1), bp);
-            scores[n] = select(split < item.splits, args.slices.partial_lse[lse_at], f32::NEG_INFINITY);
+            scores[n] =
+                select(split < item.splits, args.slices.partial_lse[lse_at], arch::minus_infinity(bp.arch));
             #[unroll]
             for half in 0..2usize {
                 let four = args.slices.partial_out[start + 2 * chunk + half];
@@ -103,7 +104,7 @@ fn write_cell(
     let words =
         words_of(&blend.sums, comptime![std::array::from_fn::<usize, 8, _>(|i| i)], bp.out_type, bp.arch);
     let start = item.offset(row, &args.scalars.out, bp.group);
-    args.slices.out[start + chunk] = chunk_of(&words, 0usize);
+    store_eight(&mut args.slices.out, start + chunk, &words);
     if chunk == 0 {
         write_lse(lse[0], item, row, args, bp);
     }

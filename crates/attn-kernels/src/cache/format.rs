@@ -32,9 +32,9 @@ impl Format {
         self.dtype.bytes() == 1
     }
 
-    /// The chunks of 16-bit values that a piece stands for.
+    /// The chunks of shared memory that a piece fills.
     pub(crate) fn piece_chunks(self) -> u32 {
-        self.piece_values / 8
+        self.piece_values.div_ceil(8)
     }
 
     /// Whether the scales of every even piece share a word with those of the next.

@@ -43,6 +43,11 @@ impl WriteBlueprint {
         (self.sizes[0] + self.sizes[1]) / self.format.piece_values
     }
 
+    /// The chunks of input that make a piece.
+    fn input_chunks(self) -> usize {
+        self.format.piece_values as usize * self.input_type.bytes() / 16
+    }
+
     fn first_pieces(self) -> u32 {
         self.sizes[0] / self.format.piece_values
     }
@@ -101,7 +106,7 @@ scalars! {
 /// The inputs of one piece.
 #[cube]
 fn read_piece(source: &[Chunk], first: usize, #[comptime] bp: WriteBlueprint) -> Array<Chunk> {
-    let mut chunks = Array::<Chunk>::new(bp.format.piece_values as usize / 8);
+    let mut chunks = Array::<Chunk>::new(bp.input_chunks());
     #[unroll]
     for at in 0..chunks.len() {
         chunks[at] = source[first + at];
@@ -112,9 +117,11 @@ fn read_piece(source: &[Chunk], first: usize, #[comptime] bp: WriteBlueprint) ->
 #[cube]
 fn scaled(chunks: &Array<Chunk>, factor: f32, #[comptime] bp: WriteBlueprint) -> Array<f32> {
     let mut values = Array::<f32>::new(bp.format.piece_values as usize);
+    let per_word = 4 / bp.input_type.bytes();
     #[unroll]
     for i in 0..values.len() {
-        values[i] = element(chunks[i / 8].extract(i % 8 / 2), i as u32 % 2, bp.input_type) * factor;
+        let word = chunks[i / per_word / 4].extract(i / per_word % 4);
+        values[i] = element(word, (i % per_word) as u32, bp.input_type) * factor;
     }
     values
 }
@@ -146,6 +153,11 @@ fn encode_piece(values: &Array<f32>, #[comptime] bp: WriteBlueprint) -> (Vector<
         let first = quantise_group(values, &mut words, 0usize);
         let second = quantise_group(values, &mut words, 1usize);
         scales = arch::pair(first, second, DType::E4M3, bp.arch);
+    } else if dtype == DType::F32 {
+        #[unroll]
+        for i in 0..4usize {
+            words[i] = u32::reinterpret(values[i]);
+        }
     } else {
         #[unroll]
         for i in 0..values.len().comptime() / 2 {
@@ -181,7 +193,7 @@ pub fn write(
     let slot = scalars.slots.entry(&slices.slots, token);
     let in_first = piece < bp.first_pieces();
     let in_part = select(in_first, piece, piece - bp.first_pieces());
-    let first_chunk = in_part as usize * bp.format.piece_chunks() as usize;
+    let first_chunk = in_part as usize * bp.input_chunks();
     let chunks = if in_first {
         read_piece(&slices.first, scalars.first.offset(0u32, token, head) + first_chunk, bp)
     } else {

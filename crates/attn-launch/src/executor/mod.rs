@@ -1,9 +1,13 @@
 //! A launch as plain data, and the things that carry one out.
 
 mod client;
-#[cfg(feature = "cudarc")]
-pub mod cudarc;
+#[cfg(any(feature = "cuda", feature = "hip", feature = "wgpu"))]
+mod discovery;
+#[cfg(any(feature = "cudarc", feature = "hiprtc"))]
+pub mod driver;
 pub mod dry;
+#[cfg(any(feature = "cuda", feature = "cudarc", feature = "hip", feature = "hiprtc"))]
+mod vendor;
 
 use attn_kernels::{FLAT_THREADS, Kernel};
 use attn_spec::{DeviceInfo, Error, Result};
@@ -13,7 +17,7 @@ use bytemuck::Pod;
 const GRID_AXIS: u32 = 65535;
 const MAX_PIECES: usize = 1 << 31;
 
-/// Owns device memory and launches kernels: a CubeCL `Client`, or a `CudaDriver`. It cannot be
+/// Owns device memory and launches kernels: a CubeCL `Client`, or a `Driver`. It cannot be
 /// implemented outside this crate.
 pub trait Executor: Backend<Self::Buffer> {
     /// A piece of device memory.
@@ -34,6 +38,15 @@ pub trait Backend<B> {
     /// How far the buffer starts into an allocation, which is itself aligned to 16 bytes or more.
     fn start(_buffer: &B) -> usize {
         0
+    }
+
+    /// What the start of any kernel argument must be a multiple of, whatever its type.
+    fn binding_alignment(&self) -> usize {
+        1
+    }
+
+    fn is_writable(_buffer: &B) -> bool {
+        true
     }
 
     /// Queues a launch that this crate has checked.
@@ -115,11 +128,4 @@ impl<B> TensorMap<'_, B> {
 fn device_error(error: impl std::fmt::Display) -> Error {
     let words: Vec<_> = error.to_string().split_whitespace().take(80).map(str::to_owned).collect();
     Error::Device(words.join(" "))
-}
-
-#[cfg(any(feature = "cuda", feature = "cudarc"))]
-fn require_nvrtc() -> Result<()> {
-    // SAFETY: this only tries to open the library.
-    let present = unsafe { ::cudarc::nvrtc::sys::is_culib_present() };
-    present.then_some(()).ok_or_else(|| Error::Unsupported("no NVRTC: libnvrtc.so was not found".into()))
 }

@@ -2,7 +2,7 @@
 
 use super::blueprint;
 use attn_kernels::{Arch, Tiles};
-use attn_spec::{Config, DeviceInfo, Error, Result};
+use attn_spec::{Config, DType, DeviceInfo, Error, Result};
 
 const fn shape(rows: u32, warp_rows: u32, column_warps: u32, keys: u32, stages: u32) -> Tiles {
     Tiles { rows, warp_rows, column_warps, keys, stages, query_stages: 1, overlapped: false }
@@ -102,18 +102,31 @@ fn key_step(arch: Arch) -> u32 {
 /// `ideal`, less whatever does not fit: first stages, then keys, then rows.
 fn fit(device: &DeviceInfo, arch: Arch, config: &Config, ideal: Tiles) -> Result<Tiles> {
     let (least_rows, least_stages) = if arch == Arch::Hopper { (64, 2) } else { (ideal.warp_rows, 1) };
-    let mut needed = 0;
+    let mut smaller = Vec::new();
     for rows in (least_rows..=ideal.rows).rev().step_by(least_rows as usize) {
         for keys in (32..=ideal.keys).rev().step_by(key_step(arch) as usize) {
             for stages in (least_stages..=ideal.stages).rev() {
-                for query_stages in (1..=ideal.query_stages).rev() {
-                    let tiles = Tiles { rows, keys, stages, query_stages, ..ideal };
-                    needed = blueprint(config, arch, tiles).shared_bytes();
-                    if needed <= device.shared_memory {
-                        return Ok(tiles);
-                    }
-                }
+                let query_stages = (1..=ideal.query_stages).rev();
+                smaller.extend(query_stages.map(|query_stages| Tiles {
+                    rows,
+                    keys,
+                    stages,
+                    query_stages,
+                    ..ideal
+                }));
             }
+        }
+    }
+    if arch == Arch::Portable {
+        // For wide heads in the 16 or 32 KiB of a small GPU.
+        let least = [(16, 16), (16, 8), (8, 8), (4, 8)];
+        smaller.extend(least.map(|(rows, keys)| shape(rows, rows, column_warps(config.value_size), keys, 1)));
+    }
+    let mut needed = 0;
+    for tiles in smaller {
+        needed = blueprint(config, arch, tiles).shared_bytes();
+        if needed <= device.shared_memory {
+            return Ok(tiles);
         }
     }
     let (Config { head_size, value_size, .. }, DeviceInfo { name, shared_memory, .. }) = (config, device);
@@ -124,6 +137,11 @@ fn fit(device: &DeviceInfo, arch: Arch, config: &Config, ideal: Tiles) -> Result
 
 /// The tiles for requests of about `rows` rows.
 pub(crate) fn choose(device: &DeviceInfo, arch: Arch, config: &Config, rows: usize) -> Result<Tiles> {
+    if config.query_type == DType::F32 && arch != Arch::Portable {
+        return Err(Error::Unsupported(
+            "f32 attention needs the portable target; the others take bf16, f16 and fp8".into(),
+        ));
+    }
     // One kernel for every batch leaves nothing that could round differently. Its tiles are a compromise.
     let compromise = if matches!(arch, Arch::Sm80 | Arch::Sm89) { 64 } else { 4096 };
     let rows = if config.batch_invariant { compromise } else { rows };

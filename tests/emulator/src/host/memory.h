@@ -24,6 +24,7 @@ template <class Info, class... Parameters> static void call(void (*function)(Par
   auto argument = [&]<class Parameter>(Parameter *) {
     const unsigned n = next++;
     if constexpr (__is_pointer(Parameter)) return info;
+    else if constexpr (__is_same(Parameter, Info)) return *info;
     else return Parameter{*(decltype(Parameter::data) *)arguments[n], info->static_meta[n]};
   };
   // Braces evaluate from left to right, as a call's arguments need not.
@@ -34,10 +35,16 @@ template <class Info, class... Parameters> static void call(void (*function)(Par
 
 template <class... Parameters> constexpr size_t count(void (*)(Parameters...)) { return sizeof...(Parameters); }
 
+// The size of the last parameter if it is passed by value, and otherwise 0.
+template <class Info, class... Parameters> constexpr size_t by_value(void (*)(Parameters...)) {
+  return (__is_same(Parameters, Info) + ...) * sizeof(Info);
+}
+
 } // namespace emulator
 
 #define EMULATOR_ENTRY(name)                                                                                 \
   extern "C" const size_t emulator_arguments = emulator::count(name);                                        \
+  extern "C" const size_t emulator_value_bytes = emulator::by_value<info_st>(name);                          \
   extern "C" void emulator_entry(emulator::Dim3 *grid, unsigned threads, unsigned bytes, void **arguments) { \
     emulator::arguments = arguments;                                                                         \
     emulator::kernel = [] { emulator::call<info_st>(name), emulator::require_no_loads(); };                  \

@@ -1,0 +1,121 @@
+//! One layer's paged keys and values.
+
+use crate::Plan;
+use crate::bridge::{Gpus, View};
+use attn_launch::{
+    Append, Cache, CacheLayout, Config, Error, MlaWrite, Operands, PageCopy, PageOrder, Result,
+};
+use burn::prelude::*;
+use burn_cubecl::cubecl::server::Handle;
+
+/// One layer's keys and values, in pages.
+///
+/// It owns its memory, which is no Burn tensor: so a write is always in place, rows are not padded, and the type
+/// can be one that Burn lacks, such as fp8. Slot `n` is token `n % page_size` of page `n / page_size`.
+pub struct PagedCache {
+    gpus: &'static Gpus,
+    config: Config,
+    pages: Cache<Handle>,
+    scales: [f32; 2],
+}
+
+impl PagedCache {
+    /// Allocates `pages`. An f32 config runs on the portable target, which is exact but uses no tensor cores.
+    pub fn new(config: &Config, pages: usize, device: &Device) -> Result<Self> {
+        let gpus = Gpus::of(device)?;
+        let order = if config.cache_layout == CacheLayout::Plain {
+            PageOrder::TokenMajor
+        } else {
+            PageOrder::HeadMajor
+        };
+        let pages = gpus.fastest.allocate_cache(config, pages, order)?;
+        Ok(Self { gpus, config: config.clone(), pages, scales: [1.0; 2] })
+    }
+
+    /// Sets the factors that dequantise keys and values, before any are written. MLA has one, so give it twice.
+    pub fn with_scales(self, keys: f32, values: f32) -> Result<Self> {
+        if self.config.values_in_keys && keys != values {
+            return Err(Error::invalid(
+                "scale of values",
+                values,
+                format_args!("{keys}, as the values are in the keys"),
+            ));
+        }
+        Ok(Self { scales: [keys, values], ..self })
+    }
+
+    /// Writes `[tokens, kv_heads, size]` keys and values, of any float type, at their `slots`. A token with a
+    /// negative slot is skipped.
+    pub fn append(&mut self, k: Tensor<3>, v: Tensor<3>, slots: Tensor<1, Int>) -> Result<()> {
+        let Some(v_cache) = &self.pages.v else {
+            return Err(Error::invalid(
+                "cache",
+                "an MLA cache",
+                "one with separate values, or a call of append_mla",
+            ));
+        };
+        let (k, v, slots) = (self.tokens("k", k)?, self.tokens("v", v)?, self.gpus.elements("slots", slots)?);
+        let write = Append::new(k, v, slots, self.pages.k.clone(), v_cache.clone());
+        self.gpus.fastest.append(&write.with_scales(self.scales[0], self.scales[1]).map(|buffer| buffer))
+    }
+
+    /// [`Self::append`] for MLA, whose row is a token's `latent` part, which is also its value, then its `rope`.
+    pub fn append_mla(&mut self, latent: Tensor<3>, rope: Tensor<3>, slots: Tensor<1, Int>) -> Result<()> {
+        if self.pages.v.is_some() {
+            return Err(Error::invalid(
+                "cache",
+                "one with separate values",
+                "an MLA cache, or a call of append",
+            ));
+        }
+        if latent.dims()[2] != self.config.value_size {
+            return Err(Error::invalid("latent size", latent.dims()[2], self.config.value_size));
+        }
+        let (latent, rope) = (self.tokens("latent", latent)?, self.tokens("rope", rope)?);
+        let write = MlaWrite::new(latent, rope, self.gpus.elements("slots", slots)?, self.pages.k.clone());
+        let write = write.with_layout(self.config.cache_layout).with_scale(self.scales[0]);
+        self.gpus.fastest.write_mla_cache(&write.map(|buffer| buffer))
+    }
+
+    /// The kernel rounds new tokens to the cache's type, but does not widen them.
+    fn tokens(&self, name: &str, tokens: Tensor<3>) -> Result<View> {
+        match self.config.cache_type {
+            attn_launch::DType::F32 => self.gpus.floats(name, tokens, self.config.cache_type),
+            _ => self.gpus.rows(name, tokens, 8),
+        }
+    }
+
+    /// Attends `[tokens, heads, head_size]` queries, after their own keys were appended. They are cast to the
+    /// config's type if need be, and the result has their own.
+    pub fn attend(&self, plan: &Plan, q: Tensor<3>) -> Result<Tensor<3>> {
+        self.attend_parts(plan, q, None)
+    }
+
+    /// [`Self::attend`], for queries whose latent and rope parts are separate tensors.
+    pub fn attend_mla(&self, plan: &Plan, latent: Tensor<3>, rope: Tensor<3>) -> Result<Tensor<3>> {
+        self.attend_parts(plan, latent, Some(rope))
+    }
+
+    fn attend_parts(&self, plan: &Plan, q: Tensor<3>, rope: Option<Tensor<3>>) -> Result<Tensor<3>> {
+        let Self { gpus, config, pages, scales } = self;
+        plan.require_for(gpus, config)?;
+        let ([tokens, ..], out_type) = (q.dims(), q.dtype());
+        let q = gpus.floats("q", q, config.query_type)?;
+        let (result, out) = gpus.output([tokens, config.heads, config.value_size], out_type)?;
+        let mut operands = Operands::latent(q, pages.k.clone(), out).with_scales(1.0, scales[0], scales[1]);
+        operands.v = pages.v.clone();
+        operands.q_rope = rope.map(|rope| gpus.floats("rope", rope, config.query_type)).transpose()?;
+        plan.attention.run(&plan.items, &operands.map(|buffer| buffer))?;
+        Ok(result)
+    }
+
+    /// Copies page `from[i]` over page `to[i]`, as when a request forks. No page may be written twice, or both
+    /// read and written.
+    pub fn copy_pages(&mut self, from: Tensor<1, Int>, to: Tensor<1, Int>) -> Result<()> {
+        let (from, to) = (self.gpus.elements("from", from)?, self.gpus.elements("to", to)?);
+        [&self.pages.k].into_iter().chain(&self.pages.v).try_for_each(|pages| {
+            let copy = PageCopy::new(pages.borrowed(), pages.borrowed(), from.borrowed(), to.borrowed());
+            self.gpus.fastest.copy_pages(&copy)
+        })
+    }
+}

@@ -1,0 +1,95 @@
+//! Burn's dense attention.
+
+use crate::bridge::{Gpus, View, dtype_of};
+use attn_launch::{Attention, Batch, Config, DType, Error, Keys, Operands, Queries, Result, Target};
+use burn::prelude::*;
+use burn::tensor::ops::AttentionModuleOptions;
+use hidden::Hidden;
+
+mod hidden {
+    use attn_launch::score::prelude::*;
+
+    /// Reads Burn's mask as it is: true hides a key, and may be a byte or a word.
+    pub struct Hidden;
+
+    #[cube]
+    impl Score for Hidden {
+        const EXTRAS: usize = 1;
+
+        fn score(score: f32, _pair: &Pair, _extras: &Sequence<View>) -> f32 {
+            score
+        }
+
+        fn is_visible(pair: &Pair, extras: &Sequence<View>) -> bool {
+            extras.index(0usize).get_int(pair.request, pair.head, pair.query, pair.key) == 0
+        }
+    }
+}
+
+/// A drop-in for [`burn::tensor::module::attention`], to which it passes whatever [`try_attention`] refuses:
+/// other back ends, autodiff, and head sizes that are not multiples of 8.
+pub fn attention(
+    query: Tensor<4>,
+    key: Tensor<4>,
+    value: Tensor<4>,
+    mask: Option<Tensor<4, Bool>>,
+    attn_bias: Option<Tensor<4>>,
+    options: AttentionModuleOptions,
+) -> Tensor<4> {
+    try_attention(query.clone(), key.clone(), value.clone(), mask.clone(), attn_bias.clone(), options)
+        .unwrap_or_else(|_| burn::tensor::module::attention(query, key, value, mask, attn_bias, options))
+}
+
+/// Attention over `[batch, heads, tokens, size]` tensors, or the reason why these kernels cannot do it.
+///
+/// The arguments mean what they do in Burn: true in `mask` hides a key. Keys and values may have fewer heads than
+/// the queries. On tensor cores, f32 inputs are rounded to bf16; the result has the type of `query`.
+pub fn try_attention(
+    query: Tensor<4>,
+    key: Tensor<4>,
+    value: Tensor<4>,
+    mask: Option<Tensor<4, Bool>>,
+    attn_bias: Option<Tensor<4>>,
+    options: AttentionModuleOptions,
+) -> Result<Tensor<4>> {
+    let gpus = Gpus::of(&query.device())?;
+    let ([requests, heads, len, size], [_, kv_heads, kv_len, _]) = (query.dims(), key.dims());
+    let (out_type, value_size) = (query.dtype(), value.dims()[3]);
+    let dtype = match dtype_of("query", out_type)? {
+        DType::F32 if gpus.fastest.target() != Target::Portable => DType::BF16,
+        dtype => dtype,
+    };
+    let mut config = Config::new(dtype, heads, kv_heads, size).with_value_size(value_size);
+    config.scale = options.scale.map_or(config.scale, |scale| scale as f32);
+    (config.causal, config.soft_cap) = (options.is_causal, options.softcap.map(|cap| cap as f32));
+    let mut attention = Attention::new(&gpus.fastest, config)?;
+
+    let rows = |name, tensor| gpus.floats(name, tensor, dtype).map(tokens_first);
+    let (q, k, v) = (rows("query", query)?, rows("key", key)?, rows("value", value)?);
+    let (result, out) = gpus.output([requests, heads, len, value_size], out_type)?;
+    let mut operands = Operands::new(q, k, v, tokens_first(out));
+    operands.bias = attn_bias.map(|bias| gpus.elements("attn_bias", bias)).transpose()?;
+    if let Some(mask) = mask {
+        let (given, whole) = (mask.dims(), [requests, heads, len, kv_len]);
+        if given.iter().zip(whole).any(|(given, whole)| ![1, whole].contains(given)) {
+            return Err(Error::invalid(
+                "mask",
+                format_args!("shape {given:?}"),
+                format_args!("{whole:?}, or 1 on any axis"),
+            ));
+        }
+        operands.extras.push(gpus.elements("mask", mask)?);
+        attention = attention.with_score::<Hidden>();
+    }
+
+    let batch = Batch::new(requests, Queries::Uniform { len }, Keys::Dense { len: kv_len });
+    let mut workspace = gpus.fastest.allocate(attention.workspace_bytes(&batch)?)?;
+    attention.run(&attention.plan(&batch, &mut workspace)?, &operands.map(|buffer| buffer))?;
+    Ok(result)
+}
+
+fn tokens_first(mut view: View) -> View {
+    view.shape.swap(1, 2);
+    view.strides.swap(1, 2);
+    view
+}

@@ -1,0 +1,46 @@
+//! Attention for LLM inference on Burn's tensors.
+//!
+//! [`attention`] takes the place of Burn's own. For serving, each layer has a [`PagedCache`], and each step its
+//! [`Requests`]:
+//!
+//! ```no_run
+//! use attn_burn::{Config, DType, PagedCache, Requests};
+//! use burn::prelude::*;
+//!
+//! # fn step(device: &Device, q: Tensor<3>, k: Tensor<3>, v: Tensor<3>) -> attn_burn::Result<()> {
+//! let config = Config::new(DType::BF16, 32, 8, 128).with_page_size(16).with_causal(true);
+//! let mut cache = PagedCache::new(&config, 1024, device)?;
+//!
+//! // One request decodes its 20th token, in pages 7 and 2. Another starts with 3 tokens, in page 5.
+//! let slots = Tensor::from_data([2 * 16 + 3, 5 * 16, 5 * 16 + 1, 5 * 16 + 2], device);
+//! let (starts, lens) = (Tensor::from_data([0, 1, 4], device), Tensor::from_data([20, 3], device));
+//! let mut requests = Requests::new(4, starts, Tensor::from_data([[7, 2], [5, -1]], device), lens)?;
+//! let plan = requests.plan(&config)?;
+//!
+//! cache.append(k, v, slots)?;
+//! let out = cache.attend(&plan, q)?;
+//! # Ok(()) }
+//! ```
+//!
+//! Turn on `cuda`, `rocm` or `wgpu`; without one the crate is empty. The default feature `fusion` must be on if
+//! Burn's is. Tensors are read where they lie, padded rows and all. One is copied only if it must change type, or
+//! if its rows are not aligned runs.
+
+#![cfg(any(feature = "cuda", feature = "rocm", feature = "wgpu"))]
+
+mod bridge;
+mod cache;
+mod dense;
+mod requests;
+
+pub use attn_launch::{CacheLayout, Config, DType, Error, Result, Status};
+pub use cache::PagedCache;
+pub use dense::{attention, try_attention};
+pub use requests::{Plan, Requests};
+
+/// Waits for a device, and gives the bad lengths, page ids and slots that its kernels skipped since this was
+/// last asked.
+pub fn take_status(device: &burn::prelude::Device) -> Result<Status> {
+    let gpus = bridge::Gpus::of(device)?;
+    Ok(Status::from_bits(gpus.fastest.take_status()?.bits() | gpus.portable.take_status()?.bits()))
+}

@@ -1,0 +1,221 @@
+//! The adapter against `attn-ref` and Burn's own attention, on each back end that is built.
+
+use attn_burn::{CacheLayout, Config, DType, PagedCache, Requests, Status, attention, try_attention};
+use attn_cases::{Buffers, Case, Operation};
+use attn_launch::{Batch, Keys, Operands, Queries};
+use burn::prelude::*;
+use burn::tensor::{DType as Burn, ops::AttentionModuleOptions};
+
+/// Multiples of 1/4 up to 1.5, which every cache type but NVFP4 holds exactly.
+fn random<const D: usize>(shape: [usize; D], seed: u64, device: &Device) -> Tensor<D> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let values = (0..shape.iter().product()).map(|_| f32::from(rng.i8(-6..=6)) / 4.0).collect();
+    Tensor::from_data(TensorData::new(values, shape), device)
+}
+
+fn values<const D: usize>(tensor: &Tensor<D>) -> Vec<f32> {
+    tensor.to_data().iter().collect()
+}
+
+#[track_caller]
+fn assert_close<const D: usize>(got: &Tensor<D>, expected: &[f32], tolerance: f32) {
+    let got = values(got);
+    let worst = got.iter().zip(expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap();
+    assert!(got.len() == expected.len() && worst <= tolerance, "off by {worst}");
+}
+
+/// One request by `attn-ref`, from `[tokens, heads, size]` tensors.
+fn reference(config: &Config, [q, k, v]: [Tensor<3>; 3], bias: Option<Tensor<4>>) -> Vec<f32> {
+    let (mut buffers, mut config) =
+        (Buffers::default(), config.clone().with_cache_layout(CacheLayout::Plain));
+    (config.query_type, config.cache_type, config.values_in_keys) = (DType::F32, DType::F32, false);
+    let batch = Batch::new(1, Queries::Uniform { len: q.dims()[0] }, Keys::Dense { len: k.dims()[0] });
+    let out = buffers.output(DType::F32, &[q.dims()[0], config.heads, config.value_size]);
+    let mut add = |tensor: Tensor<4>| {
+        let values = values(&tensor);
+        buffers.tabulate(DType::F32, &tensor.dims(), |i| values[i].into())
+    };
+    let [q, k, v] = [q, k, v].map(|tensor| add(tensor.unsqueeze()));
+    let mut operands = Operands::new(q, k, v, out);
+    operands.bias = bias.map(add);
+    let out = Case { buffers, operation: Operation::Attend { config, batch, operands } }.reference().unwrap();
+    out[0].as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+}
+
+/// A device, and how close its results in f32 must be.
+struct On(Device, f32);
+
+fn dense_matches_the_reference(On(device, tolerance): On) {
+    // Views that are transposed, sliced, and not yet computed. Burn pads rows of 72.
+    let q = random([2, 19, 4, 72], 1, &device).swap_dims(1, 2) * 2.0;
+    let k = random([2, 2, 72, 45], 2, &device).swap_dims(2, 3);
+    let v = random([2, 2, 50, 40], 3, &device).narrow(2, 5, 45);
+    let (bias, mask) =
+        (random([1, 4, 19, 45], 4, &device), random([2, 1, 19, 45], 5, &device).greater_elem(0.0));
+    let mask = mask
+        .slice_assign([0..1, 0..1, 3..4, 0..45], Tensor::<4>::zeros([1, 1, 1, 45], &device).equal_elem(0.0));
+    let options = AttentionModuleOptions { scale: Some(0.1), softcap: Some(4.0), is_causal: true };
+    let config = Config::new(DType::F32, 4, 2, 72)
+        .with_value_size(40)
+        .with_scale(0.1)
+        .with_soft_cap(4.0)
+        .with_causal(true);
+
+    let out = try_attention(q.clone(), k.clone(), v.clone(), Some(mask.clone()), Some(bias.clone()), options)
+        .unwrap();
+    // A lazy op on the result must see it written.
+    let out = out.swap_dims(1, 2) + 1.0;
+    for request in 0..2 {
+        let own =
+            |tensor: &Tensor<4>| tensor.clone().narrow(0, request, 1).squeeze_dim::<3>(0).swap_dims(0, 1);
+        let hidden = mask.clone().narrow(0, request, 1).expand([1, 4, 19, 45]);
+        let expected = reference(
+            &config,
+            [&q, &k, &v].map(own),
+            Some(bias.clone().mask_fill(hidden, f32::NEG_INFINITY)),
+        );
+        assert_close(&(out.clone().narrow(0, request, 1) - 1.0), &expected, tolerance);
+    }
+}
+
+fn dense_is_a_drop_in(On(device, tolerance): On) {
+    let options = AttentionModuleOptions { is_causal: true, ..Default::default() };
+    for (size, dtype, tolerance) in [(32, Burn::F32, tolerance), (32, Burn::F16, 3e-3), (12, Burn::F32, 5e-3)]
+    {
+        let [q, k, v] =
+            [(9, 1), (20, 2), (20, 3)].map(|(len, seed)| random([1, 2, len, size], seed, &device));
+        let mask = Some(random([1, 2, 9, 20], 4, &device).greater_elem(0.5));
+        let expected = burn::tensor::module::attention_fallback(
+            q.clone(),
+            k.clone(),
+            v.clone(),
+            mask.clone(),
+            None,
+            options,
+        );
+        let [q, k, v] = [q, k, v].map(|tensor| tensor.cast(dtype));
+        let served = try_attention(q.clone(), k.clone(), v.clone(), mask.clone(), None, options).is_ok();
+        let out = attention(q, k, v, mask, None, options);
+        assert_eq!((served, out.dtype()), (size == 32, dtype));
+        assert_close(&out, &values(&expected), tolerance);
+    }
+}
+
+/// Prefills 20 tokens into pages 3 and 1, forks the request, and runs a decode beside a chunk of two.
+fn serve(config: &Config, device: &Device, tolerance: f32) {
+    let Config { heads, kv_heads, head_size, value_size, .. } = *config;
+    let ints = |values: &[i32]| Tensor::<1, Int>::from_data(values, device);
+    let (q, k) = (random([23, heads, head_size], 1, device), random([23, kv_heads, head_size], 2, device));
+    let split = |whole: Tensor<3>| {
+        (whole.clone().narrow(2, 0, value_size), whole.narrow(2, value_size, head_size - value_size))
+    };
+    let v = if config.values_in_keys {
+        split(k.clone()).0
+    } else {
+        random([23, kv_heads, value_size], 3, device)
+    };
+    let mut cache = PagedCache::new(config, 4, device).unwrap().with_scales(0.5, 0.5).unwrap();
+    let append = |cache: &mut PagedCache, first, slots: &[i32]| {
+        let [k, v] = [&k, &v].map(|all| all.clone().narrow(0, first, slots.len()));
+        if config.values_in_keys {
+            cache.append_mla(v, split(k).1, ints(slots))
+        } else {
+            cache.append(k, v, ints(slots))
+        }
+        .unwrap();
+    };
+    append(&mut cache, 0, &Vec::from_iter((48..64).chain(16..20)));
+    cache.copy_pages(ints(&[1]), ints(&[0])).unwrap();
+    append(&mut cache, 20, &[20, 4, 5]);
+
+    let table = Tensor::from_data([[3, 1, -1], [3, 0, -1]], device);
+    let mut requests = Requests::new(3, ints(&[0, 1, 3]), table, ints(&[21, 22])).unwrap();
+    let (plan, queries) = (requests.plan(config).unwrap(), q.clone().narrow(0, 20, 3));
+    let out = match config.values_in_keys {
+        true => cache.attend_mla(&plan, split(queries.clone()).0, split(queries).1),
+        false => cache.attend(&plan, queries),
+    };
+    let expected = [&[20][..], &[21, 22]].map(|own| {
+        let all = ints(&Vec::from_iter((0..20).chain(own.iter().copied())));
+        reference(
+            config,
+            [q.clone().select(0, ints(own)), k.clone().select(0, all.clone()), v.clone().select(0, all)],
+            None,
+        )
+    });
+    assert_close(&out.unwrap(), &expected.concat(), tolerance);
+    assert!(attn_burn::take_status(device).unwrap().is_ok());
+}
+
+fn paged_caches_match_the_reference(On(device, _): On) {
+    let model = |dtype| Config::new(dtype, 6, 2, 64).with_page_size(16).with_causal(true);
+    serve(&model(DType::F32), &device, 1e-5);
+    serve(&model(DType::F16).with_cache_type(DType::E4M3).with_window_left(9), &device, 2e-3);
+}
+
+fn mla_caches_match_the_reference(On(device, _): On) {
+    let model =
+        |dtype| Config::new(dtype, 4, 1, 576).with_values_in_keys(512).with_page_size(16).with_causal(true);
+    serve(&model(DType::F32), &device, 1e-5);
+    serve(&model(DType::F16).with_cache_layout(CacheLayout::Shuffled), &device, 2e-3);
+}
+
+fn mistakes_are_errors(On(device, _): On) {
+    let config = Config::new(DType::F32, 2, 1, 8).with_page_size(4);
+    let (mut cache, rows) =
+        (PagedCache::new(&config, 2, &device).unwrap(), |heads| random([1, heads, 8], 0, &device));
+    let ints = |values: &[i32]| Tensor::<1, Int>::from_data(values, &device);
+    let requests = || Requests::new(1, ints(&[0, 1]), Tensor::from_data([[0]], &device), ints(&[1])).unwrap();
+    let dense = |mask: [usize; 4]| {
+        let [q, mask] = [[1, 2, 3, 8], mask].map(|shape| random(shape, 0, &device));
+        try_attention(q.clone(), q.clone(), q, Some(mask.greater_elem(0.0)), None, Default::default())
+            .map(drop)
+    };
+    let errors = [
+        cache.append(rows(2), rows(2), ints(&[0])),
+        cache.append(rows(1), rows(1), ints(&[0, 1])),
+        cache.append_mla(rows(1), rows(1), ints(&[0])),
+        cache.attend(&requests().plan(&config).unwrap(), rows(3)).map(drop),
+        cache.attend(&requests().plan(&config.clone().with_causal(true)).unwrap(), rows(2)).map(drop),
+        PagedCache::new(&config, usize::MAX, &device).map(drop),
+        dense([1, 2, 3, 2]),
+    ];
+    let messages = String::from_iter(errors.map(|result| format!("{}\n", result.unwrap_err())));
+    insta::assert_snapshot!("mistakes", messages);
+}
+
+macro_rules! back_ends {
+    ($($module:ident, $feature:literal, $needs:literal = $on:expr;)*) => {$(
+        #[cfg(feature = $feature)]
+        mod $module {
+            use super::*;
+            back_ends!(@ $needs, $on, dense_matches_the_reference, dense_is_a_drop_in, paged_caches_match_the_reference,
+                mla_caches_match_the_reference, mistakes_are_errors, bad_slots_are_reported);
+        }
+    )*};
+    (@ $needs:literal, $on:expr, $($test:ident),*) => {$(
+        #[test]
+        #[ignore = $needs]
+        fn $test() {
+            // A device has one status word.
+            let _alone = DEVICE.lock();
+            super::$test($on);
+        }
+    )*};
+}
+
+fn bad_slots_are_reported(On(device, _): On) {
+    let mut cache = PagedCache::new(&Config::new(DType::F32, 1, 1, 8), 2, &device).unwrap();
+    let rows = random([1, 1, 8], 0, &device);
+    cache.append(rows.clone(), rows, Tensor::from_data([2], &device)).unwrap();
+    assert_eq!(attn_burn::take_status(&device), Ok(Status::BAD_SLOT));
+}
+
+static DEVICE: std::sync::Mutex<()> = std::sync::Mutex::new(());
+
+// On tensor cores, f32 is rounded to bf16.
+back_ends! {
+    wgpu_portable, "wgpu", "needs Vulkan: cargo xtask test" = On(Device::wgpu(DeviceKind::DefaultDevice), 1e-5);
+    hip_gfx950, "rocm", "needs an AMD GPU" = On(Device::rocm(0), 1e-2);
+    cuda_fastest, "cuda", "needs an NVIDIA GPU" = On(Device::cuda(0), 1e-2);
+}

@@ -1,0 +1,58 @@
+//! The f32 matrices that tiles are kept in.
+
+use crate::isa::{Kernels, Lanes, lanes};
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+
+/// The rows of a block of a product.
+pub const BLOCK: usize = 4;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([f32; 16]);
+
+/// Numbers in rows that start at whole vectors.
+pub struct Matrix {
+    lines: Vec<Line>,
+    pub width: usize,
+    pub stride: usize,
+}
+
+impl Matrix {
+    /// Zeros, with rows rounded up to whole blocks, and columns to whole vectors and blocks.
+    pub fn new<K: Kernels>(rows: usize, columns: usize) -> Self {
+        let width = columns.next_multiple_of(lanes::<K>().max(BLOCK));
+        // Otherwise a column would fall in few of the cache's sets.
+        let stride = if width.is_multiple_of(64) { width + 16 } else { width };
+        Self {
+            lines: vec![Line::zeroed(); (rows.next_multiple_of(BLOCK) * stride).div_ceil(16)],
+            width,
+            stride,
+        }
+    }
+
+    #[inline(always)]
+    pub fn numbers(&self) -> &[f32] {
+        cast_slice(&self.lines)
+    }
+
+    #[inline(always)]
+    pub fn numbers_mut(&mut self) -> &mut [f32] {
+        cast_slice_mut(&mut self.lines)
+    }
+
+    #[inline(always)]
+    pub fn vectors_mut<K: Kernels>(&mut self) -> &mut [Lanes<K>] {
+        cast_slice_mut(&mut self.lines)
+    }
+
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> &[f32] {
+        &self.numbers()[row * self.stride..][..self.width]
+    }
+
+    #[inline(always)]
+    pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
+        let Self { width, stride, .. } = *self;
+        &mut self.numbers_mut()[row * stride..][..width]
+    }
+}

@@ -1,0 +1,189 @@
+//! Attention on candle's tensors, in place: with `attn-cpu` on the CPU, and on candle's own stream on CUDA.
+//!
+//! ```
+//! use attn_launch::{Config, DType, candle::Ops};
+//! use candle_core::{Device, Tensor};
+//!
+//! let q = Tensor::randn(0f32, 1.0, (1, 10, 8, 64), &Device::Cpu)?;
+//! let keys = Tensor::randn(0f32, 1.0, (1, 10, 2, 64), &Device::Cpu)?;
+//! let config = Config::new(DType::F32, 8, 2, 64).with_causal(true);
+//! let out = Ops::new(&Device::Cpu)?.dense(&config, &q, &keys, &keys)?;
+//! assert_eq!(out.dims(), q.dims());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Unlike the rest of the library, this module follows candle's version.
+
+mod storages;
+
+use attn_cpu::Cpu;
+use attn_spec::{
+    Append, Batch, Config, DType, Error, Keys, Merge, MlaWrite, Operands, Queries, Result, Status, Tensor,
+};
+use candle_core::{DType as Candle, Device};
+use storages::Storages;
+
+/// A candle tensor as an argument of a call. It shares the tensor's memory, so an output is written in place.
+///
+/// u32 counts as i32, and u8 as bool; for the bytes of an NVFP4 or e5m2 cache, set the view's `dtype`.
+pub fn view(tensor: &candle_core::Tensor) -> Result<Tensor<candle_core::Tensor>> {
+    let dtype = match tensor.dtype() {
+        Candle::BF16 => DType::BF16,
+        Candle::F16 => DType::F16,
+        Candle::F32 => DType::F32,
+        Candle::F8E4M3 => DType::E4M3,
+        Candle::I32 | Candle::U32 => DType::I32,
+        Candle::I64 => DType::I64,
+        Candle::U8 => DType::Bool,
+        other => {
+            return Err(Error::invalid(
+                "tensor",
+                other.as_str(),
+                "bf16, f16, f32, f8e4m3, i32, u32, i64 or u8",
+            ));
+        }
+    };
+    let whole = Tensor::new(tensor.clone(), dtype, tensor.dims());
+    Ok(whole.with_strides(tensor.stride()).with_offset(tensor.layout().start_offset()))
+}
+
+fn candle_error(error: candle_core::Error) -> Error {
+    Error::Device(error.to_string())
+}
+
+enum Engine {
+    Cpu(Cpu),
+    /// On the fastest target, and on the portable one for f32.
+    #[cfg(feature = "candle-cuda")]
+    Cuda(Box<[crate::Gpu<crate::Driver>; 2]>),
+}
+
+/// The calls for one device. Keep it: it holds the compiled kernels. No call records a gradient.
+pub struct Ops {
+    device: Device,
+    engine: Engine,
+}
+
+impl Ops {
+    /// For the CPU, or with the feature `candle-cuda` an NVIDIA GPU.
+    pub fn new(device: &Device) -> Result<Self> {
+        let engine = match device {
+            Device::Cpu => Engine::Cpu(Cpu::new()),
+            #[cfg(feature = "candle-cuda")]
+            Device::Cuda(cuda) => {
+                let open = || crate::Gpu::new(crate::Driver::from_cudarc(cuda.cuda_stream())?);
+                Engine::Cuda(Box::new([open()?, open()?.with_target(crate::Target::Portable)?]))
+            }
+            _ => {
+                let served = "the CPU, and CUDA with the feature candle-cuda";
+                return Err(Error::Unsupported(format!(
+                    "{:?}: attn serves candle on {served}",
+                    device.location()
+                )));
+            }
+        };
+        Ok(Self { device: device.clone(), engine })
+    }
+
+    /// Attention over `[requests, tokens, heads, size]` tensors, into a new one. Transposed views are not copied.
+    pub fn dense(
+        &self,
+        config: &Config,
+        q: &candle_core::Tensor,
+        k: &candle_core::Tensor,
+        v: &candle_core::Tensor,
+    ) -> Result<candle_core::Tensor> {
+        config.check()?;
+        let axes = |name, tensor: &candle_core::Tensor| {
+            tensor
+                .dims4()
+                .map_err(|_| Error::invalid(name, format_args!("shape {:?}", tensor.dims()), "four axes"))
+        };
+        let ((requests, len, ..), (_, kv_len, ..)) = (axes("q", q)?, axes("k", k)?);
+        let dtype = if q.dtype() == Candle::F8E4M3 { Candle::BF16 } else { q.dtype() };
+        let shape = (requests, len, config.heads, config.value_size);
+        let batch = Batch::new(requests, Queries::Uniform { len }, Keys::Dense { len: kv_len });
+        batch.check(config, |_| 0)?;
+        let out = candle_core::Tensor::zeros(shape, dtype, &self.device).map_err(candle_error)?;
+        self.attend(config, &batch, &Operands::new(view(q)?, view(k)?, view(v)?, view(&out)?))?;
+        Ok(out)
+    }
+
+    /// Any attention, on tensors from [`view`]: prefill, decode or MLA, with any option.
+    pub fn attend(
+        &self,
+        config: &Config,
+        batch: &Batch<candle_core::Tensor>,
+        operands: &Operands<candle_core::Tensor>,
+    ) -> Result<()> {
+        let storages = Storages::new(&self.device);
+        let (batch, operands) = (batch.map(storages.number()), operands.map(storages.number()));
+        let outputs = Vec::from_iter([&operands.out].into_iter().chain(&operands.lse));
+        match &self.engine {
+            Engine::Cpu(cpu) => storages.on_cpu(&outputs, |memory| {
+                cpu.attend(config, &batch.map(|id| memory.input(*id)), operands.map(|id| memory.slice(*id)))
+            }),
+            #[cfg(feature = "candle-cuda")]
+            Engine::Cuda(gpus) => storages.on_cuda(&outputs, |buffers| {
+                let gpu = &gpus[usize::from(config.query_type == DType::F32)];
+                gpu.attend(config, &batch.map(|id| &buffers[*id]), &operands.map(|id| &buffers[*id]))
+            }),
+        }
+    }
+
+    /// Writes new keys and values into their caches.
+    pub fn append(&self, write: &Append<candle_core::Tensor>) -> Result<()> {
+        let storages = Storages::new(&self.device);
+        let write = write.map(storages.number());
+        let outputs = [&write.k_cache, &write.v_cache];
+        match &self.engine {
+            Engine::Cpu(cpu) => {
+                storages.on_cpu(&outputs, |memory| cpu.append(write.map(|id| memory.slice(*id))))
+            }
+            #[cfg(feature = "candle-cuda")]
+            Engine::Cuda(gpus) => {
+                storages.on_cuda(&outputs, |buffers| gpus[0].append(&write.map(|id| &buffers[*id])))
+            }
+        }
+    }
+
+    /// Writes new tokens into an MLA cache.
+    pub fn write_mla_cache(&self, write: &MlaWrite<candle_core::Tensor>) -> Result<()> {
+        let storages = Storages::new(&self.device);
+        let write = write.map(storages.number());
+        match &self.engine {
+            Engine::Cpu(cpu) => storages
+                .on_cpu(&[&write.cache], |memory| cpu.write_mla_cache(write.map(|id| memory.slice(*id)))),
+            #[cfg(feature = "candle-cuda")]
+            Engine::Cuda(gpus) => storages
+                .on_cuda(&[&write.cache], |buffers| gpus[0].write_mla_cache(&write.map(|id| &buffers[*id]))),
+        }
+    }
+
+    /// Merges results over separate keys.
+    pub fn merge(&self, merge: &Merge<candle_core::Tensor>) -> Result<()> {
+        let storages = Storages::new(&self.device);
+        let merge = merge.map(storages.number());
+        let outputs = Vec::from_iter([&merge.out].into_iter().chain(&merge.lse));
+        match &self.engine {
+            Engine::Cpu(cpu) => {
+                storages.on_cpu(&outputs, |memory| cpu.merge(merge.map(|id| memory.slice(*id))))
+            }
+            #[cfg(feature = "candle-cuda")]
+            Engine::Cuda(gpus) => {
+                storages.on_cuda(&outputs, |buffers| gpus[0].merge(&merge.map(|id| &buffers[*id])))
+            }
+        }
+    }
+
+    /// See [`Gpu::take_status`](crate::Gpu::take_status). On the CPU a bad entry is refused instead.
+    pub fn take_status(&self) -> Result<Status> {
+        match &self.engine {
+            Engine::Cpu(_) => Ok(Status::default()),
+            #[cfg(feature = "candle-cuda")]
+            Engine::Cuda(gpus) => {
+                Ok(Status::from_bits(gpus[0].take_status()?.bits() | gpus[1].take_status()?.bits()))
+            }
+        }
+    }
+}

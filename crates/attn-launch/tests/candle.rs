@@ -1,0 +1,105 @@
+//! The candle ops against the same arithmetic in candle's own.
+
+use attn_launch::candle::{Ops, view};
+use attn_launch::{Append, Batch, Config, DType, Keys, LseBase, Merge, MlaWrite, Operands, Partial, Queries};
+use candle_core::{DType as Candle, Device, Tensor};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Multiples of 1/8, which bf16 holds exactly.
+fn numbers(shape: &[usize], device: &Device) -> Result<Tensor> {
+    let values = (0..shape.iter().product()).map(|i: usize| (i * i % 23) as f32 / 8.0 - 1.5);
+    Ok(Tensor::from_iter(values, device)?.reshape(shape)?)
+}
+
+/// From `[tokens, heads, size]` tensors.
+fn expected(q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
+    let by_head = |tensor: &Tensor| tensor.to_dtype(Candle::F32)?.transpose(0, 1)?.contiguous();
+    let weights = (by_head(q)?.broadcast_matmul(&by_head(k)?.t()?)? / (q.dim(2)? as f64).sqrt())?.exp()?;
+    Ok(weights.broadcast_div(&weights.sum_keepdim(2)?)?.broadcast_matmul(&by_head(v)?)?.transpose(0, 1)?)
+}
+
+fn distance(got: &Tensor, expected: &Tensor) -> Result<f32> {
+    Ok((got.to_dtype(Candle::F32)? - expected)?.abs()?.max_all()?.to_scalar()?)
+}
+
+fn dense_reads_views_of_one_storage(device: &Device) -> Result {
+    for (candle, dtype, tolerance) in [(Candle::F32, DType::F32, 1e-5), (Candle::BF16, DType::BF16, 1e-2)] {
+        let fused = numbers(&[1, 6, 33, 16], device)?.to_dtype(candle)?.transpose(1, 2)?;
+        let (q, k, v) = (fused.narrow(2, 0, 4)?, fused.narrow(2, 4, 1)?, fused.narrow(2, 5, 1)?);
+        let out = Ops::new(device)?.dense(&Config::new(dtype, 4, 1, 16), &q, &k, &v)?;
+        assert!(distance(&out.get(0)?, &expected(&q.get(0)?, &k.get(0)?, &v.get(0)?)?)? < tolerance);
+    }
+    Ok(())
+}
+
+/// Each of two shards attends a page, and their results are merged.
+fn a_pool_is_appended_to_and_attended(device: &Device) -> Result {
+    let (ops, config) = (Ops::new(device)?, Config::new(DType::F32, 2, 1, 8).with_page_size(4));
+    let (q, tokens) = (numbers(&[1, 2, 8], device)?, numbers(&[2, 6, 1, 8], device)?);
+    let pool = Tensor::zeros((2, 3, 4, 1, 8), Candle::F32, device)?;
+    let (k_cache, v_cache) = (view(&pool.get(0)?)?, view(&pool.get(1)?)?);
+    let (k, v, slots) = (tokens.get(0)?, tokens.get(1)?, Tensor::new(&[8u32, 9, 10, 11, 0, 1], device)?);
+    ops.append(&Append::new(view(&k)?, view(&v)?, view(&slots)?, k_cache.clone(), v_cache.clone()))?;
+    assert_eq!(distance(&pool.get(1)?.get(2)?, &v.narrow(0, 0, 4)?)?, 0.0, "the write is in place");
+
+    let shard = |page: u32, len: u32| -> Result<_> {
+        let (table, lens) = (view(&Tensor::new(&[[page]], device)?)?, view(&Tensor::new(&[len], device)?)?);
+        let batch = Batch::new(1, Queries::Uniform { len: 1 }, Keys::Table { table, lens, rows: None });
+        let (out, lse) = (view(&q.zeros_like()?)?, view(&Tensor::zeros((1, 2), Candle::F32, device)?)?);
+        let operands = Operands::new(view(&q)?, k_cache.clone(), v_cache.clone(), out.clone());
+        ops.attend(&config, &batch, &operands.with_lse(lse.clone()))?;
+        Ok(Partial::new(out, lse))
+    };
+    let out = q.zeros_like()?;
+    ops.merge(&Merge::new(vec![shard(2, 4)?, shard(0, 2)?], view(&out)?, LseBase::E))?;
+    assert!(distance(&out, &expected(&q, &k, &v)?)? < 1e-5);
+    assert!(ops.take_status()?.is_ok());
+    Ok(())
+}
+
+fn an_mla_cache_is_written(device: &Device) -> Result {
+    let (row, cache) = (numbers(&[1, 1, 96], device)?, Tensor::zeros((2, 1, 1, 96), Candle::BF16, device)?);
+    let (latent, rope) = (view(&row.narrow(2, 0, 64)?)?, view(&row.narrow(2, 64, 32)?)?);
+    let write = MlaWrite::new(latent, rope, view(&Tensor::new(&[1i64], device)?)?, view(&cache)?);
+    Ops::new(device)?.write_mla_cache(&write)?;
+    assert_eq!(distance(&cache.get(1)?, &row)?, 0.0);
+    Ok(())
+}
+
+fn mistakes_are_errors(device: &Device) -> Result {
+    let (ops, config, x) =
+        (Ops::new(device)?, Config::new(DType::F32, 1, 1, 8), numbers(&[1, 2, 1, 8], device)?);
+    let batch = Batch::new(1, Queries::Uniform { len: 2 }, Keys::Dense { len: 2 });
+    let errors = [
+        ops.attend(&config, &batch, &Operands::new(view(&x)?, view(&x)?, view(&x)?, view(&x)?)).err(),
+        ops.dense(&config, &x.get(0)?, &x, &x).err(),
+        ops.dense(&config, &x, &x, &x.to_dtype(Candle::F64)?).err(),
+    ];
+    let expected = [
+        "output: got one that shares an input's storage, expected one with its own",
+        "q: got shape [2, 1, 8], expected four axes",
+        "tensor: got f64, expected bf16, f16, f32, f8e4m3, i32, u32, i64 or u8",
+    ];
+    assert_eq!(errors.map(|error| error.unwrap().to_string()), expected);
+    Ok(())
+}
+
+const CHECKS: [fn(&Device) -> Result; 4] = [
+    dense_reads_views_of_one_storage,
+    a_pool_is_appended_to_and_attended,
+    an_mla_cache_is_written,
+    mistakes_are_errors,
+];
+
+#[test]
+fn on_the_cpu() -> Result {
+    CHECKS.iter().try_for_each(|check| check(&Device::Cpu))
+}
+
+#[test]
+#[cfg(feature = "candle-cuda")]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_tensors() -> Result {
+    CHECKS.iter().try_for_each(|check| check(&Device::new_cuda(0)?))
+}
