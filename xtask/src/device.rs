@@ -1,8 +1,8 @@
 //! The tasks that run `attn` on a device: `gfx950`, `amd-card` and `autotune`.
 
-use crate::test::run_ignored;
+use crate::test::Ignored;
 use crate::tools::{self, CARGO_GFX950};
-use crate::{BUILD, root, target_dir};
+use crate::{RELEASE, root, target_dir};
 use anyhow::Result;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -10,7 +10,7 @@ use std::process::Command;
 use xshell::{Shell, cmd};
 
 fn build(sh: &Shell) -> Result<()> {
-    let (cargo, build) = (CARGO_GFX950, BUILD);
+    let (cargo, build) = (CARGO_GFX950, RELEASE);
     Ok(cmd!(sh, "{cargo} build {build...}").quiet().run()?)
 }
 
@@ -31,7 +31,9 @@ pub fn card(sh: &Shell) -> Result<()> {
     let (attn, results) = (target_dir().join("release/attn"), target_dir().join("amd-card.json"));
     cmd!(sh, "{attn} run --device hip --target gfx950 tests/vectors/paged_prefill_ragged.safetensors")
         .run()?;
-    run_ignored(sh, CARGO_GFX950, &tools::runner(&["ATTN_TEST_FULL=1".into()]), &[], &["hip_".into()])?;
+    let environment = vec!["ATTN_TEST_FULL=1".into()];
+    let tests = Ignored { cargo: CARGO_GFX950, build: RELEASE, environment, filters: &[] };
+    tests.run(sh, &["hip_portable", "hip_gfx950"], &[])?;
     let table = target_dir().join("amd-card-tuning.json");
     cmd!(sh, "{attn} tune --device hip --table {table}").run()?;
     Ok(cmd!(sh, "{attn} bench --device hip --tuning {table} --rounds 3 --json {results}").run()?)

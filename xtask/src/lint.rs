@@ -6,10 +6,14 @@ use xshell::{Shell, cmd};
 
 pub fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
-    cmd!(sh, "rustfmt --check --edition 2024 tests/dependent/src/main.rs patches/cubecl-llvm/src/lib.rs")
+    let dependent = sh.read_dir("tests/dependent/src")?;
+    cmd!(sh, "rustfmt --check --edition 2024 {dependent...} patches/cubecl-llvm/src/lib.rs").run()?;
+    // Every feature but `candle-cuda`, which needs nvcc.
+    let features = "--features=attn-burn/cuda,attn-burn/rocm,attn-burn/wgpu,attn-launch/candle";
+    cmd!(sh, "cargo clippy --workspace --all-targets --locked {features} -- -D warnings").run()?;
+    cmd!(sh, "cargo doc --workspace --no-deps --locked {features}")
+        .env("RUSTDOCFLAGS", "-D warnings")
         .run()?;
-    cmd!(sh, "cargo clippy --workspace --all-targets --locked -- -D warnings").run()?;
-    cmd!(sh, "cargo doc --workspace --no-deps --locked").env("RUSTDOCFLAGS", "-D warnings").run()?;
 
     let linters = tools::python_linters(sh)?;
     let cache = target_dir().join("mypy");

@@ -1,6 +1,7 @@
 //! The workspace's chores: `cargo xtask --help`.
 
 mod device;
+mod install;
 mod lint;
 mod pack;
 mod test;
@@ -11,8 +12,10 @@ use clap::Parser;
 use std::path::{Path, PathBuf};
 use xshell::Shell;
 
-/// Generating a kernel is many times slower in a debug build. One selection keeps one build of CubeCL.
-const BUILD: [&str; 3] = ["--release", "--workspace", "--locked"];
+/// The build that is tested. One selection of features keeps one build of CubeCL and Burn.
+const TESTED: &[&str] = &["--workspace", "--locked", "--features", "attn-burn/wgpu,attn-launch/candle"];
+/// The build that is timed, and taken to a GPU.
+const RELEASE: &[&str] = &["--release", "--locked"];
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]

@@ -1,12 +1,12 @@
 //! `cargo xtask pack`.
 
-use crate::{BUILD, target_dir};
+use crate::{RELEASE, target_dir};
 use anyhow::{Context, Result};
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
 pub fn pack(sh: &Shell) -> Result<()> {
-    let build = BUILD;
+    let build = RELEASE;
     let messages =
         cmd!(sh, "cargo build {build...} --all-targets --message-format json-render-diagnostics").read()?;
     let artifacts: Vec<Value> = messages.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();

@@ -1,4 +1,4 @@
-//! The tools that tests need beyond Rust. All but clang are kept in `target/tools`.
+//! The tools that tests need beyond Rust. All but clang and Mesa are kept in `target/tools`.
 
 use crate::target_dir;
 use anyhow::{Context, Result};
@@ -45,23 +45,36 @@ pub fn python_linters(sh: &Shell) -> Result<PathBuf> {
     pip_install(sh, "lint", &[], &LINT_PACKAGES)
 }
 
+fn apt_install(sh: &Shell, packages: &[&str]) -> Result<()> {
+    let sudo = (cmd!(sh, "id -u").quiet().read()? != "0").then_some("sudo");
+    cmd!(sh, "env {sudo...} apt-get update -qq").run()?;
+    Ok(cmd!(sh, "env {sudo...} apt-get install -qq -y --no-install-recommends {packages...}").run()?)
+}
+
 fn require_clang(sh: &Shell) -> Result<()> {
     let present = |tool: &&str| cmd!(sh, "{tool} --version").quiet().read().is_ok();
     if ["clang++-22", "ld.lld-22", "llvm-objdump-22"].iter().all(present) {
         return Ok(());
     }
-    let sudo = (cmd!(sh, "id -u").quiet().read()? != "0").then_some("sudo");
-    let apt = |arguments: &[&str]| cmd!(sh, "env {sudo...} apt-get {arguments...}").run();
-    apt(&["update", "-qq"])
-        .and_then(|()| {
-            apt(&["install", "-qq", "-y", "--no-install-recommends", "clang-22", "lld-22", "llvm-22"])
-        })
+    apt_install(sh, &["clang-22", "lld-22", "llvm-22"])
         .context("the gfx950 tests need clang, lld and llvm 22 on the PATH, and apt could not install them")
 }
 
-/// The environment of a ROCm installation whose libraries are the emulator, which must have been built.
+/// The environment of Mesa's software Vulkan.
+pub fn vulkan(sh: &Shell) -> Result<Vec<String>> {
+    let drivers = sh.read_dir("/usr/share/vulkan/icd.d").unwrap_or_default();
+    if !drivers.iter().any(|driver| driver.to_string_lossy().contains("lvp_icd")) {
+        apt_install(sh, &["mesa-vulkan-drivers", "libvulkan1"])
+            .context("the wgpu tests need Mesa's software Vulkan, and apt could not install it")?;
+    }
+    // Mesa complains on stderr if this is not set.
+    Ok(vec![format!("XDG_RUNTIME_DIR={}", target_dir().display())])
+}
+
+/// The environment of a ROCm installation whose libraries are the emulator.
 pub fn emulated_rocm(sh: &Shell) -> Result<Vec<String>> {
     require_clang(sh)?;
+    cmd!(sh, "cargo build --release --locked -p attn-emulator").quiet().run()?;
     let rocm = target_dir().join("tools/rocm");
     let libraries = sh.create_dir(rocm.join("lib"))?;
     for name in ["libamdhip64.so", "libhiprtc.so"] {

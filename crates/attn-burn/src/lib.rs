@@ -44,3 +44,7 @@ pub fn take_status(device: &burn::prelude::Device) -> Result<Status> {
     let gpus = bridge::Gpus::of(device)?;
     Ok(Status::from_bits(gpus.fastest.take_status()?.bits() | gpus.portable.take_status()?.bits()))
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/burn.md")]
+struct ManualExamples;

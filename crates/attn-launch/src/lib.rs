@@ -48,3 +48,7 @@ pub mod score {
 #[cfg(all(doctest, feature = "cuda"))]
 #[doc = include_str!("../../../README.md")]
 struct ReadmeExamples;
+
+#[cfg(all(doctest, feature = "cudarc", feature = "candle"))]
+#[doc = include_str!("../../../docs/embedding.md")]
+struct EmbeddingExamples;

@@ -13,6 +13,7 @@ struct Line([f32; 16]);
 /// Numbers in rows that start at whole vectors.
 pub struct Matrix {
     lines: Vec<Line>,
+    pub rows: usize,
     pub width: usize,
     pub stride: usize,
 }
@@ -25,9 +26,21 @@ impl Matrix {
         let stride = if width.is_multiple_of(64) { width + 16 } else { width };
         Self {
             lines: vec![Line::zeroed(); (rows.next_multiple_of(BLOCK) * stride).div_ceil(16)],
+            rows,
             width,
             stride,
         }
+    }
+
+    /// The same, with columns rounded up to pairs of vectors.
+    pub fn in_pairs<K: Kernels>(rows: usize, columns: usize) -> Self {
+        Self::new::<K>(rows, columns.next_multiple_of(2 * lanes::<K>()))
+    }
+
+    /// Whether it has so many rows and columns.
+    #[inline(always)]
+    pub fn holds(&self, rows: usize, width: usize) -> bool {
+        rows * self.stride <= self.numbers().len() && width <= self.width
     }
 
     #[inline(always)]
@@ -38,6 +51,11 @@ impl Matrix {
     #[inline(always)]
     pub fn numbers_mut(&mut self) -> &mut [f32] {
         cast_slice_mut(&mut self.lines)
+    }
+
+    #[inline(always)]
+    pub fn vectors<K: Kernels>(&self) -> &[Lanes<K>] {
+        cast_slice(&self.lines)
     }
 
     #[inline(always)]

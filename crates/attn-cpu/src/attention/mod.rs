@@ -1,12 +1,15 @@
 //! The attention call: its checks, and its division into work for the pool.
 
+mod layout;
 mod matrix;
-mod products;
+mod narrow;
+mod prefetch;
 mod request;
 mod score;
 mod softmax;
 mod source;
 mod walk;
+mod wide;
 
 use crate::merge::{Outputs, fold};
 use crate::number::float_at;
@@ -23,7 +26,7 @@ use walk::{Partial, Walk};
 const TILE_ROWS: usize = 192;
 /// A request with few rows is split at multiples of this many keys, whatever the number of threads.
 const SPLIT_KEYS: usize = 1024;
-/// The most KV heads that walk together. Two tiles of all of them must stay in a core's own cache.
+/// The most KV heads that walk together.
 const MOST_HEADS: usize = 8;
 
 /// A checked call.

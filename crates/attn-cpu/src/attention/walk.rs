@@ -1,22 +1,18 @@
 //! The algorithm: some rows against a range of keys, a tile at a time.
 
-use super::Problem;
+use super::layout::{Layout, Step};
 use super::matrix::{BLOCK, Matrix};
-use super::products::{dot_two, multiply};
+use super::narrow::Narrow;
 use super::request::Rows;
-use super::score;
 use super::softmax::Softmax;
 use super::source::{Source, read};
+use super::wide::Wide;
+use super::{Problem, score};
 use crate::isa::{Kernels, Task, lanes};
 use crate::number::scale_at;
 use crate::slice::token_byte_at;
-use attn_spec::DType;
-use pulp::Simd;
+use attn_spec::{CacheLayout, DType};
 use std::ops::Range;
-
-/// Keys in a tile. With few rows memory is the limit, and small tiles spread its requests over the arithmetic.
-const WIDE_KEYS: usize = 64;
-const NARROW_KEYS: usize = 16;
 
 /// For each row of each KV head, its weighted values and its log-sum-exp in base 2.
 #[derive(Default)]
@@ -40,171 +36,114 @@ impl Task for Walk<'_> {
     #[inline(always)]
     fn run<K: Kernels>(self, kernels: K) -> Partial {
         let config = self.problem.config;
-        let is_bf16 = [config.query_type, config.cache_type] == [DType::BF16; 2];
-        if K::HAS_PAIRS && is_bf16 && !config.values_in_keys {
-            self.walk::<K, true>(kernels)
-        } else {
-            self.walk::<K, false>(kernels)
+        let is_plain_bf16 = config.cache_type == DType::BF16 && config.cache_layout == CacheLayout::Plain;
+        if config.batch_invariant || self.rows.len >= lanes::<K>().max(2 * BLOCK) + BLOCK {
+            if K::HAS_PAIRS && is_plain_bf16 && config.query_type == DType::BF16 && !config.values_in_keys {
+                return self.walk::<K, Wide<true>>(kernels);
+            }
+            return self.walk::<K, Wide<false>>(kernels);
         }
+        let whole_vectors = (config.head_size | config.value_size).is_multiple_of(2 * lanes::<K>());
+        if is_plain_bf16 && whole_vectors && cfg!(target_endian = "little") {
+            return self.walk::<K, Narrow<true>>(kernels);
+        }
+        self.walk::<K, Narrow<false>>(kernels)
     }
 }
 
-/// One KV head's rows. If `wide`, `queries` and `sums` have a column for each, and otherwise a row.
+impl Walk<'_> {
+    #[inline(always)]
+    fn walk<K: Kernels, L: Layout<K>>(self, kernels: K) -> Partial {
+        let problem @ Problem { config, batch, operands } = self.problem;
+        let head = |kv_head| Head::new::<K, L>(Rows { kv_head, ..self.rows }, problem);
+        let mut heads = Vec::from_iter(self.kv_heads.clone().map(head));
+        let mut keys = Source::new::<K>(&operands.k, [L::TILE_KEYS, config.head_size, L::PACKING], problem);
+        let mut values =
+            operands.v.as_ref().map(|v| Source::new::<K>(v, [L::TILE_KEYS, config.value_size, 1], problem));
+        let (mut scores, mut places) =
+            (Matrix::new::<K>(L::TILE_KEYS, self.rows.len), Vec::with_capacity(L::TILE_KEYS));
+        let mut step = Step { kernels, rows: self.rows.len, prefetcher: Default::default() };
+
+        // The sources look a tile ahead, so the walk starts with an empty one.
+        let mut tile = self.keys.start..self.keys.start;
+        while tile.start < self.keys.end {
+            // Tiles end at fixed places, which batch invariance needs.
+            let next = tile.end..self.keys.end.min((tile.end / L::TILE_KEYS + 1) * L::TILE_KEYS);
+            self.rows.request.places(next.clone(), config, batch, &mut places);
+            step.prefetcher.restart(|wanted| {
+                keys.advance(&places, &self.kv_heads, wanted);
+                values.iter_mut().for_each(|values| values.advance(&places, &self.kv_heads, wanted));
+            });
+
+            for head in heads.iter_mut().filter(|_| !tile.is_empty()) {
+                L::load(&mut keys, head.rows.kv_head);
+                L::scores(&mut step, &mut scores, &keys, &head.queries);
+                score::apply(&mut scores, head.scale, tile.clone(), head.rows, problem);
+                head.softmax.absorb(kernels, &mut scores, tile.len());
+                if let Some(values) = &mut values {
+                    L::load(values, head.rows.kv_head);
+                }
+                L::accumulate(
+                    &mut step,
+                    &mut head.sums,
+                    &head.softmax.decay,
+                    &scores,
+                    values.as_ref().unwrap_or(&keys),
+                );
+            }
+            tile = next;
+        }
+
+        let mut partial = Partial::default();
+        heads.iter().for_each(|head| head.finish::<K, L>(problem, &mut partial));
+        partial
+    }
+}
+
+/// One KV head's rows.
 struct Head<'a> {
     rows: Rows<'a>,
-    wide: bool,
     scale: f32,
     queries: Matrix,
     sums: Matrix,
     softmax: Softmax,
 }
 
-impl<'a> Walk<'a> {
-    fn head<K: Kernels, const PAIRS: bool>(&self, kv_head: usize, wide: bool) -> Head<'a> {
-        let (Problem { config, operands, .. }, rows) = (self.problem, Rows { kv_head, ..self.rows });
-        let matrix =
-            |size| if wide { Matrix::new::<K>(size, rows.len) } else { Matrix::new::<K>(rows.len, size) };
-        let mut words = vec![0.0; config.head_size >> usize::from(PAIRS)];
-        let mut queries = matrix(words.len());
-        for row in (0..rows.len).filter(|_| !self.keys.is_empty()) {
+impl<'a> Head<'a> {
+    fn new<K: Kernels, L: Layout<K>>(rows: Rows<'a>, Problem { config, operands, .. }: &Problem) -> Self {
+        let mut words = vec![0.0; config.head_size / L::PACKING];
+        let mut queries = L::matrix(rows.len, words.len());
+        for row in 0..rows.len {
             let ((query, head), mut rest) = (rows.query_and_head(row), &mut words[..]);
             for part in [&operands.q].into_iter().chain(&operands.q_rope) {
                 let own;
-                (own, rest) = rest.split_at_mut(part.shape[part.shape.len() - 1] >> usize::from(PAIRS));
+                (own, rest) = rest.split_at_mut(part.shape[part.shape.len() - 1] / L::PACKING);
                 let start = token_byte_at(part, 2, rows.request.first_token + query, [head, 0]);
-                read::<PAIRS>(part.dtype, &part.buffer[start..], own);
+                read(part.dtype, L::PACKING, &part.buffer[start..], own);
             }
-            let (first, step) = if wide { (row, queries.stride) } else { (row * queries.stride, 1) };
-            queries.numbers_mut()[first..]
-                .iter_mut()
-                .step_by(step)
-                .zip(&words)
-                .for_each(|(to, word)| *to = *word);
+            for (index, word) in words.iter().enumerate() {
+                let place = L::place(&queries, row, index);
+                queries.numbers_mut()[place] = *word;
+            }
         }
-        let scale =
-            config.scale * scale_at(&operands.q_scale, kv_head) * scale_at(&operands.k_scale, kv_head);
-        Head {
+        let scale = config.scale
+            * scale_at(&operands.q_scale, rows.kv_head)
+            * scale_at(&operands.k_scale, rows.kv_head);
+        Self {
             rows,
-            wide,
             scale,
             queries,
-            sums: matrix(config.value_size),
+            sums: L::matrix(rows.len, config.value_size),
             softmax: Softmax::new::<K>(rows.len),
         }
     }
 
-    /// The keys of the tile that starts at `first`. Tiles end at fixed places, which batch invariance needs.
-    fn tile(&self, first: usize, tile_keys: usize) -> Range<usize> {
-        first..self.keys.end.min((first / tile_keys + 1) * tile_keys)
-    }
-
-    #[inline(always)]
-    fn walk<K: Kernels, const PAIRS: bool>(self, kernels: K) -> Partial {
-        let (problem @ Problem { config, batch, operands }, len) = (self.problem, self.rows.len);
-        let wide = config.batch_invariant || len >= lanes::<K>().max(2 * BLOCK) + BLOCK;
-        let tile_keys = if wide { WIDE_KEYS } else { NARROW_KEYS };
-        let (depth, size) = (config.head_size >> usize::from(PAIRS), config.value_size);
-
-        let mut heads =
-            Vec::from_iter(self.kv_heads.clone().map(|kv_head| self.head::<K, PAIRS>(kv_head, wide)));
-        let mut keys = Source::new::<K>(&operands.k, tile_keys, depth, problem);
-        let mut values = operands.v.as_ref().map(|v| Source::new::<K>(v, tile_keys, size, problem));
-        let (mut scores, mut places) = (Matrix::new::<K>(tile_keys, len), Vec::with_capacity(tile_keys));
-
-        // The sources look a tile ahead, so the walk starts with an empty one.
-        let mut tile = self.keys.start..self.keys.start;
-        while tile.start < self.keys.end {
-            let (count, next) = (tile.len(), self.tile(tile.end, tile_keys));
-            self.rows.request.places(next.clone(), config, batch, &mut places);
-            keys.advance(&places, &self.kv_heads);
-            values.iter_mut().for_each(|values| values.advance(&places, &self.kv_heads));
-
-            for head in heads.iter_mut().filter(|_| count > 0) {
-                // The products of the rows that round the tile up to whole blocks are never read.
-                for key in 0..count {
-                    keys.prefetch_row();
-                    keys.load_row::<PAIRS>(key, head.rows.kv_head);
-                    if let Some(values) = &mut values {
-                        values.prefetch_row();
-                        values.load_row::<false>(key, head.rows.kv_head);
-                    }
-                    if !wide && (key % 2 == 1 || key + 1 == count) {
-                        dot_two::<K, PAIRS>(kernels, &mut scores, &keys.tile, &head.queries, [key & !1, len]);
-                    }
-                }
-                if wide {
-                    multiply::<K, PAIRS, false>(
-                        kernels,
-                        &mut scores,
-                        keys.tile.as_left(),
-                        &head.queries,
-                        [count, depth],
-                    );
-                }
-                score::apply(&mut scores, head.scale, tile.clone(), head.rows, problem);
-                head.softmax.absorb(kernels, &mut scores, count);
-
-                head.rescale(kernels, size);
-                let values = &values.as_ref().unwrap_or(&keys).tile;
-                if wide {
-                    multiply::<K, false, true>(
-                        kernels,
-                        &mut head.sums,
-                        values.transposed(),
-                        &scores,
-                        [size, count],
-                    );
-                } else {
-                    multiply::<K, false, true>(
-                        kernels,
-                        &mut head.sums,
-                        scores.transposed(),
-                        values,
-                        [len, count],
-                    );
-                }
-            }
-            tile = next;
-        }
-
-        let mut partial = Partial::default();
-        heads.iter().for_each(|head| head.finish(problem, &mut partial));
-        partial
-    }
-}
-
-impl Head<'_> {
-    /// Brings the sums to the scale of the latest weights.
-    #[inline(always)]
-    fn rescale<K: Kernels>(&mut self, kernels: K, size: usize) {
-        if !self.wide {
-            for (row, decay) in self.softmax.decay.row(0)[..self.rows.len].iter().enumerate() {
-                if *decay != 1.0 {
-                    self.sums.row_mut(row).iter_mut().for_each(|sum| *sum *= decay);
-                }
-            }
-            return;
-        }
-        let (stride, sums) = (self.sums.stride / lanes::<K>(), self.sums.vectors_mut::<K>());
-        for vector in 0..self.rows.len.div_ceil(lanes::<K>()) {
-            let decay = self.softmax.decay.vectors_mut::<K>()[vector];
-            if kernels.simd().reduce_min_f32s(decay) != 1.0 {
-                for column in 0..size {
-                    sums[column * stride + vector] =
-                        kernels.simd().mul_f32s(sums[column * stride + vector], decay);
-                }
-            }
-        }
-    }
-
-    fn finish(&self, problem: &Problem, partial: &mut Partial) {
+    fn finish<K: Kernels, L: Layout<K>>(&self, problem: &Problem, partial: &mut Partial) {
         let (v_scale, sums) = (scale_at(&problem.operands.v_scale, self.rows.kv_head), &self.sums);
-        for (row, (total, peak)) in
-            self.softmax.total.row(0).iter().zip(self.softmax.peak.row(0)).take(self.rows.len).enumerate()
-        {
-            let total = if *total == 0.0 { 1.0 } else { *total };
-            let (first, step) = if self.wide { (row, sums.stride) } else { (row * sums.stride, 1) };
-            let own = sums.numbers()[first..].iter().step_by(step).take(problem.config.value_size);
+        for row in 0..self.rows.len {
+            let (total, peak) = (self.softmax.total.row(0)[row], self.softmax.peak.row(0)[row]);
+            let total = if total == 0.0 { 1.0 } else { total };
+            let own = (0..problem.config.value_size).map(|word| sums.numbers()[L::place(sums, row, word)]);
             // Adding zero drops a zero's sign, which hidden keys could otherwise change.
             partial.out.extend(own.map(|sum| sum * (v_scale / total) + 0.0));
             partial.lse.push(peak + total.log2());

@@ -21,6 +21,8 @@ const SEGMENT_KEYS: u32 = 2048;
 /// The room for the segments of split requests, and the most of them that a row is given room for.
 const SEGMENT_SCRATCH: usize = 64 << 20;
 const MAX_SEGMENTS: usize = 2048;
+/// The longest axis of a grid that every device allows.
+const MAX_BLOCKS: usize = 65535;
 
 /// The instructions of `target` on this chip.
 pub fn arch(device: &DeviceInfo, target: Target) -> Arch {
@@ -151,6 +153,11 @@ impl Strategy {
         let blocks = (device.multiprocessors.max(1) * bp.resident_blocks(device.shared_memory)) as usize;
         let target_items = blocks * choice.waves.unwrap_or_else(|| waves(units.max(1), blocks));
         let item_capacity = most_units + target_items;
+        // An unknown chip's size is a guess, and its driver may stop a block that runs long: each item gets its own.
+        let blocks = match device.chip {
+            Chip::Other => item_capacity.min(MAX_BLOCKS).min(SEGMENT_SCRATCH / bp.carry_bytes().max(1)),
+            _ => blocks,
+        };
 
         let key_bytes = 2 * (config.head_size + if config.values_in_keys { 0 } else { config.value_size });
         let partial_bytes = 4 * config.value_size;

@@ -1,7 +1,6 @@
-use attn_launch::{Batch, Config, DType, Gpu, Keys, Operands, Queries, Result, Target, Tensor};
+use attn_launch::{Batch, Config, DType, Executor, Gpu, Keys, Operands, Queries, Result, Target, Tensor};
 
-fn main() -> Result<()> {
-    let gpu = Gpu::hip(0)?;
+pub fn attend(gpu: &Gpu<impl Executor>) -> Result<()> {
     assert_eq!(gpu.target(), Target::Gfx950);
 
     // With one key, the output is its value.
