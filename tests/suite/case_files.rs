@@ -165,6 +165,7 @@ fn assert_exact(file: &CaseFile, outputs: usize) {
 fn files_express_every_built_in_option() {
     let small = |case: &Case| matches!(&case.operation, Operation::Attend { operands, .. } if operands.extras.is_empty() && operands.k.len() * operands.q.len() < 1 << 29);
     let attention = (0..100).map(generate::attention).filter(small).take(24);
+    let attention = attention.chain((0..100).filter_map(generate::attention_in_f32).filter(small).take(2));
     for case in attention.chain((0..8).flat_map(|seed| [generate::append(seed), generate::page_copy(seed)])) {
         let mut writer = Writer { case: &case, tensors: Vec::new(), metadata: HashMap::new() };
         let (op, outputs) = writer.add_inputs();

@@ -39,6 +39,7 @@ fn damaged(damage: fn(&mut Simple)) -> Case {
 #[test]
 fn attention() {
     let damages: [fn(&mut Simple); _] = [
+        |case| case.config.query_type = DType::I32,
         |case| case.config.query_type = DType::F32,
         |case| case.config.cache_type = DType::F16,
         |case| case.config.kv_heads = 0,
@@ -95,11 +96,11 @@ fn attention() {
 #[test]
 fn mla_write() {
     let damages: [fn(&mut MlaWrite<usize>); _] = [
-        |write| write.latent.dtype = DType::F32,
+        |write| write.latent.dtype = DType::E4M3,
         |write| write.latent.shape[2] = 48,
         |write| write.rope.shape[0] = 1,
         |write| write.slots.shape = vec![],
-        |write| write.cache.dtype = DType::F32,
+        |write| write.cache.dtype = DType::Bool,
         |write| write.layout = CacheLayout::Shuffled,
         |write| write.cache = Tensor::new(2, DType::Nvfp4, [1, 8, 1, 54]),
         |write| write.cache.shape[0] = 9,
@@ -173,8 +174,8 @@ fn append_copy_and_merge() {
 
 #[test]
 fn hardware_and_misuse() {
-    let mla = Simple::dense(Config::new(DType::BF16, 1, 1, 576).with_values_in_keys(512), 1, 1, 1);
-    let mut text = refusal("integrated", &mla.into_case(), None);
+    let wide = Simple::dense(Config::new(DType::F32, 1, 1, 576).with_value_size(512), 1, 1, 1).into_case();
+    let mut text = refusal("integrated", &wide, None) + &refusal("H100", &wide, None);
     text +=
         &refusal("integrated", &damaged(|case| case.operands.k.strides[0] = (1 << 35) - 8), Some(usize::MAX));
 

@@ -47,25 +47,27 @@ impl Ignored<'_> {
 }
 
 pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
-    let build = TESTED;
-    cmd!(sh, "cargo build {build...} --all-targets").run()?;
+    let (cargo, build) = (CARGO_GFX950, TESTED);
     let mut environment = [tools::cuda_toolkit(sh)?, tools::emulated_rocm(sh)?, tools::vulkan(sh)?].concat();
     environment.extend(full.then(|| "ATTN_TEST_FULL=1".into()));
+    cmd!(sh, "{cargo} build {build...} --all-targets").run()?;
+    cmd!(sh, "{cargo} test {build...} -- {filters...}")
+        .envs(full.then_some(("ATTN_TEST_FULL", "1")))
+        .run()?;
 
-    cmd!(sh, "cargo test {build...} -- {filters...}").envs(full.then_some(("ATTN_TEST_FULL", "1"))).run()?;
-    let mut tests = Ignored { cargo: "cargo", build, environment, filters };
-    tests.run(sh, &["unpatched_"], &[])?;
+    let runner = tools::runner(&environment);
+    cmd!(sh, "cargo test {build...} --test command --config {runner} -- --ignored unpatched_")
+        .quiet()
+        .run()?;
+    let mut tests = Ignored { cargo, build, environment, filters };
     if full || !filters.is_empty() {
         tests.run(sh, &["wgpu_", "hub_"], &[])?;
     } else {
         tests.run(sh, &["wgpu_"], &SLOW_ON_VULKAN)?;
     }
-
-    tests.cargo = CARGO_GFX950;
     tests.run(sh, &["toolkit_", "emulator_"], &[])?;
     tests.emulate(sh)?;
     if filters.is_empty() {
-        cmd!(sh, "{CARGO_GFX950} build {build...} --examples").quiet().run()?;
         let example = target_dir().join("debug/examples/documents");
         cmd!(sh, "env").args(&tests.environment).arg(example).quiet().run()?;
     }
@@ -73,7 +75,7 @@ pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
         tests.environment.push("ATTN_EMULATOR_REVERSE=1".into());
         tests.emulate(sh)?;
         let unfused = ["--locked", "-p", "attn-burn", "--no-default-features", "--features", "wgpu"];
-        Ignored { cargo: "cargo", build: &unfused, ..tests.clone() }.run(sh, &["wgpu_"], &[])?;
+        Ignored { build: &unfused, ..tests.clone() }.run(sh, &["wgpu_"], &[])?;
         install::all(sh, &tools::runner(&tests.environment))?;
     }
     eprintln!(
