@@ -2,63 +2,15 @@
 //! an allocation of its own, so a sanitizer sees any access outside one.
 
 use crate::generate;
+use crate::stream::Stream;
 use crate::support::{assert_matches, assert_reproduces, is_full_run, reference, vectors};
 use attn_cases::{Case, Operation};
 use attn_launch::{Attention, Config, DType, DeviceBuffer, Driver, Gpu, Target};
-use cubecl_hip_sys as hip;
-use cudarc::driver::{CudaContext, CudaStream, sys as cuda};
-use std::ptr::null_mut;
-use std::sync::Arc;
-
-enum Stream {
-    Cuda(Arc<CudaStream>),
-    Hip(hip::hipStream_t),
-}
+use cudarc::driver::CudaContext;
 
 impl Stream {
-    fn new(target: Target) -> Self {
-        if target != Target::Gfx950 {
-            return Self::Cuda(CudaContext::new(0).unwrap().new_stream().unwrap());
-        }
-        let mut stream = null_mut();
-        // SAFETY: the handle outlives the call.
-        assert_eq!(unsafe { hip::hipStreamCreateWithFlags(&mut stream, 1) }, 0);
-        Self::Hip(stream)
-    }
-
-    fn driver(&self) -> Driver {
-        let driver = match self {
-            Self::Cuda(stream) => Driver::from_cudarc(stream.clone()),
-            // SAFETY: the stream is never destroyed.
-            Self::Hip(stream) => unsafe { Driver::from_hip(stream.cast()) },
-        };
-        driver.unwrap().with_code_cache(None)
-    }
-
     fn open(&self, target: Target) -> Gpu<Driver> {
-        Gpu::new(self.driver()).unwrap().with_target(target).unwrap()
-    }
-
-    /// Captures `calls` as a user would, and gives what replays them.
-    fn capture(&self, calls: impl FnOnce()) -> Box<dyn Fn()> {
-        match *self {
-            Self::Cuda(ref stream) => {
-                stream.begin_capture(cuda::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
-                calls();
-                let flags = cuda::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-                let graph = stream.end_capture(flags).unwrap().unwrap();
-                Box::new(move || graph.launch().unwrap())
-            }
-            // SAFETY: each handle comes from the call before, and none is ever destroyed.
-            Self::Hip(stream) => unsafe {
-                let (mut graph, mut executable) = (null_mut(), null_mut());
-                assert_eq!(hip::hipStreamBeginCapture(stream, 1), 0);
-                calls();
-                assert_eq!(hip::hipStreamEndCapture(stream, &mut graph), 0);
-                assert_eq!(hip::hipGraphInstantiate(&mut executable, graph, null_mut(), null_mut(), 0), 0);
-                Box::new(move || assert_eq!(hip::hipGraphLaunch(executable, stream), 0))
-            },
-        }
+        Gpu::new(self.driver().with_code_cache(None)).unwrap().with_target(target).unwrap()
     }
 }
 

@@ -44,7 +44,11 @@ fn any_group_size(on: On) {
 }
 
 fn more_requests_than_a_grid_axis(on: On) {
-    let mut case = Simple::paged(one_head(), 1, 1, &vec![&[0][..]; 65537], &vec![1; 65537]);
+    // Software Vulkan cannot loop over so many requests, so there it is their heads that pass the axis.
+    let (requests, heads) = if matches!(on, On::Wgpu(_)) { (32769, 2) } else { (65537, 1) };
+    let mut config = one_head();
+    (config.heads, config.kv_heads) = (heads, heads);
+    let mut case = Simple::paged(config, 1, 1, &vec![&[0][..]; requests], &vec![1; requests]);
     case.set_page(0, &[3.0]);
     case.expect(&*on.runner_with(Some(2)), |_| Some((3.0, 0.0)));
 }

@@ -25,6 +25,7 @@ mod serving;
 mod shards;
 mod simple;
 mod single_precision;
+mod stream;
 mod support;
 mod support_table;
 mod tile_classes;

@@ -25,7 +25,16 @@ fn attention(shard: usize, on: On) {
     }
 }
 
-fn other(generate: fn(u64) -> Case, on: On) {
+fn merge(seed: u64, on: On) -> Case {
+    let mut case = generate::merge(seed);
+    if let (On::Wgpu(_), Operation::Merge(merge)) = (on, &mut case.operation) {
+        // As many as software Vulkan has bindings for.
+        merge.parts.truncate(14);
+    }
+    case
+}
+
+fn other(generate: impl Fn(u64) -> Case, on: On) {
     let runner = on.runner();
     for seed in 0..if is_full_run() { 16 } else { 8 } {
         check(&format!("seed {seed}"), &generate(seed), &*runner);
@@ -45,5 +54,5 @@ on_every_target! {
     appends = |on| other(generate::append, on);
     writes_from_f32 = |on| other(generate::write_from_f32, on);
     page_copies = |on| other(generate::page_copy, on);
-    merges = |on| other(generate::merge, on);
+    merges = |on| other(|seed| merge(seed, on), on);
 }

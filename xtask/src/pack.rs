@@ -13,7 +13,7 @@ pub fn pack(sh: &Shell) -> Result<()> {
 
     let staging = sh.create_temp_dir()?;
     let folder = sh.create_dir(staging.path().join("attn-gpu"))?;
-    for (name, is_test) in [("attn", false), ("suite", true)] {
+    for (name, is_test) in [("attn", false), ("suite", true), ("stream_bench", false)] {
         let built = artifacts
             .iter()
             .find(|built| built["target"]["name"] == name && built["profile"]["test"] == is_test);
@@ -26,7 +26,7 @@ pub fn pack(sh: &Shell) -> Result<()> {
 
     let (archive, staging) =
         (sh.create_dir(target_dir().join("pack"))?.join("attn-gpu.tar.xz"), staging.path());
-    // The two binaries are mostly the same code, which a large dictionary stores once.
+    // The binaries are mostly the same code, which a large dictionary stores once.
     let options = "--lzma2=preset=1,dict=64MiB";
     cmd!(sh, "tar -C {staging} -cJf {archive} attn-gpu").env("XZ_OPT", options).run()?;
     println!("{}: unpack it on the GPU host and run attn-gpu/gpu-tests.sh", archive.display());

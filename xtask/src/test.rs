@@ -29,7 +29,7 @@ impl Ignored<'_> {
         let runner = tools::runner(&self.environment);
         let tests = cmd!(
             sh,
-            "{cargo} test {build...} --tests --config {runner} -- --ignored {skips...} {filters...}"
+            "{cargo} test {build...} --tests --no-fail-fast --config {runner} -- --ignored {skips...} {filters...}"
         );
         Ok(tests.quiet().run()?)
     }

@@ -5,18 +5,22 @@ use crate::bridge::{Gpus, View};
 use attn_launch::{
     Append, Cache, CacheLayout, Config, Error, MlaWrite, Operands, PageCopy, PageOrder, Result,
 };
-use burn::prelude::*;
-use burn_cubecl::cubecl::server::Handle;
+use burn::{backend::StreamId, prelude::*};
+use burn_cubecl::cubecl::{future::block_on, server::Handle};
+use std::sync::{Mutex, PoisonError};
 
 /// One layer's keys and values, in pages.
 ///
 /// It owns its memory, which is no Burn tensor: so a write is always in place, rows are not padded, and the type
 /// can be one that Burn lacks, such as fp8. Slot `n` is token `n % page_size` of page `n / page_size`.
+///
+/// Calls take effect in order. One from another thread than the last first waits for the device.
 pub struct PagedCache {
     gpus: &'static Gpus,
     config: Config,
     pages: Cache<Handle>,
     scales: [f32; 2],
+    last_stream: Mutex<StreamId>,
 }
 
 impl PagedCache {
@@ -29,7 +33,24 @@ impl PagedCache {
             PageOrder::HeadMajor
         };
         let pages = gpus.fastest.allocate_cache(config, pages, order)?;
-        Ok(Self { gpus, config: config.clone(), pages, scales: [1.0; 2] })
+        Ok(Self {
+            gpus,
+            config: config.clone(),
+            pages,
+            scales: [1.0; 2],
+            last_stream: Mutex::new(StreamId::current()),
+        })
+    }
+
+    /// Each thread has a stream of its own, and CubeCL does not order writes in place across streams.
+    fn await_other_threads(&self) -> Result<()> {
+        let mut last = self.last_stream.lock().unwrap_or_else(PoisonError::into_inner);
+        if *last != StreamId::current() {
+            let finished = last.executes(|| block_on(self.gpus.fastest.executor().sync()));
+            finished.map_err(|error| Error::Device(error.to_string()))?;
+            *last = StreamId::current();
+        }
+        Ok(())
     }
 
     /// Sets the factors that dequantise keys and values, before any are written. MLA has one, so give it twice.
@@ -56,6 +77,7 @@ impl PagedCache {
         };
         let (k, v, slots) = (self.tokens("k", k)?, self.tokens("v", v)?, self.gpus.elements("slots", slots)?);
         let write = Append::new(k, v, slots, self.pages.k.clone(), v_cache.clone());
+        self.await_other_threads()?;
         self.gpus.fastest.append(&write.with_scales(self.scales[0], self.scales[1]).map(|buffer| buffer))
     }
 
@@ -74,6 +96,7 @@ impl PagedCache {
         let (latent, rope) = (self.tokens("latent", latent)?, self.tokens("rope", rope)?);
         let write = MlaWrite::new(latent, rope, self.gpus.elements("slots", slots)?, self.pages.k.clone());
         let write = write.with_layout(self.config.cache_layout).with_scale(self.scales[0]);
+        self.await_other_threads()?;
         self.gpus.fastest.write_mla_cache(&write.map(|buffer| buffer))
     }
 
@@ -97,7 +120,7 @@ impl PagedCache {
     }
 
     fn attend_parts(&self, plan: &Plan, q: Tensor<3>, rope: Option<Tensor<3>>) -> Result<Tensor<3>> {
-        let Self { gpus, config, pages, scales } = self;
+        let Self { gpus, config, pages, scales, .. } = self;
         plan.require_for(gpus, config)?;
         let ([tokens, ..], out_type) = (q.dims(), q.dtype());
         let q = gpus.floats("q", q, config.query_type)?;
@@ -105,6 +128,7 @@ impl PagedCache {
         let mut operands = Operands::latent(q, pages.k.clone(), out).with_scales(1.0, scales[0], scales[1]);
         operands.v = pages.v.clone();
         operands.q_rope = rope.map(|rope| gpus.floats("rope", rope, config.query_type)).transpose()?;
+        self.await_other_threads()?;
         plan.attention.run(&plan.items, &operands.map(|buffer| buffer))?;
         Ok(result)
     }
@@ -113,6 +137,7 @@ impl PagedCache {
     /// read and written.
     pub fn copy_pages(&mut self, from: Tensor<1, Int>, to: Tensor<1, Int>) -> Result<()> {
         let (from, to) = (self.gpus.elements("from", from)?, self.gpus.elements("to", to)?);
+        self.await_other_threads()?;
         [&self.pages.k].into_iter().chain(&self.pages.v).try_for_each(|pages| {
             let copy = PageCopy::new(pages.borrowed(), pages.borrowed(), from.borrowed(), to.borrowed());
             self.gpus.fastest.copy_pages(&copy)

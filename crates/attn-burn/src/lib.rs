@@ -38,7 +38,7 @@ pub use cache::PagedCache;
 pub use dense::{attention, try_attention};
 pub use requests::{Plan, Requests};
 
-/// Waits for a device, and gives the bad lengths, page ids and slots that its kernels skipped since this was
+/// Waits for this thread's calls on a device, and gives the bad lengths, page ids and slots that its kernels skipped since this was
 /// last asked.
 pub fn take_status(device: &burn::prelude::Device) -> Result<Status> {
     let gpus = bridge::Gpus::of(device)?;

@@ -190,7 +190,8 @@ macro_rules! back_ends {
         mod $module {
             use super::*;
             back_ends!(@ $needs, $on, dense_matches_the_reference, dense_is_a_drop_in, paged_caches_match_the_reference,
-                mla_caches_match_the_reference, mistakes_are_errors, bad_slots_are_reported);
+                mla_caches_match_the_reference, mistakes_are_errors, bad_slots_are_reported,
+                a_cache_moves_between_threads);
         }
     )*};
     (@ $needs:literal, $on:expr, $($test:ident),*) => {$(
@@ -209,6 +210,22 @@ fn bad_slots_are_reported(On(device, _): On) {
     let rows = random([1, 1, 8], 0, &device);
     cache.append(rows.clone(), rows, Tensor::from_data([2], &device)).unwrap();
     assert_eq!(attn_burn::take_status(&device), Ok(Status::BAD_SLOT));
+}
+
+/// With one key, the output is its value.
+fn a_cache_moves_between_threads(On(device, _): On) {
+    let config = Config::new(DType::F32, 1, 1, 8);
+    let mut cache = PagedCache::new(&config, 1, &device).unwrap();
+    let ints = |values: &[i32]| Tensor::<1, Int>::from_data(values, &device);
+    let mut requests = Requests::new(1, ints(&[0, 1]), ints(&[0]).unsqueeze(), ints(&[1])).unwrap();
+    let plan = requests.plan(&config).unwrap();
+    for seed in 0..3 {
+        let row = random([1, 1, 8], seed, &device);
+        std::thread::scope(|scope| {
+            drop(scope.spawn(|| cache.append(row.clone(), row.clone(), ints(&[0])).unwrap()))
+        });
+        assert_close(&cache.attend(&plan, row.clone()).unwrap(), &values(&row), 0.0);
+    }
 }
 
 static DEVICE: std::sync::Mutex<()> = std::sync::Mutex::new(());

@@ -17,7 +17,7 @@ fn generate(mut engine: Engine, prompts: &[Vec<u32>], len: usize) -> Vec<(Vec<u3
 }
 
 fn engine(shape: Shape, weights: &Weights, pages: usize, chunk: usize) -> Engine {
-    let (device, dtype) = crate::device("wgpu").unwrap();
+    let (device, dtype) = crate::device::open("wgpu").unwrap();
     Engine::new(Model::new(shape, weights, dtype, pages, &device).unwrap(), pages, chunk)
 }
 

@@ -8,12 +8,12 @@
 
 #[cfg(test)]
 mod checks;
+mod device;
 mod engine;
 mod files;
 mod model;
 
-use anyhow::{Result, anyhow, bail};
-use burn::prelude::*;
+use anyhow::{Result, anyhow};
 use clap::Parser;
 use engine::Engine;
 use model::Model;
@@ -46,18 +46,6 @@ struct Args {
     random: bool,
 }
 
-/// The device, and the type of its queries and cache.
-fn device(name: &str) -> Result<(Device, attn_burn::DType)> {
-    Ok(match name {
-        "wgpu" => (Device::wgpu(DeviceKind::DefaultDevice), attn_burn::DType::F32),
-        #[cfg(feature = "cuda")]
-        "cuda" => (Device::cuda(0), attn_burn::DType::BF16),
-        #[cfg(feature = "rocm")]
-        "rocm" => (Device::rocm(0), attn_burn::DType::BF16),
-        _ => bail!("--device {name}: use wgpu, or build with the feature cuda or rocm"),
-    })
-}
-
 fn tokenizer(model: &str) -> Result<Tokenizer> {
     Tokenizer::from_file(files::fetch(model, "tokenizer.json")?).map_err(|error| anyhow!(error))
 }
@@ -70,7 +58,7 @@ fn encode(tokenizer: &Tokenizer, question: &str) -> Result<Vec<u32>> {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let (device, dtype) = device(&args.device)?;
+    let (device, dtype) = device::open(&args.device)?;
     let (shape, weights, tokenizer) = if args.random {
         (model::Shape::SMOLLM2, files::Weights::Random, None)
     } else {

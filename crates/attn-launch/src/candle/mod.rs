@@ -124,9 +124,9 @@ impl Ops {
                 cpu.attend(config, &batch.map(|id| memory.input(*id)), operands.map(|id| memory.slice(*id)))
             }),
             #[cfg(feature = "candle-cuda")]
-            Engine::Cuda(gpus) => storages.on_cuda(&outputs, |buffers| {
+            Engine::Cuda(gpus) => storages.on_cuda(&outputs, gpus[0].executor(), |loans| {
                 let gpu = &gpus[usize::from(config.query_type == DType::F32)];
-                gpu.attend(config, &batch.map(|id| &buffers[*id]), &operands.map(|id| &buffers[*id]))
+                gpu.attend(config, &batch.map(|id| &*loans[*id]), &operands.map(|id| &*loans[*id]))
             }),
         }
     }
@@ -141,9 +141,8 @@ impl Ops {
                 storages.on_cpu(&outputs, |memory| cpu.append(write.map(|id| memory.slice(*id))))
             }
             #[cfg(feature = "candle-cuda")]
-            Engine::Cuda(gpus) => {
-                storages.on_cuda(&outputs, |buffers| gpus[0].append(&write.map(|id| &buffers[*id])))
-            }
+            Engine::Cuda(gpus) => storages
+                .on_cuda(&outputs, gpus[0].executor(), |loans| gpus[0].append(&write.map(|id| &*loans[*id]))),
         }
     }
 
@@ -155,8 +154,9 @@ impl Ops {
             Engine::Cpu(cpu) => storages
                 .on_cpu(&[&write.cache], |memory| cpu.write_mla_cache(write.map(|id| memory.slice(*id)))),
             #[cfg(feature = "candle-cuda")]
-            Engine::Cuda(gpus) => storages
-                .on_cuda(&[&write.cache], |buffers| gpus[0].write_mla_cache(&write.map(|id| &buffers[*id]))),
+            Engine::Cuda(gpus) => storages.on_cuda(&[&write.cache], gpus[0].executor(), |loans| {
+                gpus[0].write_mla_cache(&write.map(|id| &*loans[*id]))
+            }),
         }
     }
 
@@ -170,9 +170,8 @@ impl Ops {
                 storages.on_cpu(&outputs, |memory| cpu.merge(merge.map(|id| memory.slice(*id))))
             }
             #[cfg(feature = "candle-cuda")]
-            Engine::Cuda(gpus) => {
-                storages.on_cuda(&outputs, |buffers| gpus[0].merge(&merge.map(|id| &buffers[*id])))
-            }
+            Engine::Cuda(gpus) => storages
+                .on_cuda(&outputs, gpus[0].executor(), |loans| gpus[0].merge(&merge.map(|id| &*loans[*id]))),
         }
     }
 

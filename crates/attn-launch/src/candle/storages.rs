@@ -59,34 +59,55 @@ fn bytes(storage: &Storage) -> Result<&[u8]> {
     })
 }
 
-fn bytes_mut(storage: &mut CpuStorage) -> Result<&mut [u8]> {
-    // SAFETY: these are the bytes of the elements, which are valid with any bits.
-    elements!(CpuStorage, storage, |all| unsafe {
-        std::slice::from_raw_parts_mut(all.as_mut_ptr().cast(), size_of_val(&all[..]))
-    })
+/// A storage that is locked for writing.
+enum Written<'a> {
+    Cpu(&'a mut CpuStorage),
+    #[cfg(feature = "candle-cuda")]
+    Cuda(&'a mut candle_core::CudaStorage),
 }
 
-/// Runs `call` on the memory of `tensors`, which candle lends only to an in-place op, one at a time.
+fn bytes_mut(storage: Written<'_>) -> Result<&mut [u8]> {
+    match storage {
+        // SAFETY: these are the bytes of the elements, which are valid with any bits.
+        Written::Cpu(storage) => elements!(CpuStorage, storage, |all| unsafe {
+            std::slice::from_raw_parts_mut(all.as_mut_ptr().cast(), size_of_val(&all[..]))
+        }),
+        #[cfg(feature = "candle-cuda")]
+        Written::Cuda(_) => unreachable!("the device was checked"),
+    }
+}
+
+/// Runs `call` on the storages of `tensors`, which candle lends only to an in-place op, one at a time.
 fn write_all(
-    tensors: &[&candle_core::Tensor],
-    held: Vec<&mut [u8]>,
-    call: &dyn Fn(Vec<&mut [u8]>) -> Result<()>,
+    tensors: &[candle_core::Tensor],
+    held: Vec<Written>,
+    call: &dyn Fn(Vec<Written>) -> Result<()>,
 ) -> Result<()> {
     struct Lend<F>(Cell<Option<F>>, Cell<Result<()>>);
-    impl<F: FnOnce(&mut CpuStorage) -> Result<()>> InplaceOp1 for Lend<F> {
+    impl<F: FnOnce(Written) -> Result<()>> Lend<F> {
+        fn lend(&self, storage: Written) -> candle_core::Result<()> {
+            self.1.set(self.0.take().map_or(Ok(()), |call| call(storage)));
+            Ok(())
+        }
+    }
+    impl<F: FnOnce(Written) -> Result<()>> InplaceOp1 for Lend<F> {
         fn name(&self) -> &'static str {
             "attn"
         }
 
         fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> candle_core::Result<()> {
-            self.1.set(self.0.take().map_or(Ok(()), |call| call(storage)));
-            Ok(())
+            self.lend(Written::Cpu(storage))
+        }
+
+        #[cfg(feature = "candle-cuda")]
+        fn cuda_fwd(&self, storage: &mut candle_core::CudaStorage, _: &Layout) -> candle_core::Result<()> {
+            self.lend(Written::Cuda(storage))
         }
     }
     let Some((first, rest)) = tensors.split_first() else { return call(held) };
-    let next = |storage: &mut CpuStorage| {
-        let mut held: Vec<&mut [u8]> = held;
-        held.push(bytes_mut(storage)?);
+    let next = |storage: Written| {
+        let mut held: Vec<Written> = held;
+        held.push(storage);
         write_all(rest, held, call)
     };
     let op = Lend(Cell::new(Some(next)), Cell::new(Ok(())));
@@ -134,18 +155,28 @@ impl<'d> Storages<'d> {
         self.entries.take().into_iter().enumerate().map(check).collect()
     }
 
-    pub fn on_cpu(self, outputs: &[&Tensor<usize>], call: impl Fn(&Memory) -> Result<()>) -> Result<()> {
+    /// Locks every storage. `call` gets those that are only read, by number, and the others in order.
+    fn locked(
+        self,
+        outputs: &[&Tensor<usize>],
+        call: impl Fn(&[Option<&Storage>], Vec<Written>) -> Result<()>,
+    ) -> Result<()> {
         let all = self.checked(outputs)?;
         let locks = Vec::from_iter(
             all.iter().map(|(tensor, written)| (!written).then(|| tensor.storage_and_layout().0)),
         );
-        let inputs =
-            locks.iter().map(|lock| lock.as_deref().map(bytes).transpose()).collect::<Result<Vec<_>>>()?;
-        let written = Vec::from_iter(all.iter().filter(|entry| entry.1).map(|entry| &entry.0));
-        write_all(&written, Vec::new(), &|held| {
-            let mut held = held.into_iter();
-            let outputs = all.iter().map(|entry| Cell::new(entry.1.then(|| held.next()).flatten())).collect();
-            call(&Memory { inputs: inputs.clone(), outputs })
+        let read = Vec::from_iter(locks.iter().map(Option::as_deref));
+        let written = Vec::from_iter(all.iter().filter(|entry| entry.1).map(|entry| entry.0.clone()));
+        write_all(&written, Vec::new(), &|written| call(&read, written))
+    }
+
+    pub fn on_cpu(self, outputs: &[&Tensor<usize>], call: impl Fn(&Memory) -> Result<()>) -> Result<()> {
+        self.locked(outputs, |read, written| {
+            let inputs = read.iter().map(|storage| storage.map(bytes).transpose()).collect::<Result<_>>()?;
+            let mut written = written.into_iter().map(bytes_mut);
+            let output =
+                |read: &Option<_>| read.map_or_else(|| written.next(), |_| None).transpose().map(Cell::new);
+            call(&Memory { inputs, outputs: read.iter().map(output).collect::<Result<_>>()? })
         })
     }
 
@@ -153,24 +184,20 @@ impl<'d> Storages<'d> {
     pub fn on_cuda(
         self,
         outputs: &[&Tensor<usize>],
-        call: impl Fn(&[crate::DeviceBuffer]) -> Result<()>,
+        driver: &crate::Driver,
+        call: impl Fn(&[crate::Loan]) -> Result<()>,
     ) -> Result<()> {
-        use candle_core::cuda::CudaStorageSlice;
-        use cudarc::driver::DevicePtr;
-
-        let all = self.checked(outputs)?;
-        let locks = Vec::from_iter(all.iter().map(|(tensor, _)| tensor.storage_and_layout().0));
-        let (mut buffers, mut in_use) = (Vec::new(), Vec::new());
-        for lock in &locks {
-            let Storage::Cuda(storage) = &**lock else { unreachable!("the device was checked") };
-            let ((address, guard), bytes) = elements!(CudaStorageSlice, &storage.slice, |all| (
-                all.device_ptr(all.stream()),
-                all.num_bytes()
-            ))?;
-            // SAFETY: a candle device has one stream, the driver's, which orders all uses of the memory and its release.
-            buffers.push(unsafe { crate::DeviceBuffer::from_raw(address, bytes) });
-            in_use.push(guard);
-        }
-        call(&buffers)
+        use candle_core::cuda::CudaStorageSlice as Elements;
+        self.locked(outputs, |read, written| {
+            let mut written = written.into_iter();
+            let loans = read.iter().map(|read| match read.ok_or_else(|| written.next()) {
+                Ok(Storage::Cuda(storage)) => elements!(Elements, &storage.slice, |all| driver.lend(all)?),
+                Err(Some(Written::Cuda(storage))) => {
+                    elements!(Elements, &mut storage.slice, |all| driver.lend_mut(all)?)
+                }
+                _ => unreachable!("the device was checked"),
+            });
+            call(&loans.collect::<Result<Vec<_>>>()?)
+        })
     }
 }

@@ -6,18 +6,32 @@ fn require(present: bool, missing: &str) -> Result<()> {
     present.then_some(()).ok_or_else(|| Error::Unsupported(missing.into()))
 }
 
+/// Whether the library behind one of cudarc's `sys` modules is there. If any crate has cudarc link its libraries,
+/// as candle does, the module has no such function, and the glob does not hide ours.
+#[cfg(any(feature = "cuda", feature = "cudarc"))]
+macro_rules! is_present {
+    ($library:ident) => {{
+        #[allow(dead_code)]
+        unsafe fn is_culib_present() -> bool {
+            true
+        }
+        // SAFETY: this only tries to open the library.
+        unsafe {
+            #[allow(unused_imports)]
+            use cudarc::$library::sys::*;
+            is_culib_present()
+        }
+    }};
+}
+
 #[cfg(any(feature = "cuda", feature = "cudarc"))]
 pub fn require_cuda() -> Result<()> {
-    // SAFETY: this only tries to open the library.
-    let present = unsafe { cudarc::driver::sys::is_culib_present() };
-    require(present, "no CUDA driver: libcuda.so was not found")
+    require(is_present!(driver), "no CUDA driver: libcuda.so was not found")
 }
 
 #[cfg(any(feature = "cuda", feature = "cudarc"))]
 pub fn require_nvrtc() -> Result<()> {
-    // SAFETY: this only tries to open the library.
-    let present = unsafe { cudarc::nvrtc::sys::is_culib_present() };
-    require(present, "no NVRTC: libnvrtc.so was not found")
+    require(is_present!(nvrtc), "no NVRTC: libnvrtc.so was not found")
 }
 
 #[cfg(any(feature = "hip", feature = "hiprtc"))]

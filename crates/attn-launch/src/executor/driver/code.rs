@@ -7,6 +7,7 @@
 use attn_kernels::{Dialect, Kernel};
 use attn_spec::Result;
 use sha2::{Digest, Sha256};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::LazyLock;
@@ -81,8 +82,11 @@ impl CodeCache {
     pub fn code(&self, kernel: &Kernel, compiler: &dyn Compiler) -> Result<Code> {
         static BINARY: LazyLock<Option<String>> = LazyLock::new(binary_identity);
         let identity = compiler.identity()?;
+        // Two score functions may print alike, but do not hash alike.
+        let description =
+            format!("{kernel:?} {}", BuildHasherDefault::<DefaultHasher>::new().hash_one(kernel));
         let shortcut =
-            BINARY.as_ref().map(|binary| hash(&[format!("{identity}\n{binary}\n{kernel:?}").as_bytes()]));
+            BINARY.as_ref().map(|binary| hash(&[&identity, binary, &description].map(String::as_bytes)));
         let known = shortcut.and_then(|shortcut| self.read(&shortcut)?.try_into().ok());
         if let Some(code) = known.and_then(|key| self.read_code(&key)) {
             return Ok(code);

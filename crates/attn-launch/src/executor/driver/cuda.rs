@@ -8,7 +8,11 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DriverError, SyncOnDrop, result as cuda};
 use cudarc::nvrtc;
 use std::ffi::{CStr, CString, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, ThreadId};
+
+/// `CU_STREAM_PER_THREAD`, which names another stream on each thread. It is candle's default.
+const PER_THREAD: usize = 2;
 
 /// NVRTC for a compute capability.
 struct Nvrtc(u32);
@@ -57,6 +61,9 @@ struct Cuda {
     stream: usize,
     device: sys::CUdevice,
     nvrtc: Nvrtc,
+    /// Whether memory can be allocated and freed in stream order.
+    has_pools: bool,
+    last_thread: Mutex<ThreadId>,
     /// Keeps the stream and the context alive, if they are cudarc's.
     owner: Option<Arc<CudaStream>>,
 }
@@ -83,6 +90,8 @@ impl Cuda {
             stream: stream as usize,
             device,
             nvrtc: Nvrtc(10 * major + minor),
+            has_pools: attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
+            last_thread: Mutex::new(thread::current().id()),
             owner,
         })
     }
@@ -90,8 +99,17 @@ impl Cuda {
     /// Makes the context current, on whatever thread this is, for a call on the stream.
     fn with<T>(&self, call: impl FnOnce(sys::CUstream) -> Result<T, DriverError>) -> Result<T> {
         // SAFETY: the context outlives `self`, by `owner` or by the contract of `Driver::from_cuda`.
-        let current = unsafe { cuda::ctx::set_current(self.context as _) };
-        current.and_then(|()| call(self.stream as _)).map_err(device_error)
+        unsafe { cuda::ctx::set_current(self.context as _) }.map_err(device_error)?;
+        if self.stream != PER_THREAD {
+            return call(self.stream as _).map_err(device_error);
+        }
+        // Calls must stay in order when they move to another thread's stream.
+        let mut last_thread = self.last_thread.lock().unwrap_or_else(PoisonError::into_inner);
+        if *last_thread != thread::current().id() {
+            cuda::ctx::synchronize().map_err(device_error)?;
+            *last_thread = thread::current().id();
+        }
+        call(self.stream as _).map_err(device_error)
     }
 }
 
@@ -115,12 +133,20 @@ impl Stream for Cuda {
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
         // SAFETY: the stream is alive, and the host sees the memory only through copies.
-        self.with(|stream| unsafe { cuda::malloc_async(stream, bytes) })
+        self.with(|stream| unsafe {
+            if self.has_pools { cuda::malloc_async(stream, bytes) } else { cuda::malloc_sync(bytes) }
+        })
     }
 
     unsafe fn free(&self, address: u64) -> Result<()> {
         // SAFETY: the caller vouches for the address.
-        self.with(|stream| unsafe { cuda::free_async(address, stream) })
+        self.with(|stream| unsafe {
+            if self.has_pools {
+                cuda::free_async(address, stream)
+            } else {
+                cuda::stream::synchronize(stream).and_then(|()| cuda::free_sync(address))
+            }
+        })
     }
 
     unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
@@ -239,7 +265,7 @@ impl Driver {
         Cuda::new(stream.cast(), None).map(Self::on)
     }
 
-    /// Borrows a slice or view, to be an input. The driver must come from [`Self::from_cudarc`].
+    /// Borrows a slice or view, to be an input. It must belong to the stream that [`Self::from_cudarc`] was given.
     pub fn lend<'a, T>(&'a self, slice: &'a impl DevicePtr<T>) -> Result<Loan<'a>> {
         let stream = self.cudarc_stream(slice.stream())?;
         Ok(self.loan(slice.device_ptr(stream), slice.num_bytes(), false))
@@ -251,17 +277,19 @@ impl Driver {
         Ok(self.loan(slice.device_ptr_mut(stream), bytes, true))
     }
 
-    /// This driver's stream, if it can use the memory of `other`.
+    /// This driver's stream, if that is `other`. cudarc frees a slice on its own stream, and cannot be relied on to
+    /// wait for another.
     fn cudarc_stream(&self, other: &CudaStream) -> Result<&CudaStream> {
         let cuda = (&*self.stream as &dyn std::any::Any).downcast_ref::<Cuda>();
         let own = cuda.and_then(|cuda| cuda.owner.as_deref());
-        own.filter(|own| own.context().cu_ctx() == other.context().cu_ctx()).ok_or_else(|| {
-            Error::invalid("slice", "one of another context", "one of the driver's cudarc context")
+        let handles = |stream: &CudaStream| (stream.context().cu_ctx(), stream.cu_stream());
+        own.filter(|own| handles(own) == handles(other)).ok_or_else(|| {
+            Error::invalid("slice", "one of another stream", "one of the driver's cudarc stream")
         })
     }
 
     fn loan<'a>(&self, (address, in_use): (u64, SyncOnDrop<'a>), bytes: usize, writable: bool) -> Loan<'a> {
-        // SAFETY: the loan borrows the slice, and cudarc orders other streams' uses, and its release, after `in_use`.
+        // SAFETY: the loan borrows the slice, whose release is queued on this same stream.
         let mut buffer = unsafe { DeviceBuffer::from_raw(address, bytes) };
         (buffer.writable, buffer.stream) = (writable, Some(self.stream.identity()));
         Loan { buffer, _in_use: in_use }

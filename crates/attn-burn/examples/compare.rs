@@ -1,0 +1,125 @@
+//! Times this crate and Burn's own attention on the benchmark's P1 and D1, in alternating rounds.
+//!
+//! ```sh
+//! cargo run --release -p attn-burn --features wgpu,cuda --example compare -- --device cuda
+//! ```
+
+#[path = "serve/device.rs"]
+mod device;
+
+use anyhow::{Result, ensure};
+use attn_burn::{Config, DType, PagedCache, Requests};
+use burn::prelude::*;
+use burn::tensor::{self, Distribution, module, ops::AttentionModuleOptions};
+use clap::Parser;
+use std::time::{Duration, Instant};
+
+const HEADS: usize = 32;
+const KV_HEADS: usize = 8;
+const GROUP: usize = HEADS / KV_HEADS;
+const SIZE: usize = 128;
+const PAGE_SIZE: usize = 16;
+const BURST: Duration = Duration::from_millis(60);
+const REST: Duration = Duration::from_millis(100);
+/// Both sides round to bf16.
+const TOLERANCE: f32 = 2e-2;
+
+#[derive(Parser)]
+struct Bench {
+    /// wgpu, cuda or rocm.
+    #[arg(long, default_value = "wgpu")]
+    device: String,
+    /// Each request's keys, in pages of 16.
+    #[arg(long, default_value = "256")]
+    pages: std::num::NonZeroU16,
+    /// Bursts to take the median of.
+    #[arg(long, default_value = "9")]
+    rounds: std::num::NonZeroU16,
+}
+
+type Call<'a> = &'a dyn Fn() -> Result<Tensor<4>>;
+
+fn random<const D: usize>(shape: [usize; D], dtype: DType, device: &Device) -> Tensor<D> {
+    let dtype = if dtype == DType::F32 { tensor::DType::F32 } else { tensor::DType::BF16 };
+    Tensor::<D>::random(shape, Distribution::Normal(0.0, 1.0), device).cast(dtype)
+}
+
+/// The time of one call, on the host's clock, when `calls` are queued together.
+fn time(call: Call, calls: u32, device: &Device) -> Result<Duration> {
+    let start = Instant::now();
+    (0..calls).try_for_each(|_| call().map(drop))?;
+    device.sync()?;
+    Ok(start.elapsed() / calls)
+}
+
+impl Bench {
+    fn report(&self, name: &str, calls: [Call; 2], device: &Device) -> Result<()> {
+        let [ours, theirs] = [calls[0]()?, calls[1]()?].map(|out| out.cast(tensor::DType::F32));
+        let squares = |tensor: Tensor<4>| tensor.square().sum().into_scalar::<f32>();
+        let difference = (squares(ours - theirs.clone()) / squares(theirs)).sqrt();
+        ensure!(difference < TOLERANCE, "{name}: the results differ by {difference}");
+
+        let mut bursts = [Vec::new(), Vec::new()];
+        for _ in 0..self.rounds.get() {
+            for (call, bursts) in calls.into_iter().zip(&mut bursts) {
+                let count = BURST.div_duration_f64(time(call, 1, device)?).ceil() as u32;
+                std::thread::sleep(REST);
+                bursts.push(time(call, count, device)?);
+            }
+        }
+        let [ours, theirs] = bursts.map(|mut bursts| {
+            bursts.sort();
+            1e6 * bursts[bursts.len() / 2].as_secs_f64()
+        });
+        println!("| {name} | {ours:.1} | {theirs:.1} | {:.2} |", theirs / ours);
+        Ok(())
+    }
+
+    /// Burn gets a copy of the keys and values for each head of a group.
+    fn prefill(&self, dtype: DType, device: &Device) -> Result<()> {
+        let (requests, len) = (4, usize::from(self.pages.get()) * PAGE_SIZE);
+        let [q, k, v] =
+            [HEADS, KV_HEADS, KV_HEADS].map(|heads| random([requests, heads, len, SIZE], dtype, device));
+        let [all_k, all_v] = [&k, &v].map(|tensor| {
+            tensor.clone().unsqueeze_dim::<5>(2).repeat_dim(2, GROUP).reshape([requests, HEADS, len, SIZE])
+        });
+        let causal = AttentionModuleOptions { is_causal: true, ..Default::default() };
+        let ours = || Ok(attn_burn::try_attention(q.clone(), k.clone(), v.clone(), None, None, causal)?);
+        let theirs = || Ok(module::attention(q.clone(), all_k.clone(), all_v.clone(), None, None, causal));
+        self.report("P1", [&ours, &theirs], device)
+    }
+
+    /// Burn gets contiguous keys and values, and a group's heads as queries.
+    fn decode(&self, dtype: DType, device: &Device) -> Result<()> {
+        let (requests, pages) = (64, usize::from(self.pages.get()));
+        let (len, config) =
+            (pages * PAGE_SIZE, Config::new(dtype, HEADS, KV_HEADS, SIZE).with_page_size(PAGE_SIZE));
+        let [q, k, v] = [GROUP, len, len].map(|len| random([requests, KV_HEADS, len, SIZE], dtype, device));
+
+        let mut table = Vec::from_iter(0..(requests * pages) as i32);
+        fastrand::shuffle(&mut table);
+        let table = Tensor::<2, Int>::from_data(TensorData::new(table, [requests, pages]), device);
+        let in_page = Tensor::arange(0..PAGE_SIZE as i64, device).unsqueeze::<2>();
+        let slots = table.clone().reshape([-1, 1]) * PAGE_SIZE as i32 + in_page;
+        let [new_k, new_v] = [&k, &v].map(|tensor| tensor.clone().swap_dims(1, 2).flatten(0, 1));
+        let mut cache = PagedCache::new(&config, requests * pages, device)?;
+        cache.append(new_k, new_v, slots.flatten(0, 1))?;
+
+        let (starts, lens) =
+            (Tensor::arange(0..requests as i64 + 1, device), Tensor::full([requests], len as i32, device));
+        let mut step = Requests::new(requests, starts, table, lens)?;
+        let (plan, rows) = (step.plan(&config)?, q.clone().reshape([requests, HEADS, SIZE]));
+        let ours = || Ok(cache.attend(&plan, rows.clone())?.reshape(q.dims()));
+        let theirs =
+            || Ok(module::attention(q.clone(), k.clone(), v.clone(), None, None, Default::default()));
+        self.report("D1", [&ours, &theirs], device)
+    }
+}
+
+fn main() -> Result<()> {
+    let bench = Bench::parse();
+    let (device, dtype) = device::open(&bench.device)?;
+    println!("| Workload | attn-burn, µs | Burn, µs | Ratio |\n| --- | --: | --: | --: |");
+    bench.prefill(dtype, &device)?;
+    bench.decode(dtype, &device)
+}

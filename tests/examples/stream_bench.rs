@@ -1,0 +1,67 @@
+//! `stream_bench TARGET WORKLOAD...`: times workloads through a `Driver`, to set beside `attn bench`.
+//!
+//! It also reports the host's time for a `run`, and the wait for the first result, which in a second process comes
+//! from the code cache. Inputs are not rotated, so choose workloads that are far larger than the L2 cache.
+
+#[path = "../suite/stream.rs"]
+mod stream;
+
+use anyhow::{Context, Result, bail, ensure};
+use attn_cases::{Operation, Workload};
+use attn_launch::{Attention, Gpu};
+use std::time::{Duration, Instant};
+use stream::Stream;
+
+const BURST: Duration = Duration::from_millis(60);
+const REST: Duration = Duration::from_millis(100);
+const ROUNDS: usize = 9;
+const TOLERANCE: f64 = 5e-3;
+
+fn main() -> Result<()> {
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    let (target, names) = arguments.split_first().context("usage: stream_bench TARGET WORKLOAD...")?;
+    let stream = Stream::new(target.parse()?);
+    let start = Instant::now();
+    let gpu = Gpu::new(stream.driver())?.with_target(target.parse()?)?;
+    println!("opened {} in {:.1?}", gpu.device(), start.elapsed());
+
+    for workload in Workload::select(Workload::all(), names)? {
+        let case = workload.random_case();
+        let Operation::Attend { config, batch, operands } = &case.operation else {
+            bail!("{} is not attention", workload.name)
+        };
+        let buffers = case.upload(&gpu)?;
+        let (batch, operands) = (batch.map(|id| &buffers[*id]), operands.map(|id| &buffers[*id]));
+        let finish = |start: Instant| gpu.take_status().map(|_| start.elapsed());
+
+        let start = Instant::now();
+        let attention = Attention::new(&gpu, config.clone())?;
+        let mut workspace = gpu.allocate(attention.workspace_bytes(&batch)?)?;
+        let plan = attention.plan(&batch, &mut workspace)?;
+        attention.run(&plan, &operands)?;
+        let first = finish(start)?;
+        let error = case.sampled_error(&gpu.download(operands.out.buffer)?)?;
+        ensure!(error < TOLERANCE, "{} is off by {error}", workload.name);
+
+        let start = Instant::now();
+        attention.run(&plan, &operands)?;
+        let count = BURST.div_duration_f64(finish(start)?).ceil() as u32;
+        let start = Instant::now();
+        (0..count).try_for_each(|_| attention.run(&plan, &operands))?;
+        let on_host = start.elapsed() / count;
+        finish(start)?;
+
+        let replay = stream.capture(|| (0..count).for_each(|_| attention.run(&plan, &operands).unwrap()));
+        let burst = |_| {
+            std::thread::sleep(REST);
+            let start = Instant::now();
+            replay();
+            finish(start)
+        };
+        let mut bursts = (0..ROUNDS).map(burst).collect::<Result<Vec<_>, _>>()?;
+        bursts.sort();
+        let time = bursts[ROUNDS / 2] / count;
+        println!("{}: {time:.1?}; queued in {on_host:.1?}; first result in {first:.1?}", workload.name);
+    }
+    Ok(())
+}
