@@ -51,6 +51,8 @@ fn exponent<S: Score>(exponent: f32, pair: &Pair, extras: &Sequence<View>, #[com
     )
 }
 
+type Expand = fn(&Scope, NativeExpand<f32>, &PairExpand, &SequenceExpand<View>, Arch) -> NativeExpand<f32>;
+
 /// A [`Score`] as plain data.
 #[derive(Clone, Copy)]
 pub struct Hook {
@@ -58,7 +60,7 @@ pub struct Hook {
     name: &'static str,
     /// [`Score::EXTRAS`].
     pub extras: usize,
-    expand: fn(&Scope, NativeExpand<f32>, &PairExpand, &SequenceExpand<View>, Arch) -> NativeExpand<f32>,
+    expand: Expand,
 }
 
 impl Hook {
