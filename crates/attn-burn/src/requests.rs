@@ -12,7 +12,7 @@ pub struct Requests {
     workspace: Option<Handle>,
 }
 
-/// A step's work, balanced on the device. It serves every layer that has its [`Config`].
+/// A step's work, balanced on the device. It serves every layer that has its config.
 pub struct Plan<'a> {
     pub(crate) gpus: &'static Gpus,
     pub(crate) config: Config,
