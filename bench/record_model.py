@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the greedy answers and logits of Hugging Face `transformers`, in f32, for the `serve` example's test."""
+"""Prints the greedy answers and f32 logits of Hugging Face `transformers`, for the `serve` example's test."""
 
 import json
 
