@@ -6,8 +6,18 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 /// What the name of an ignored test may say that it needs.
-const NEEDS: [&str; 9] =
-    ["cuda_", "cpu_", "unpatched_", "toolkit_", "emulator_", "hip_portable", "hip_gfx950", "wgpu_", "hub_"];
+const NEEDS: [&str; 10] = [
+    "cuda_",
+    "cpu_avx512f",
+    "cpu_avx512_bf16",
+    "unpatched_",
+    "toolkit_",
+    "emulator_",
+    "hip_portable",
+    "hip_gfx950",
+    "wgpu_",
+    "hub_",
+];
 /// Software Vulkan takes minutes to compile the kernels of these.
 const SLOW_ON_VULKAN: [&str; 3] = ["random::wgpu_portable::attention", "invariance::wgpu", "shards::wgpu"];
 
@@ -46,6 +56,13 @@ impl Ignored<'_> {
     }
 }
 
+/// The names of those that this processor can run, and of the others.
+fn avx512_tests(sh: &Shell) -> (Vec<&'static str>, Vec<&'static str>) {
+    let flags = sh.read_file("/proc/cpuinfo").unwrap_or_default();
+    let can_run = |name: &&str| flags.contains("avx512vl") && flags.contains(name.trim_start_matches("cpu_"));
+    ["cpu_avx512f", "cpu_avx512_bf16"].into_iter().partition(can_run)
+}
+
 pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
     let (cargo, build) = (CARGO_GFX950, TESTED);
     let mut environment = [tools::cuda_toolkit(sh)?, tools::emulated_rocm(sh)?, tools::vulkan(sh)?].concat();
@@ -65,7 +82,8 @@ pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
     } else {
         tests.run(sh, &["wgpu_"], &SLOW_ON_VULKAN)?;
     }
-    tests.run(sh, &["toolkit_", "emulator_"], &[])?;
+    let (present, missing) = avx512_tests(sh);
+    tests.run(sh, &[&["toolkit_", "emulator_"], &present[..]].concat(), &[])?;
     tests.emulate(sh)?;
     if filters.is_empty() {
         let example = target_dir().join("debug/examples/documents");
@@ -78,8 +96,8 @@ pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
         Ignored { build: &unfused, ..tests.clone() }.run(sh, &["wgpu_"], &[])?;
         install::all(sh, &tools::runner(&tests.environment))?;
     }
-    eprintln!(
-        "The tests named cuda_* and cpu_avx512* need such hardware and did not run: see `cargo xtask pack`."
-    );
+    for name in ["cuda_"].into_iter().chain(missing) {
+        eprintln!("The tests named {name}* need such hardware and did not run: see `cargo xtask pack`.");
+    }
     Ok(())
 }

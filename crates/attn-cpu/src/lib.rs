@@ -36,7 +36,7 @@ pub struct Cpu {
 impl Cpu {
     /// Uses the fastest instructions that the processor has.
     pub fn new() -> Self {
-        Self { isa: Isa::FASTEST_FIRST.into_iter().find(|isa| isa.is_available()).unwrap_or(Isa::Scalar) }
+        Self { isa: Isa::fastest() }
     }
 
     /// Forces an instruction set that the processor has.

@@ -43,10 +43,10 @@ impl<'a> Outputs<'a> {
         Ok(Self { out: take("out", out)?, lse: lse.map(|lse| take("lse", lse)).transpose()?, base })
     }
 
-    /// `lse` is in base 2.
-    pub fn write(&mut self, token: usize, head: usize, out: &[f32], lse: f32) {
+    /// `out` is already encoded, so that threads hold a lock only to copy it. `lse` is in base 2.
+    pub fn write(&mut self, token: usize, head: usize, out: &[u8], lse: f32) {
         let start = token_byte_at(&self.out, 2, token, [head, 0]);
-        encode(self.out.dtype, out, &mut self.out.buffer[start..]);
+        self.out.buffer[start..][..out.len()].copy_from_slice(out);
         if let Some(tensor) = &mut self.lse {
             let start = token_byte_at(tensor, 1, token, [head, 0]);
             encode(DType::F32, &[lse * lse_per_log2(self.base)], &mut tensor.buffer[start..]);
@@ -64,6 +64,7 @@ impl Cpu {
         let (Some(&[heads, size]), false) = (out.shape.last_chunk(), out.is_empty()) else { return Ok(()) };
 
         let (mut sums, mut values) = (vec![0.0; size], vec![0.0; size]);
+        let mut encoded = vec![0; size * out.dtype.bytes()];
         for (token, head) in (0..out.len() / size).map(|row| (row / heads, row % heads)) {
             let mut lse = f32::NEG_INFINITY;
             sums.fill(0.0);
@@ -77,7 +78,8 @@ impl Cpu {
                     decode_one(DType::F32, &part.lse.buffer[token_byte_at(&part.lse, 1, token, [head, 0])..]);
                 fold(&mut sums, &mut lse, values.iter().copied(), score / lse_per_log2(lse_base));
             }
-            outputs.write(token, head, &sums, lse);
+            encode(out.dtype, &sums, &mut encoded);
+            outputs.write(token, head, &encoded, lse);
         }
         Ok(())
     }

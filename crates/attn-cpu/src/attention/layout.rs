@@ -2,29 +2,42 @@
 
 use super::matrix::Matrix;
 use super::prefetch::Prefetcher;
-use super::source::Source;
+use super::source::{Reading, Source};
 use crate::isa::Kernels;
 
 /// How queries and sums lie in vectors, and the two products on them. Scores always have a row for each key.
 pub trait Layout<K: Kernels> {
     const TILE_KEYS: usize;
-    /// The elements in a word of the queries and keys.
-    const PACKING: usize = 1;
+    const KEYS: Reading;
+    const VALUES: Reading;
+    /// Whether a word of the queries holds two bf16.
+    const QUERY_PAIRS: bool;
 
     /// Zeros, for `rows` of queries or sums of `size` words.
     fn matrix(rows: usize, size: usize) -> Matrix;
 
+    /// Zeros, for a tile's scores with `rows` of queries.
+    fn score_matrix(rows: usize) -> Matrix;
+
     /// Where a word of a row lies in such a matrix.
     fn place(matrix: &Matrix, row: usize, word: usize) -> usize;
 
-    /// Makes the current tile of one KV head ready for the products.
-    fn load(source: &mut Source, kv_head: usize);
+    /// The same, for the queries.
+    fn query_place(matrix: &Matrix, row: usize, word: usize) -> usize {
+        Self::place(matrix, row, word)
+    }
 
     /// Sets `scores` to the products of the keys with `rows` of queries.
     fn scores(step: &mut Step<K>, scores: &mut Matrix, keys: &Source, queries: &Matrix);
 
-    /// Multiplies each row of `sums` by its `decay`, and adds its weighted values.
-    fn accumulate(step: &mut Step<K>, sums: &mut Matrix, decay: &Matrix, weights: &Matrix, values: &Source);
+    /// Multiplies each row of `sums` by its `decay`, and adds its weighted values. It may spoil `weights`.
+    fn accumulate(
+        step: &mut Step<K>,
+        sums: &mut Matrix,
+        decay: &Matrix,
+        weights: &mut Matrix,
+        values: &Source,
+    );
 }
 
 /// What both products of a tile need.

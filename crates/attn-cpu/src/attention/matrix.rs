@@ -10,7 +10,7 @@ pub const BLOCK: usize = 4;
 #[repr(C, align(64))]
 struct Line([f32; 16]);
 
-/// Numbers in rows that start at whole vectors.
+/// Numbers in rows that start at whole vectors, unless it is [packed](Self::packed).
 pub struct Matrix {
     lines: Vec<Line>,
     pub rows: usize,
@@ -30,6 +30,12 @@ impl Matrix {
             width,
             stride,
         }
+    }
+
+    /// The same, but where rows are shorter than a vector, several share one.
+    pub fn packed<K: Kernels>(rows: usize, columns: usize) -> Self {
+        let (roomy, width) = (Self::new::<K>(rows, columns), columns.next_power_of_two().max(BLOCK));
+        if width < lanes::<K>() { Self { width, stride: width, ..roomy } } else { roomy }
     }
 
     /// The same, with columns rounded up to pairs of vectors.

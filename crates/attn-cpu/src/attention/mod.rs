@@ -12,12 +12,14 @@ mod walk;
 mod wide;
 
 use crate::merge::{Outputs, fold};
-use crate::number::float_at;
+use crate::number::{encode, float_at};
 use crate::slice::require_rows;
 use crate::{Cpu, Slice};
 use attn_spec::{Batch, Config, Error, Operands, Result};
 use rayon::prelude::*;
 use request::{Request, Rows};
+use std::f32::consts::LOG2_E;
+use std::iter::repeat;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 use walk::{Partial, Walk};
@@ -57,21 +59,22 @@ impl Cpu {
         let problem = Problem { config, batch, operands: operands.map(Slice::bytes) };
 
         work(config, &requests).into_iter().par_bridge().for_each(|(rows, kv_heads)| {
-            let mut result = self.attend_rows(&problem, rows, &kv_heads);
-            let finished = result.out.chunks_mut(config.value_size).zip(&mut result.lse).enumerate();
-            let mut outputs = outputs.lock().unwrap_or_else(PoisonError::into_inner);
-            for (n, (out, lse)) in finished {
-                let (query, head) =
-                    Rows { kv_head: kv_heads.start + n / rows.len, ..rows }.query_and_head(n % rows.len);
-                if let Some(sinks) = &problem.operands.sinks {
-                    fold(
-                        out,
-                        lse,
-                        std::iter::repeat(0.0),
-                        float_at(sinks, &[head]) * std::f32::consts::LOG2_E,
-                    );
+            let Partial { mut out, mut lse } = self.attend_rows(&problem, rows, &kv_heads);
+            let query_and_head =
+                |n| Rows { kv_head: kv_heads.start + n / rows.len, ..rows }.query_and_head(n % rows.len);
+            if let Some(sinks) = &problem.operands.sinks {
+                for (n, (out, lse)) in out.chunks_mut(config.value_size).zip(&mut lse).enumerate() {
+                    fold(out, lse, repeat(0.0), float_at(sinks, &[query_and_head(n).1]) * LOG2_E);
                 }
-                outputs.write(rows.request.first_token + query, head, out, *lse);
+            }
+            let dtype = problem.operands.out.dtype;
+            let mut encoded = vec![0; out.len() * dtype.bytes()];
+            encode(dtype, &out, &mut encoded);
+
+            let mut outputs = outputs.lock().unwrap_or_else(PoisonError::into_inner);
+            for (n, (out, lse)) in encoded.chunks(config.value_size * dtype.bytes()).zip(lse).enumerate() {
+                let (query, head) = query_and_head(n);
+                outputs.write(rows.request.first_token + query, head, out, lse);
             }
         });
         Ok(())

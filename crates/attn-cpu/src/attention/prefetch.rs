@@ -1,36 +1,41 @@
 //! Asks memory for the next tile, evenly over the arithmetic of this one: a burst of requests would stall it.
 
 use crate::isa::prefetch;
+use std::ops::Range;
 
 const CACHE_LINE: usize = 64;
 
 #[derive(Default)]
 pub struct Prefetcher {
-    /// The start and bytes of each row.
-    rows: Vec<(*const u8, usize)>,
-    next: usize,
-    rows_per_tick: usize,
+    /// Runs of cache lines by number, the last first.
+    waiting: Vec<Range<usize>>,
+    current: Range<usize>,
+    lines_per_tick: usize,
     ticks: usize,
 }
 
 impl Prefetcher {
-    /// Starts on a tile, at the pace that would have suited the last.
+    /// Starts on the addresses of a tile, at the pace that would have suited the last.
     #[inline(always)]
-    pub fn restart(&mut self, list: impl FnOnce(&mut Vec<(*const u8, usize)>)) {
-        self.rows.clear();
-        list(&mut self.rows);
-        (self.rows_per_tick, self.next, self.ticks) = (self.rows.len().div_ceil(self.ticks.max(1)), 0, 0);
+    pub fn restart(&mut self, wanted: impl Iterator<Item = Range<usize>>) {
+        self.waiting.clear();
+        wanted.for_each(|run| self.waiting.push(run.start / CACHE_LINE..run.end.div_ceil(CACHE_LINE)));
+        self.waiting.reverse();
+        let lines: usize = self.waiting.iter().map(Range::len).sum();
+        (self.lines_per_tick, self.current, self.ticks) = (lines.div_ceil(self.ticks.max(1)), 0..0, 0);
     }
 
     /// Marks one block of arithmetic.
     #[inline(always)]
     pub fn tick(&mut self) {
-        let end = self.rows.len().min(self.next + self.rows_per_tick);
-        for &(start, bytes) in &self.rows[self.next..end] {
-            for line in 0..(start.addr() % CACHE_LINE + bytes).div_ceil(CACHE_LINE) {
-                prefetch(start.wrapping_add(line * CACHE_LINE));
-            }
+        self.ticks += 1;
+        let mut owed = self.lines_per_tick;
+        loop {
+            let lines = self.current.start..self.current.end.min(self.current.start + owed);
+            (self.current.start, owed) = (lines.end, owed - (lines.end - lines.start));
+            lines.for_each(|line| prefetch(std::ptr::without_provenance(line * CACHE_LINE)));
+            let Some(next) = self.waiting.pop_if(|_| owed > 0) else { return };
+            self.current = next;
         }
-        (self.next, self.ticks) = (end, self.ticks + 1);
     }
 }

@@ -5,7 +5,7 @@ use attn_spec::{Batch, Config, Error, Keys, Offset, Queries, Result};
 use std::ops::Range;
 
 /// Further than any key from any position.
-const UNBOUNDED: usize = 1 << 30;
+pub const UNBOUNDED: usize = 1 << 30;
 
 #[derive(Clone, Copy, Default)]
 pub struct Request {

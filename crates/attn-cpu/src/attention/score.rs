@@ -4,10 +4,12 @@
 
 use super::Problem;
 use super::matrix::Matrix;
-use super::request::Rows;
+use super::request::{Request, Rows, UNBOUNDED};
 use crate::number::{decode_one, float_at, tanh};
 use crate::slice::{Host, byte_at, token_byte_at};
+use attn_spec::Operands;
 use std::f32::consts::LOG2_E;
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 /// Makes exponents of the products with `keys`, which are the tile's first rows.
@@ -20,57 +22,99 @@ pub fn apply(scores: &mut Matrix, scale: f32, keys: Range<usize>, rows: Rows, pr
         Some(cap) => all.iter_mut().for_each(|score| *score = tanh(*score * (scale / cap)) * (cap * LOG2_E)),
         None => all.iter_mut().for_each(|score| *score *= scale * LOG2_E),
     }
+    let Operands { relative_bias, alibi_slopes, bias, mask, tree_mask, .. } = operands;
+    let has_options =
+        [relative_bias, alibi_slopes, bias, mask, tree_mask].iter().any(|option| option.is_some());
     let [first, last] = rows.outer_windows(config);
-    let options = [
-        &operands.relative_bias,
-        &operands.alibi_slopes,
-        &operands.bias,
-        &operands.mask,
-        &operands.tree_mask,
-    ];
-    if options.iter().any(|option| option.is_some()) {
-        (0..rows.len).for_each(|row| apply_options(scores, row, keys.clone(), rows, problem));
-    } else if keys.start < last.start || keys.end > first.end {
-        for row in 0..rows.len {
-            let window = rows.request.window(config, rows.query_and_head(row).0);
-            let hidden = (keys.start..window.start.min(keys.end)).chain(window.end.max(keys.start)..keys.end);
-            hidden.for_each(|key| all[(key - keys.start) * stride + row] = f32::NEG_INFINITY);
+    if !has_options && keys.start >= last.start && keys.end <= first.end {
+        return;
+    }
+    for row in 0..rows.len {
+        let (query, head) = rows.query_and_head(row);
+        let window = rows.request.window(config, query);
+        let [start, end] = [window.start, window.end].map(|key| key.clamp(keys.start, keys.end));
+        let mut own = Scores { all: &mut all[row..], stride, first_key: keys.start };
+        own.hide(keys.start..start, |_| true);
+        own.hide(end..keys.end, |_| true);
+        if has_options && start < end {
+            apply_options(own, start..end, rows.request, [query, head], operands);
         }
     }
 }
 
-fn apply_options(scores: &mut Matrix, row: usize, keys: Range<usize>, rows: Rows, problem: &Problem) {
-    let (Problem { config, operands, .. }, request) = (problem, rows.request);
-    let (query, head) = rows.query_and_head(row);
-    let (token, window) = (request.first_token + query, request.window(config, query));
-    let slope = operands.alibi_slopes.as_ref().map(|slopes| float_at(slopes, &[head]));
-    let relative = |table: &Host, distance: i64| {
-        let distance =
-            usize::try_from(distance).ok().filter(|distance| Some(distance) < table.shape.last())?;
-        Some(decode_one(table.dtype, &table.buffer[token_byte_at(table, 2, token, [head, distance])..]))
-    };
-    let in_tree = |tree: &Host, draft: usize| {
-        let (word, bit) = (draft / (8 * tree.dtype.bytes()), draft % (8 * tree.dtype.bytes()));
-        Some(&word) >= tree.shape.last()
-            || tree.buffer[token_byte_at(tree, 1, token, [word, 0]) + bit / 8] >> (bit % 8) & 1 == 1
-    };
-    for (in_tile, key) in keys.enumerate() {
-        let (score, at) =
-            (&mut scores.row_mut(in_tile)[row], [request.index, head, query, request.key_offset + key]);
-        let draft = key as i64 - request.position;
-        let visible = window.contains(&key)
-            && operands.mask.as_ref().is_none_or(|mask| mask.buffer[byte_at(mask, &at)] != 0)
-            && operands.tree_mask.as_ref().is_none_or(|tree| draft < 0 || in_tree(tree, draft as usize));
-        if !visible {
-            *score = f32::NEG_INFINITY;
-            continue;
+/// One query and head's scores in a tile.
+struct Scores<'a> {
+    all: &'a mut [f32],
+    stride: usize,
+    first_key: usize,
+}
+
+impl Scores<'_> {
+    #[inline(always)]
+    fn change(&mut self, keys: Range<usize>, change: impl Fn(usize, f32) -> f32) {
+        for key in keys {
+            let score = &mut self.all[(key - self.first_key) * self.stride];
+            *score = change(key, *score);
         }
-        let distance = query as i64 - draft;
-        let biases = [
-            operands.relative_bias.as_ref().and_then(|table| relative(table, distance)),
-            slope.map(|slope| -slope * distance.abs() as f32),
-            operands.bias.as_ref().map(|bias| float_at(bias, &at)),
-        ];
-        biases.into_iter().flatten().for_each(|bias| *score += bias * LOG2_E);
+    }
+
+    #[inline(always)]
+    fn add(&mut self, keys: Range<usize>, bias: impl Fn(usize) -> f32) {
+        self.change(keys, |key, score| score + bias(key) * LOG2_E);
+    }
+
+    #[inline(always)]
+    fn hide(&mut self, keys: Range<usize>, is_hidden: impl Fn(usize) -> bool) {
+        self.change(keys, |key, score| select_unpredictable(is_hidden(key), f32::NEG_INFINITY, score));
+    }
+}
+
+/// The bytes from each element of a tensor's last axis on, in the row at the byte `start`.
+#[inline(always)]
+fn along<'a>(tensor: &Host<'a>, start: usize) -> impl Fn(usize) -> &'a [u8] {
+    let last = tensor.shape.len() - 1;
+    let step = if tensor.shape[last] > 1 { tensor.strides[last] * tensor.dtype.bytes() } else { 0 };
+    move |at| &tensor.buffer[start + at * step..]
+}
+
+fn apply_options(
+    mut scores: Scores,
+    keys: Range<usize>,
+    request: &Request,
+    [query, head]: [usize; 2],
+    operands: &Operands<&[u8]>,
+) {
+    let (token, position) = (request.first_token + query, request.position + query as i64);
+    let between = |start: i64, end: i64| {
+        let [start, end] = [start, end].map(|key| key.clamp(keys.start as i64, keys.end as i64) as usize);
+        start..end
+    };
+    let by_key = |tensor| along(tensor, byte_at(tensor, &[request.index, head, query, request.key_offset]));
+    let extent = |tensor: &Host| tensor.shape[tensor.shape.len() - 1].min(UNBOUNDED) as i64;
+
+    if let Some(table) = operands.relative_bias.as_ref().filter(|table| !table.is_empty()) {
+        let at = along(table, token_byte_at(table, 2, token, [head, 0]));
+        scores.add(between(position + 1 - extent(table), position + 1), |key| {
+            decode_one(table.dtype, at((position - key as i64) as usize))
+        });
+    }
+    if let Some(slopes) = &operands.alibi_slopes {
+        let slope = float_at(slopes, &[head]);
+        scores.add(keys.clone(), |key| -slope * (position - key as i64).abs() as f32);
+    }
+    if let Some(bias) = &operands.bias {
+        let at = by_key(bias);
+        scores.add(keys.clone(), |key| decode_one(bias.dtype, at(key)));
+    }
+    if let Some(mask) = &operands.mask {
+        let at = by_key(mask);
+        scores.hide(keys.clone(), |key| at(key)[0] == 0);
+    }
+    if let Some(tree) = operands.tree_mask.as_ref().filter(|tree| !tree.is_empty()) {
+        let (word_at, bits) = (along(tree, token_byte_at(tree, 1, token, [0, 0])), 8 * tree.dtype.bytes());
+        scores.hide(between(request.position, request.position + extent(tree) * bits as i64), |key| {
+            let draft = (key as i64 - request.position) as usize;
+            word_at(draft / bits)[draft % bits / 8] >> (draft % 8) & 1 == 0
+        });
     }
 }

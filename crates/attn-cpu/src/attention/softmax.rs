@@ -25,27 +25,40 @@ impl Softmax {
     /// Replaces the exponents of the first `keys` by their weights.
     #[inline(always)]
     pub fn absorb<K: Kernels>(&mut self, kernels: K, scores: &mut Matrix, keys: usize) {
-        let (simd, stride, width) =
-            (kernels.simd(), scores.stride / lanes::<K>(), scores.width / lanes::<K>());
+        let (simd, row_width) = (kernels.simd(), scores.width);
+        let (stride, width) = (scores.stride.div_ceil(lanes::<K>()), row_width.div_ceil(lanes::<K>()));
+        // In a packed tile a vector holds several keys, and the state repeats for each.
+        let together = lanes::<K>().div_ceil(row_width);
+        let (end, steps) = (keys * scores.stride, keys.div_ceil(together));
+        scores.numbers_mut()[end..][..(steps * together - keys) * row_width].fill(f32::NEG_INFINITY);
+        let distances = (0..together.ilog2()).map(|level| row_width << level);
+
         let scores = scores.vectors_mut::<K>();
         for column in 0..width {
             let earlier = self.peak.vectors_mut::<K>()[column];
             let mut peak = earlier;
-            for key in 0..keys {
-                peak = simd.max_f32s(scores[key * stride + column], peak);
+            for step in 0..steps {
+                peak = simd.max_f32s(scores[step * stride + column], peak);
+            }
+            for distance in distances.clone() {
+                peak = simd.max_f32s(simd.rotate_right_f32s(peak, distance), peak);
             }
             // With nothing visible yet, any finite shift gives weights of zero where -inf would give NaN.
             let blind = simd.equal_f32s(peak, simd.splat_f32s(f32::NEG_INFINITY));
             let shift = simd.select_f32s(blind, simd.splat_f32s(0.0), peak);
             let decay = exp2_each(simd, simd.sub_f32s(earlier, shift));
-            let mut total = simd.mul_f32s(self.total.vectors_mut::<K>()[column], decay);
-            for key in 0..keys {
-                let score = &mut scores[key * stride + column];
+            let mut added = simd.splat_f32s(0.0);
+            for step in 0..steps {
+                let score = &mut scores[step * stride + column];
                 *score = exp2_each(simd, simd.sub_f32s(*score, shift));
-                total = simd.add_f32s(total, *score);
+                added = simd.add_f32s(added, *score);
             }
+            for distance in distances.clone() {
+                added = simd.add_f32s(simd.rotate_right_f32s(added, distance), added);
+            }
+            let total = &mut self.total.vectors_mut::<K>()[column];
+            *total = simd.mul_add_e_f32s(*total, decay, added);
             self.peak.vectors_mut::<K>()[column] = peak;
-            self.total.vectors_mut::<K>()[column] = total;
             self.decay.vectors_mut::<K>()[column] = decay;
         }
     }

@@ -9,23 +9,30 @@ use crate::slice::Host;
 use attn_spec::DType;
 use std::ops::Range;
 
-/// Reads elements as numbers, or with a `packing` of 2 as they are, two to a word.
-#[inline(always)]
-pub fn read(dtype: DType, packing: usize, bytes: &[u8], words: &mut [f32]) {
-    decode(if packing == 2 { DType::F32 } else { dtype }, bytes, words);
+/// How the products take a cache's elements. All but the first are for plain bf16.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reading {
+    /// As a tile of numbers.
+    Widened,
+    /// Where they lie.
+    InPlace,
+    /// As a tile whose words each hold two neighbours in a row.
+    ColumnPairs,
+    /// As a tile whose words each hold the same column of two neighbouring keys.
+    KeyPairs,
 }
 
 /// The keys or the values, and a tile of one KV head's.
 pub struct Source<'a> {
     tensor: &'a Host<'a>,
     format: Format,
+    reading: Reading,
     head_bytes: usize,
-    row_bytes: usize,
-    packing: usize,
     /// The rows of head 0 in this tile, and in the next.
     rows: [Vec<Row>; 2],
+    furthest_start: usize,
     head: usize,
-    /// The words in a row.
+    /// The words in a row of the tile.
     pub words: usize,
     pub tile: Matrix,
 }
@@ -33,20 +40,25 @@ pub struct Source<'a> {
 impl<'a> Source<'a> {
     pub fn new<K: Kernels>(
         tensor: &'a Host<'a>,
-        [keys, size, packing]: [usize; 3],
+        [keys, size]: [usize; 2],
+        reading: Reading,
         problem: &Problem,
     ) -> Self {
-        let (has_heads, bytes) = (tensor.shape[2] > 1, tensor.dtype.bytes());
+        let words = if reading == Reading::ColumnPairs { size / 2 } else { size };
         Self {
             tensor,
             format: Format::new(tensor, problem.config.cache_layout, problem.config.value_size),
-            head_bytes: if has_heads { tensor.strides[2].wrapping_mul(bytes) } else { 0 },
-            row_bytes: tensor.shape[3] * bytes,
-            packing,
+            reading,
+            head_bytes: if tensor.shape[2] > 1 {
+                tensor.strides[2].wrapping_mul(tensor.dtype.bytes())
+            } else {
+                0
+            },
             rows: [(); 2].map(|()| Vec::with_capacity(keys)),
+            furthest_start: 0,
             head: 0,
-            words: size / packing,
-            tile: Matrix::in_pairs::<K>(keys, size / packing),
+            words,
+            tile: Matrix::in_pairs::<K>(if reading == Reading::InPlace { 0 } else { keys }, words),
         }
     }
 
@@ -56,46 +68,74 @@ impl<'a> Source<'a> {
         self.rows[0].len()
     }
 
-    /// Moves on by a tile. `next` has the (page, slot) of each key of the one after it, whose rows are `wanted`.
+    /// Moves on by a tile. `next` has the (page, slot) of each key of the one after it.
     #[inline(always)]
-    pub fn advance(
-        &mut self,
-        next: &[(usize, usize)],
-        heads: &Range<usize>,
-        wanted: &mut Vec<(*const u8, usize)>,
-    ) {
+    pub fn advance(&mut self, next: &[(usize, usize)]) {
         self.rows.swap(0, 1);
         self.rows[1].clear();
         self.rows[1].extend(next.iter().map(|(page, slot)| self.format.row(self.tensor, *page, *slot, 0)));
-        for row in self.rows[1].iter().filter(|_| self.format.is_plain()) {
-            let start = |head| self.tensor.buffer.as_ptr().wrapping_add(row.start + head * self.head_bytes);
-            wanted.extend(heads.clone().map(|head| (start(head), self.row_bytes)));
-        }
+        self.furthest_start = self.rows[0].iter().map(|row| row.start).max().unwrap_or(0);
     }
 
-    /// Chooses the head of [`Self::in_place`].
+    /// The addresses of the next tile.
     #[inline(always)]
-    pub fn select(&mut self, head: usize) {
-        self.head = head;
+    pub fn upcoming(&self, heads: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let row_bytes = self.tensor.shape[3] * self.tensor.dtype.bytes();
+        let neighbours = if self.head_bytes == row_bytes { heads.len() } else { 1 };
+        self.rows[1].iter().filter(|_| self.format.is_plain()).flat_map(move |row| {
+            heads.clone().step_by(neighbours).map(move |head| {
+                let start = self.tensor.buffer.as_ptr().addr() + row.start + head * self.head_bytes;
+                start..start + neighbours * row_bytes
+            })
+        })
     }
 
-    /// The cache, from the start of a key's row.
+    /// The cache from the loaded head on, and this tile's rows, which each have `bytes` there.
     #[inline(always)]
-    pub fn in_place(&self, key: usize) -> &[u8] {
-        &self.tensor.buffer[self.rows[0][key].start + self.head * self.head_bytes..]
+    pub fn in_place(&self, bytes: usize) -> (&[u8], &[Row]) {
+        (&self.tensor.buffer[self.head * self.head_bytes..][..self.furthest_start + bytes], &self.rows[0])
     }
 
-    /// Reads a head's rows into the tile.
+    /// Makes a head's rows ready for the products.
     #[inline(always)]
     pub fn load(&mut self, head: usize) {
-        for (key, &(mut row)) in self.rows[0].iter().enumerate() {
+        self.head = head;
+        let (cache, rows) = (self.tensor.buffer, &self.rows[0]);
+        let of_head = |mut row: Row| {
             row.start += head * self.head_bytes;
-            let words = &mut self.tile.row_mut(key)[..self.words];
-            if self.format.is_plain() {
-                read(self.tensor.dtype, self.packing, &self.tensor.buffer[row.start..], words);
-            } else {
-                self.format.read(self.tensor.buffer, row, words);
+            row
+        };
+        match self.reading {
+            Reading::InPlace => {}
+            Reading::KeyPairs => {
+                // A last key without a partner is paired with itself, under a weight of zero.
+                for (at, pair) in rows.chunks(2).enumerate() {
+                    let [low, high] =
+                        [pair[0], pair[pair.len() - 1]].map(|row| cache[of_head(row).start..].as_chunks().0);
+                    let words = &mut self.tile.row_mut(at)[..self.words];
+                    for ((word, low), high) in words.iter_mut().zip(low).zip(high) {
+                        let [low, high] = [low, high].map(|half| u32::from(u16::from_le_bytes(*half)));
+                        *word = f32::from_bits(low | high << 16);
+                    }
+                }
+            }
+            Reading::Widened | Reading::ColumnPairs => {
+                let dtype = word_type(self.tensor.dtype, self.reading == Reading::ColumnPairs);
+                for (key, row) in rows.iter().enumerate() {
+                    let words = &mut self.tile.row_mut(key)[..self.words];
+                    if self.format.is_plain() {
+                        decode(dtype, &cache[of_head(*row).start..], words);
+                    } else {
+                        self.format.read(cache, of_head(*row), words);
+                    }
+                }
             }
         }
     }
+}
+
+/// What to decode elements as: reading `pairs` as f32 leaves their bits alone.
+#[inline(always)]
+pub fn word_type(dtype: DType, pairs: bool) -> DType {
+    if pairs { DType::F32 } else { dtype }
 }

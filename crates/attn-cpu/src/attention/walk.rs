@@ -5,11 +5,11 @@ use super::matrix::{BLOCK, Matrix};
 use super::narrow::Narrow;
 use super::request::Rows;
 use super::softmax::Softmax;
-use super::source::{Source, read};
+use super::source::{Source, word_type};
 use super::wide::Wide;
 use super::{Problem, score};
 use crate::isa::{Kernels, Task, lanes};
-use crate::number::scale_at;
+use crate::number::{decode, scale_at};
 use crate::slice::token_byte_at;
 use attn_spec::{CacheLayout, DType};
 use std::ops::Range;
@@ -37,17 +37,21 @@ impl Task for Walk<'_> {
     fn run<K: Kernels>(self, kernels: K) -> Partial {
         let config = self.problem.config;
         let is_plain_bf16 = config.cache_type == DType::BF16 && config.cache_layout == CacheLayout::Plain;
-        if config.batch_invariant || self.rows.len >= lanes::<K>().max(2 * BLOCK) + BLOCK {
-            if K::HAS_PAIRS && is_plain_bf16 && config.query_type == DType::BF16 && !config.values_in_keys {
-                return self.walk::<K, Wide<true>>(kernels);
-            }
-            return self.walk::<K, Wide<false>>(kernels);
-        }
+        // Which keys share a pair would depend on where the walk starts.
+        let pairs =
+            K::HAS_PAIRS && is_plain_bf16 && config.query_type == DType::BF16 && !config.batch_invariant;
+        // Pairs pay as soon as rows fill a vector; widening a tile takes more of them.
+        let least_wide = lanes::<K>().max(2 * BLOCK) + if pairs { 0 } else { BLOCK };
+        let wide = config.batch_invariant || self.rows.len >= least_wide;
         let whole_vectors = (config.head_size | config.value_size).is_multiple_of(2 * lanes::<K>());
-        if is_plain_bf16 && whole_vectors && cfg!(target_endian = "little") {
-            return self.walk::<K, Narrow<true>>(kernels);
+        let in_place = is_plain_bf16 && whole_vectors && cfg!(target_endian = "little");
+        match (wide, in_place, pairs) {
+            (true, _, true) => self.walk::<K, Wide<true>>(kernels),
+            (true, _, false) => self.walk::<K, Wide<false>>(kernels),
+            (false, true, true) => self.walk::<K, Narrow<true, true>>(kernels),
+            (false, true, false) => self.walk::<K, Narrow<true, false>>(kernels),
+            (false, false, _) => self.walk::<K, Narrow<false, false>>(kernels),
         }
-        self.walk::<K, Narrow<false>>(kernels)
     }
 }
 
@@ -57,11 +61,12 @@ impl Walk<'_> {
         let problem @ Problem { config, batch, operands } = self.problem;
         let head = |kv_head| Head::new::<K, L>(Rows { kv_head, ..self.rows }, problem);
         let mut heads = Vec::from_iter(self.kv_heads.clone().map(head));
-        let mut keys = Source::new::<K>(&operands.k, [L::TILE_KEYS, config.head_size, L::PACKING], problem);
-        let mut values =
-            operands.v.as_ref().map(|v| Source::new::<K>(v, [L::TILE_KEYS, config.value_size, 1], problem));
-        let (mut scores, mut places) =
-            (Matrix::new::<K>(L::TILE_KEYS, self.rows.len), Vec::with_capacity(L::TILE_KEYS));
+        let source = |tensor, size, reading| Source::new::<K>(tensor, [L::TILE_KEYS, size], reading, problem);
+        let mut keys = source(&operands.k, config.head_size, L::KEYS);
+        // Values that lie in the keys share their tile, if both are read alike.
+        let values = operands.v.as_ref().or((L::VALUES != L::KEYS).then_some(&operands.k));
+        let mut values = values.map(|tensor| source(tensor, config.value_size, L::VALUES));
+        let (mut scores, mut places) = (L::score_matrix(self.rows.len), Vec::with_capacity(L::TILE_KEYS));
         let mut step = Step { kernels, rows: self.rows.len, prefetcher: Default::default() };
 
         // The sources look a tile ahead, so the walk starts with an empty one.
@@ -70,24 +75,24 @@ impl Walk<'_> {
             // Tiles end at fixed places, which batch invariance needs.
             let next = tile.end..self.keys.end.min((tile.end / L::TILE_KEYS + 1) * L::TILE_KEYS);
             self.rows.request.places(next.clone(), config, batch, &mut places);
-            step.prefetcher.restart(|wanted| {
-                keys.advance(&places, &self.kv_heads, wanted);
-                values.iter_mut().for_each(|values| values.advance(&places, &self.kv_heads, wanted));
-            });
+            keys.advance(&places);
+            values.iter_mut().for_each(|values| values.advance(&places));
+            let in_memory = [&keys].into_iter().chain(values.as_ref().filter(|_| operands.v.is_some()));
+            step.prefetcher.restart(in_memory.flat_map(|source| source.upcoming(self.kv_heads.clone())));
 
             for head in heads.iter_mut().filter(|_| !tile.is_empty()) {
-                L::load(&mut keys, head.rows.kv_head);
+                keys.load(head.rows.kv_head);
                 L::scores(&mut step, &mut scores, &keys, &head.queries);
                 score::apply(&mut scores, head.scale, tile.clone(), head.rows, problem);
                 head.softmax.absorb(kernels, &mut scores, tile.len());
                 if let Some(values) = &mut values {
-                    L::load(values, head.rows.kv_head);
+                    values.load(head.rows.kv_head);
                 }
                 L::accumulate(
                     &mut step,
                     &mut head.sums,
                     &head.softmax.decay,
-                    &scores,
+                    &mut scores,
                     values.as_ref().unwrap_or(&keys),
                 );
             }
@@ -111,18 +116,19 @@ struct Head<'a> {
 
 impl<'a> Head<'a> {
     fn new<K: Kernels, L: Layout<K>>(rows: Rows<'a>, Problem { config, operands, .. }: &Problem) -> Self {
-        let mut words = vec![0.0; config.head_size / L::PACKING];
+        let per_word = if L::QUERY_PAIRS { 2 } else { 1 };
+        let mut words = vec![0.0; config.head_size / per_word];
         let mut queries = L::matrix(rows.len, words.len());
         for row in 0..rows.len {
             let ((query, head), mut rest) = (rows.query_and_head(row), &mut words[..]);
             for part in [&operands.q].into_iter().chain(&operands.q_rope) {
                 let own;
-                (own, rest) = rest.split_at_mut(part.shape[part.shape.len() - 1] / L::PACKING);
+                (own, rest) = rest.split_at_mut(part.shape[part.shape.len() - 1] / per_word);
                 let start = token_byte_at(part, 2, rows.request.first_token + query, [head, 0]);
-                read(part.dtype, L::PACKING, &part.buffer[start..], own);
+                decode(word_type(part.dtype, L::QUERY_PAIRS), &part.buffer[start..], own);
             }
             for (index, word) in words.iter().enumerate() {
-                let place = L::place(&queries, row, index);
+                let place = L::query_place(&queries, row, index);
                 queries.numbers_mut()[place] = *word;
             }
         }

@@ -6,31 +6,32 @@
 
 use super::layout::{Layout, Step};
 use super::matrix::{BLOCK, Matrix};
-use super::source::Source;
+use super::source::{Reading, Source};
 use crate::isa::{Kernels, Lanes, lanes};
 use bytemuck::Zeroable;
 use pulp::Simd;
 use std::ops::Range;
 
-/// With `PAIRS`, queries and keys stay in bf16, for an instruction that multiplies two at once.
+/// With `PAIRS`, both products are in bf16, for an instruction that multiplies two at once.
 pub struct Wide<const PAIRS: bool>;
 
 impl<K: Kernels, const PAIRS: bool> Layout<K> for Wide<PAIRS> {
     const TILE_KEYS: usize = 64;
-    const PACKING: usize = if PAIRS { 2 } else { 1 };
+    const KEYS: Reading = if PAIRS { Reading::ColumnPairs } else { Reading::Widened };
+    const VALUES: Reading = if PAIRS { Reading::KeyPairs } else { Reading::Widened };
+    const QUERY_PAIRS: bool = PAIRS;
 
     fn matrix(rows: usize, size: usize) -> Matrix {
         Matrix::new::<K>(size, rows)
     }
 
-    #[inline(always)]
-    fn place(matrix: &Matrix, row: usize, word: usize) -> usize {
-        word * matrix.stride + row
+    fn score_matrix(rows: usize) -> Matrix {
+        Matrix::new::<K>(<Self as Layout<K>>::TILE_KEYS, rows)
     }
 
     #[inline(always)]
-    fn load(source: &mut Source, kv_head: usize) {
-        source.load(kv_head);
+    fn place(matrix: &Matrix, row: usize, word: usize) -> usize {
+        word * matrix.stride + row
     }
 
     /// The products of the keys that round the tile up to whole blocks are never read.
@@ -41,7 +42,13 @@ impl<K: Kernels, const PAIRS: bool> Layout<K> for Wide<PAIRS> {
     }
 
     #[inline(always)]
-    fn accumulate(step: &mut Step<K>, sums: &mut Matrix, decay: &Matrix, weights: &Matrix, values: &Source) {
+    fn accumulate(
+        step: &mut Step<K>,
+        sums: &mut Matrix,
+        decay: &Matrix,
+        weights: &mut Matrix,
+        values: &Source,
+    ) {
         let (simd, size, stride) = (step.kernels.simd(), sums.rows, sums.stride / lanes::<K>());
         for (vector, &decay) in decay.vectors::<K>()[..step.rows.div_ceil(lanes::<K>())].iter().enumerate() {
             if simd.reduce_min_f32s(decay) != 1.0 {
@@ -51,8 +58,27 @@ impl<K: Kernels, const PAIRS: bool> Layout<K> for Wide<PAIRS> {
             }
         }
         let left = Left { numbers: values.tile.numbers(), row_stride: 1, depth_stride: values.tile.stride };
-        multiply::<K, false, true>(step, sums, left, weights, [size, values.len()]);
+        let depth = if PAIRS { pair_up(weights, values.len()) } else { values.len() };
+        multiply::<K, PAIRS, true>(step, sums, left, weights, [size, depth]);
     }
+}
+
+/// Rounds the weights of every two keys to bf16, into one row of words. Gives the number of such rows.
+#[inline(always)]
+fn pair_up(weights: &mut Matrix, keys: usize) -> usize {
+    let rounded = |weight: &f32| weight.to_bits().wrapping_add(0x8000) & 0xffff_0000;
+    if keys % 2 == 1 {
+        weights.row_mut(keys).fill(0.0);
+    }
+    let stride = weights.stride;
+    for pair in 0..keys.div_ceil(2) {
+        let (low, high) = weights.numbers_mut()[2 * pair * stride..].split_at_mut(stride);
+        for (low, high) in low.iter_mut().zip(&*high) {
+            *low = f32::from_bits(rounded(low) >> 16 | rounded(high));
+        }
+        weights.numbers_mut().copy_within(2 * pair * stride..(2 * pair + 1) * stride, pair * stride);
+    }
+    keys.div_ceil(2)
 }
 
 /// The left side of a product, which is read a number at a time.
@@ -121,11 +147,7 @@ unsafe fn blocks<K: Kernels, const PAIRS: bool, const ADD: bool, const HEIGHT: u
                 for i in 0..HEIGHT {
                     let number = kernels.simd().splat_f32s(left.add(i * a.row_stride).read());
                     for j in 0..WIDTH {
-                        sums[i][j] = if PAIRS {
-                            kernels.add_pair_products(number, vectors[j], sums[i][j])
-                        } else {
-                            kernels.simd().mul_add_e_f32s(number, vectors[j], sums[i][j])
-                        };
+                        sums[i][j] = kernels.add_products::<PAIRS>(number, vectors[j], sums[i][j]);
                     }
                 }
                 (left, right) = (left.wrapping_add(a.depth_stride), right.wrapping_add(b.stride));

@@ -1,5 +1,8 @@
 //! The instruction sets, and the little that the products need of each.
 
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
 use attn_spec::{Error, Result};
 use pulp::Simd;
 use std::{fmt, str::FromStr};
@@ -22,7 +25,7 @@ pub enum Isa {
 
 /// Vectors of f32, and perhaps a product of words that each hold two bf16.
 pub trait Kernels: Copy {
-    type Simd: Simd;
+    type Simd: Vectors;
     const HAS_PAIRS: bool = false;
 
     fn simd(self) -> Self::Simd;
@@ -31,7 +34,31 @@ pub trait Kernels: Copy {
     fn add_pair_products(self, _: Lanes<Self>, _: Lanes<Self>, _sum: Lanes<Self>) -> Lanes<Self> {
         unreachable!("only called if `HAS_PAIRS`")
     }
+
+    /// `sum + a * b`, for lanes that hold numbers or `PAIRS`.
+    #[inline(always)]
+    fn add_products<const PAIRS: bool>(
+        self,
+        a: Lanes<Self>,
+        b: Lanes<Self>,
+        sum: Lanes<Self>,
+    ) -> Lanes<Self> {
+        if PAIRS { self.add_pair_products(a, b, sum) } else { self.simd().mul_add_e_f32s(a, b, sum) }
+    }
 }
+
+/// An instruction set's vectors.
+pub trait Vectors: Simd {
+    /// The sum of each vector's lanes.
+    #[inline(always)]
+    fn sum_each(self, [a, b, c, d]: [Self::f32s; 4]) -> [f32; 4] {
+        [self.reduce_sum_f32s(a), self.reduce_sum_f32s(b), self.reduce_sum_f32s(c), self.reduce_sum_f32s(d)]
+    }
+}
+
+impl Vectors for pulp::Scalar {}
+#[cfg(target_arch = "aarch64")]
+impl Vectors for pulp::aarch64::Neon {}
 
 pub type Lanes<K> = <<K as Kernels>::Simd as Simd>::f32s;
 
@@ -48,7 +75,7 @@ pub trait Task {
 #[derive(Clone, Copy)]
 struct Plain<S>(S);
 
-impl<S: Simd> Kernels for Plain<S> {
+impl<S: Vectors> Kernels for Plain<S> {
     type Simd = S;
 
     #[inline(always)]
@@ -57,14 +84,12 @@ impl<S: Simd> Kernels for Plain<S> {
     }
 }
 
-struct WithPlain<T>(T);
-
-impl<T: Task> pulp::WithSimd for WithPlain<T> {
-    type Output = T::Output;
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) -> T::Output {
-        self.0.run(Plain(simd))
+impl<S: Vectors> Plain<S> {
+    fn run<T: Task>(self, task: T) -> T::Output {
+        self.0.vectorize(
+            #[inline(always)]
+            || task.run(self),
+        )
     }
 }
 
@@ -88,63 +113,13 @@ impl Kernels for Scalar {
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-mod x86 {
-    use super::{Kernels, Task};
-    use pulp::{f32x16, x86::V4};
-    use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
-    use std::mem::transmute;
-
-    /// Exists only on a processor that has AVX-512 BF16.
-    #[derive(Clone, Copy)]
-    pub struct Bf16(V4);
-
-    impl Bf16 {
-        pub fn try_new() -> Option<Self> {
-            V4::try_new().filter(|_| is_x86_feature_detected!("avx512bf16")).map(Self)
-        }
-
-        pub fn run<T: Task>(self, task: T) -> T::Output {
-            #[target_feature(enable = "avx512bf16,avx512bw,avx512cd,avx512dq,avx512vl,bmi1,bmi2,lzcnt")]
-            fn compiled<T: Task>(kernels: Bf16, task: T) -> T::Output {
-                task.run(kernels)
-            }
-            // SAFETY: `try_new` found these features.
-            unsafe { compiled(self, task) }
-        }
-    }
-
-    impl Kernels for Bf16 {
-        type Simd = V4;
-        const HAS_PAIRS: bool = true;
-
-        #[inline(always)]
-        fn simd(self) -> V4 {
-            self.0
-        }
-
-        #[inline(always)]
-        fn add_pair_products(self, a: f32x16, b: f32x16, sum: f32x16) -> f32x16 {
-            // SAFETY: `try_new` found the instruction, and these types are all 64 bytes of any bits.
-            let sum: __m512 = unsafe {
-                _mm512_dpbf16_ps(
-                    pulp::cast(sum),
-                    transmute::<f32x16, __m512bh>(a),
-                    transmute::<f32x16, __m512bh>(b),
-                )
-            };
-            pulp::cast(sum)
-        }
-    }
-}
-
-/// Asks for the cache line of a byte that will be read soon.
+/// Asks for a byte's cache line in the second level, which can await more lines than the first.
 #[inline(always)]
 pub fn prefetch(_byte: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has SSE, and a prefetch of any address has no effect that a program can see.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_byte.cast());
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_byte.cast());
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a prefetch of any address has no effect that a program can see.
@@ -154,8 +129,16 @@ pub fn prefetch(_byte: *const u8) {
 }
 
 impl Isa {
-    pub(crate) const FASTEST_FIRST: [Self; 5] =
-        [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Neon, Self::Scalar];
+    const WIDEST_FIRST: [Self; 5] = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Neon, Self::Scalar];
+
+    /// The fastest that this machine's processor has.
+    pub(crate) fn fastest() -> Self {
+        match Self::WIDEST_FIRST.into_iter().find(|isa| isa.is_available()) {
+            #[cfg(target_arch = "x86_64")]
+            Some(Self::Avx512Bf16) if !x86::has_fast_pairs() => Self::Avx512,
+            widest => widest.unwrap_or(Self::Scalar),
+        }
+    }
 
     /// Whether this machine's processor has these instructions.
     pub fn is_available(self) -> bool {
@@ -173,11 +156,11 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512Bf16 => Some(x86::Bf16::try_new()?.run(task)),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => Some(Simd::vectorize(pulp::x86::V4::try_new()?, WithPlain(task))),
+            Self::Avx512 => Some(Plain(pulp::x86::V4::try_new()?).run(task)),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => Some(Simd::vectorize(pulp::x86::V3::try_new()?, WithPlain(task))),
+            Self::Avx2 => Some(Plain(pulp::x86::V3::try_new()?).run(task)),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon => Some(Simd::vectorize(pulp::aarch64::Neon::try_new()?, WithPlain(task))),
+            Self::Neon => Some(Plain(pulp::aarch64::Neon::try_new()?).run(task)),
             Self::Scalar => Some(task.run(Scalar)),
             _ => None,
         }
@@ -194,7 +177,7 @@ impl FromStr for Isa {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let found = Self::FASTEST_FIRST.into_iter().find(|isa| isa.to_string() == name);
+        let found = Self::WIDEST_FIRST.into_iter().find(|isa| isa.to_string() == name);
         found.ok_or_else(|| {
             Error::invalid("instruction set", name, "avx512bf16, avx512, avx2, neon or scalar")
         })
