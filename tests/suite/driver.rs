@@ -123,5 +123,6 @@ macro_rules! targets {
 targets! {
     cuda_hopper = Hopper, "needs an H100: cargo xtask pack";
     cuda_sm80 = Sm80, "needs an NVIDIA GPU: cargo xtask pack";
+    cuda_portable = Portable, "needs an NVIDIA GPU: cargo xtask pack";
     hip_gfx950 = Gfx950, "needs the emulator: cargo xtask test";
 }

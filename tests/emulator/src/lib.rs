@@ -8,6 +8,8 @@
 
 mod device;
 mod launch;
+#[path = "../../../crates/attn-launch/src/executor/driver/names.rs"]
+mod names;
 mod program;
 mod translate;
 

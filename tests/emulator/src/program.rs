@@ -1,6 +1,6 @@
 //! Compiling a kernel into a host library, and loading it. A program's "code" is that library's path.
 
-use crate::{SUCCESS, translate};
+use crate::{SUCCESS, names, translate};
 use libloading::Library;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -40,7 +40,7 @@ pub struct Program {
 fn compile(source: &str) -> io::Result<PathBuf> {
     let source = translate::to_host(source).map_err(io::Error::other)?;
     let mut hasher = DefaultHasher::new();
-    (COMPILER, FLAGS, &source).hash(&mut hasher);
+    (COMPILER, FLAGS, names::renumbered(&source)).hash(&mut hasher);
     let cache = env::var_os("ROCM_PATH").map_or_else(env::temp_dir, PathBuf::from).join("cache");
     let library = cache.join(format!("{:016x}.so", hasher.finish()));
     if !library.exists() {

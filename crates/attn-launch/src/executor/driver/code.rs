@@ -4,6 +4,7 @@
 //! shortcut leads there from the kernel's description and the identity of the running binary. Each file ends in
 //! a checksum and appears by a rename, and anything that cannot be read or written is only a miss.
 
+use super::names::renumbered;
 use attn_kernels::{Dialect, Kernel};
 use attn_spec::Result;
 use sha2::{Digest, Sha256};
@@ -94,7 +95,8 @@ impl CodeCache {
 
         let source = kernel.source(compiler.dialect())?;
         let shared_bytes = source.shared_bytes as u32;
-        let key = hash(&[identity.as_bytes(), source.text.as_bytes(), &shared_bytes.to_le_bytes()]);
+        let key =
+            hash(&[identity.as_bytes(), renumbered(&source.text).as_bytes(), &shared_bytes.to_le_bytes()]);
         let code = match self.read_code(&key) {
             Some(code) => code,
             None => {
@@ -174,6 +176,12 @@ mod tests {
         assert_eq!(work("b", KERNEL), [1, 1], "another compiler or chip");
         assert_eq!(work("a", Kernel::CopyPages(Arch::Sm80, 8)), [1, 1], "another source");
         assert_eq!(work("a", Kernel::CopyPages(Arch::Sm89, 16)), [1, 0], "the same source");
+    }
+
+    #[test]
+    fn a_source_hashes_alike_every_time() {
+        let source = || renumbered(&Kernel::Plan(Arch::Sm80).source(Dialect::Cuda).unwrap().text);
+        assert!(source() == source());
     }
 
     #[test]

@@ -7,6 +7,7 @@ mod code;
 mod cuda;
 #[cfg(feature = "hiprtc")]
 mod hip;
+mod names;
 
 use super::{Backend, Binding, Executor, Launch, TensorMap};
 use attn_kernels::Kernel;
