@@ -22,6 +22,8 @@ SHAPES = {
     "C4": (1, 2048, 2048, 32, 8, 128, 128),
 }
 CALLS = 3
+# OpenMP's threads spin for up to 0.2 s after their last work.
+REST_S = 0.3
 
 
 def burst(call: Callable[[], object]) -> float:
@@ -37,21 +39,24 @@ def pytorch_calls(name: str) -> list[Callable[[], object]]:
     """Its grouped form, and for a decode also that with each group's heads as queries."""
     requests, q_len, kv_len, heads, kv_heads, size, value_size = SHAPES[name]
     q = torch.randn(requests, heads, q_len, size).bfloat16()
-    k, v = (torch.randn(requests, kv_heads, kv_len, n).bfloat16() for n in (size, value_size))
+    k, v = torch.randn(2, requests, kv_heads, kv_len, size).bfloat16()
+    # Its fast kernel needs values of the keys' size, so in MLA the whole keys stand in.
+    v = v if size == value_size else k
     attend = torch.nn.functional.scaled_dot_product_attention
     folded = functools.partial(attend, q.view(requests, kv_heads, -1, size), k, v)
     grouped = functools.partial(attend, q, k, v, is_causal=q_len > 1, enable_gqa=True)
-    # With values of another size, the grouped form would copy the cache for every head.
-    return [grouped] if q_len > 1 else [folded] if size != value_size else [grouped, folded]
+    return [grouped] if q_len > 1 else [grouped, folded]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--attn", default="attn", help="the attn binary")
+    parser.add_argument("--target", help="force this instruction set on attn")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--workloads", nargs="+", default=list(SHAPES), choices=SHAPES)
     args = parser.parse_args()
+    command = [args.attn, "bench", "--device", "cpu", *(["--target", args.target] if args.target else [])]
     torch.set_num_threads(args.threads)
     os.environ["RAYON_NUM_THREADS"] = str(args.threads)
 
@@ -61,11 +66,12 @@ def main() -> None:
     print("\n| Workload | attn, ms | PyTorch, ms | Ratio |\n| --- | --: | --: | --: |")
     with tempfile.TemporaryDirectory() as folder:
         for name in args.workloads:
-            ours = Ours([args.attn, "bench", "--device", "cpu"], name, args.rounds, Path(folder))
+            ours = Ours(command, name, args.rounds, Path(folder))
             calls = pytorch_calls(name)
             ours.wait()
             rounds = []
             for _ in range(args.rounds):
+                time.sleep(REST_S)
                 ours.burst()
                 rounds.append(min(map(burst, calls)))
             us, theirs = ours.result(), statistics.median(rounds)
