@@ -1,4 +1,4 @@
-//! The candle ops against the same arithmetic in candle's own.
+//! The candle ops against the same arithmetic in candle's own, on the CPU.
 
 use attn_launch::candle::{Ops, view};
 use attn_launch::{Append, Batch, Config, DType, Keys, LseBase, Merge, MlaWrite, Operands, Partial, Queries};
@@ -12,23 +12,29 @@ fn numbers(shape: &[usize], device: &Device) -> Result<Tensor> {
     Ok(Tensor::from_iter(values, device)?.reshape(shape)?)
 }
 
+fn on_host(tensor: &Tensor) -> candle_core::Result<Tensor> {
+    tensor.to_device(&Device::Cpu)?.to_dtype(Candle::F32)
+}
+
 /// From `[tokens, heads, size]` tensors.
 fn expected(q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-    let by_head = |tensor: &Tensor| tensor.to_dtype(Candle::F32)?.transpose(0, 1)?.contiguous();
+    let by_head = |tensor: &Tensor| on_host(tensor)?.transpose(0, 1)?.contiguous();
     let weights = (by_head(q)?.broadcast_matmul(&by_head(k)?.t()?)? / (q.dim(2)? as f64).sqrt())?.exp()?;
     Ok(weights.broadcast_div(&weights.sum_keepdim(2)?)?.broadcast_matmul(&by_head(v)?)?.transpose(0, 1)?)
 }
 
 fn distance(got: &Tensor, expected: &Tensor) -> Result<f32> {
-    Ok((got.to_dtype(Candle::F32)? - expected)?.abs()?.max_all()?.to_scalar()?)
+    Ok((on_host(got)? - on_host(expected)?)?.abs()?.max_all()?.to_scalar()?)
 }
 
 fn dense_reads_views_of_one_storage(device: &Device) -> Result {
     for (candle, dtype, tolerance) in [(Candle::F32, DType::F32, 1e-5), (Candle::BF16, DType::BF16, 1e-2)] {
-        let fused = numbers(&[1, 6, 33, 16], device)?.to_dtype(candle)?.transpose(1, 2)?;
+        let fused =
+            numbers(&[1, 6, 33, 16], &Device::Cpu)?.to_dtype(candle)?.to_device(device)?.transpose(1, 2)?;
         let (q, k, v) = (fused.narrow(2, 0, 4)?, fused.narrow(2, 4, 1)?, fused.narrow(2, 5, 1)?);
         let out = Ops::new(device)?.dense(&Config::new(dtype, 4, 1, 16), &q, &k, &v)?;
-        assert!(distance(&out.get(0)?, &expected(&q.get(0)?, &k.get(0)?, &v.get(0)?)?)? < tolerance);
+        let [out, q, k, v] = [out, q, k, v].map(|tensor| on_host(&tensor)?.get(0));
+        assert!(distance(&out?, &expected(&q?, &k?, &v?)?)? < tolerance);
     }
     Ok(())
 }
@@ -74,7 +80,7 @@ fn mistakes_are_errors(device: &Device) -> Result {
     let errors = [
         ops.attend(&config, &batch, &Operands::new(view(&x)?, view(&x)?, view(&x)?, view(&x)?)).err(),
         ops.dense(&config, &x.get(0)?, &x, &x).err(),
-        ops.dense(&config, &x, &x, &x.to_dtype(Candle::F64)?).err(),
+        ops.dense(&config, &x, &x, &Tensor::zeros(x.shape(), Candle::F64, device)?).err(),
     ];
     let expected = [
         "output: got one that shares an input's storage, expected one with its own",
