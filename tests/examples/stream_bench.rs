@@ -7,15 +7,13 @@
 mod stream;
 
 use anyhow::{Context, Result, bail, ensure};
+use attn_cases::method::{BURST, REST, TOLERANCE, median};
 use attn_cases::{Operation, Workload};
 use attn_launch::{Attention, Gpu};
 use std::time::{Duration, Instant};
 use stream::Stream;
 
-const BURST: Duration = Duration::from_millis(60);
-const REST: Duration = Duration::from_millis(100);
 const ROUNDS: usize = 9;
-const TOLERANCE: f64 = 5e-3;
 
 fn main() -> Result<()> {
     let arguments = Vec::from_iter(std::env::args().skip(1));
@@ -56,11 +54,9 @@ fn main() -> Result<()> {
             std::thread::sleep(REST);
             let start = Instant::now();
             replay();
-            finish(start)
+            finish(start).map(|time| time.as_secs_f64())
         };
-        let mut bursts = (0..ROUNDS).map(burst).collect::<Result<Vec<_>, _>>()?;
-        bursts.sort();
-        let time = bursts[ROUNDS / 2] / count;
+        let time = Duration::from_secs_f64(median((0..ROUNDS).map(burst).collect::<Result<_, _>>()?)) / count;
         println!("{}: {time:.1?}; queued in {on_host:.1?}; first result in {first:.1?}", workload.name);
     }
     Ok(())

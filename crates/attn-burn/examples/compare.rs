@@ -9,6 +9,7 @@ mod device;
 
 use anyhow::{Result, ensure};
 use attn_burn::{Config, DType, PagedCache, Requests};
+use attn_cases::method::{BURST, REST, median};
 use burn::prelude::*;
 use burn::tensor::{self, Distribution, module, ops::AttentionModuleOptions};
 use clap::Parser;
@@ -19,8 +20,6 @@ const KV_HEADS: usize = 8;
 const GROUP: usize = HEADS / KV_HEADS;
 const SIZE: usize = 128;
 const PAGE_SIZE: usize = 16;
-const BURST: Duration = Duration::from_millis(60);
-const REST: Duration = Duration::from_millis(100);
 /// Both sides round to bf16.
 const TOLERANCE: f32 = 2e-2;
 
@@ -64,13 +63,10 @@ impl Bench {
             for (call, bursts) in calls.into_iter().zip(&mut bursts) {
                 let count = BURST.div_duration_f64(time(call, 1, device)?).ceil() as u32;
                 std::thread::sleep(REST);
-                bursts.push(time(call, count, device)?);
+                bursts.push(1e6 * time(call, count, device)?.as_secs_f64());
             }
         }
-        let [ours, theirs] = bursts.map(|mut bursts| {
-            bursts.sort();
-            1e6 * bursts[bursts.len() / 2].as_secs_f64()
-        });
+        let [ours, theirs] = bursts.map(median);
         println!("| {name} | {ours:.1} | {theirs:.1} | {:.2} |", theirs / ours);
         Ok(())
     }

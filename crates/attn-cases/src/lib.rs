@@ -6,6 +6,7 @@ mod case;
 mod compare;
 mod cpu;
 mod file;
+pub mod method;
 mod model;
 mod operations;
 mod sampled;

@@ -2,10 +2,10 @@
 
 use crate::device::{Device, TunedChoice};
 use crate::loaded::{Checked, Loaded};
-use crate::timing::median;
 use crate::{Outcome, run::write_whole};
 use anyhow::{Context, Result, ensure};
 use attn_cases::Workload;
+use attn_cases::method::median;
 use serde::Serialize;
 use std::io::{IsTerminal, Write, stderr, stdin, stdout};
 use std::path::PathBuf;

@@ -1,8 +1,9 @@
 //! A workload on the GPU, ready to be checked and timed.
 
 use crate::device::Gpu;
-use crate::timing::{Timer, median};
+use crate::timing::Timer;
 use anyhow::{Result, ensure};
+use attn_cases::method::{TOLERANCE, median};
 use attn_cases::{Case, Job, Operation, Workload};
 use attn_launch::Attention;
 use attn_launch::strategy::Choice;
@@ -14,8 +15,6 @@ const ROTATED_BYTES: usize = 512 << 20;
 const LEAST_LAUNCHES: usize = 4;
 /// Launches that together take this long gain nothing from a cache, and lose nothing to starting a graph.
 const LONG_ENOUGH: Duration = Duration::from_millis(50);
-/// The relative error of bf16 attention is about 2e-3.
-const TOLERANCE: f64 = 5e-3;
 
 type Launch<'a> = &'a dyn Fn(&[Handle]) -> attn_launch::Result<()>;
 

@@ -1,17 +1,9 @@
 //! Times launches by replaying them as a graph.
 
 use anyhow::{Context, Result};
+use attn_cases::method::{BURST, REST, median};
 use cubecl::client::{Client, Graph};
 use cubecl::future::block_on;
-use std::time::Duration;
-
-const BURST: Duration = Duration::from_millis(60);
-const REST: Duration = Duration::from_millis(100);
-
-pub fn median(mut samples: Vec<f64>) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
-}
 
 /// Launches, captured while the buffers that they use are borrowed.
 pub struct Timer<'a> {

@@ -2,9 +2,9 @@
 
 use crate::device::{self, Device, Gpu};
 use crate::loaded::Loaded;
-use crate::timing::median;
 use crate::{Outcome, run::write_whole};
 use anyhow::{Context, Result, ensure};
+use attn_cases::method::median;
 use attn_cases::{Job, Model, Operation, Workload};
 use attn_launch::strategy::Choice;
 use attn_launch::strategy::tuning::{Entry, Shape, Table, Trial};

@@ -16,9 +16,6 @@ pub trait Layout<K: Kernels> {
     /// Zeros, for `rows` of queries or sums of `size` words.
     fn matrix(rows: usize, size: usize) -> Matrix;
 
-    /// Zeros, for a tile's scores with `rows` of queries.
-    fn score_matrix(rows: usize) -> Matrix;
-
     /// Where a word of a row lies in such a matrix.
     fn place(matrix: &Matrix, row: usize, word: usize) -> usize;
 
@@ -26,6 +23,9 @@ pub trait Layout<K: Kernels> {
     fn query_place(matrix: &Matrix, row: usize, word: usize) -> usize {
         Self::place(matrix, row, word)
     }
+
+    /// Zeros, for a tile's scores with `rows` of queries.
+    fn score_matrix(rows: usize) -> Matrix;
 
     /// Sets `scores` to the products of the keys with `rows` of queries.
     fn scores(step: &mut Step<K>, scores: &mut Matrix, keys: &Source, queries: &Matrix);

@@ -119,23 +119,21 @@ impl<'a> Source<'a> {
                     }
                 }
             }
-            Reading::Widened | Reading::ColumnPairs => {
-                let dtype = word_type(self.tensor.dtype, self.reading == Reading::ColumnPairs);
+            // Decoding a pair as f32 leaves its bits alone.
+            Reading::ColumnPairs => {
                 for (key, row) in rows.iter().enumerate() {
-                    let words = &mut self.tile.row_mut(key)[..self.words];
-                    if self.format.is_plain() {
-                        decode(dtype, &cache[of_head(*row).start..], words);
-                    } else {
-                        self.format.read(cache, of_head(*row), words);
-                    }
+                    decode(
+                        DType::F32,
+                        &cache[of_head(*row).start..],
+                        &mut self.tile.row_mut(key)[..self.words],
+                    );
+                }
+            }
+            Reading::Widened => {
+                for (key, row) in rows.iter().enumerate() {
+                    self.format.read(cache, of_head(*row), &mut self.tile.row_mut(key)[..self.words]);
                 }
             }
         }
     }
-}
-
-/// What to decode elements as: reading `pairs` as f32 leaves their bits alone.
-#[inline(always)]
-pub fn word_type(dtype: DType, pairs: bool) -> DType {
-    if pairs { DType::F32 } else { dtype }
 }

@@ -5,7 +5,7 @@ use super::matrix::{BLOCK, Matrix};
 use super::narrow::Narrow;
 use super::request::Rows;
 use super::softmax::Softmax;
-use super::source::{Source, word_type};
+use super::source::Source;
 use super::wide::Wide;
 use super::{Problem, score};
 use crate::isa::{Kernels, Task, lanes};
@@ -125,7 +125,7 @@ impl<'a> Head<'a> {
                 let own;
                 (own, rest) = rest.split_at_mut(part.shape[part.shape.len() - 1] / per_word);
                 let start = token_byte_at(part, 2, rows.request.first_token + query, [head, 0]);
-                decode(word_type(part.dtype, L::QUERY_PAIRS), &part.buffer[start..], own);
+                decode(if L::QUERY_PAIRS { DType::F32 } else { part.dtype }, &part.buffer[start..], own);
             }
             for (index, word) in words.iter().enumerate() {
                 let place = L::query_place(&queries, row, index);

@@ -5,6 +5,7 @@ use pulp::x86::{V3, V4};
 use pulp::{Simd, cast, f32x8, f32x16};
 use std::arch::x86_64::{__cpuid, __m512, __m512bh, _mm512_dpbf16_ps};
 use std::mem::transmute;
+use std::sync::LazyLock;
 
 impl Vectors for V3 {
     #[inline(always)]
@@ -30,7 +31,9 @@ impl Vectors for V4 {
 
 /// Intel's processors are reported to multiply bf16 pairs at half the speed of widened numbers.
 pub fn has_fast_pairs() -> bool {
-    __cpuid(0).ebx.to_le_bytes() != *b"Genu"
+    // In a virtual machine each `cpuid` is a trip to the hypervisor.
+    static IS_INTEL: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Genu");
+    !*IS_INTEL
 }
 
 /// Exists only on a processor that has AVX-512 BF16.

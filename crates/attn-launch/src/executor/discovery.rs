@@ -1,14 +1,11 @@
 //! Opening a CubeCL client. A runtime panics where anything that it needs is missing, so these look first.
 
+use super::vendor::require;
 use crate::Gpu;
-use attn_spec::{Error, Result};
+use attn_spec::Result;
 use cubecl::prelude::Client;
 use cubecl_common::device::Device;
 use cubecl_runtime::runtime::Runtime;
-
-fn require(holds: bool, missing: &str) -> Result<()> {
-    holds.then_some(()).ok_or_else(|| Error::Unsupported(missing.into()))
-}
 
 fn devices<R: Runtime>() -> Vec<R::Device> {
     R::enumerate_all_devices().into_iter().map(R::Device::from_id).collect()

@@ -6,7 +6,7 @@ mod discovery;
 #[cfg(any(feature = "cudarc", feature = "hiprtc"))]
 pub mod driver;
 pub mod dry;
-#[cfg(any(feature = "cuda", feature = "cudarc", feature = "hip", feature = "hiprtc"))]
+#[cfg(any(feature = "cuda", feature = "cudarc", feature = "hip", feature = "hiprtc", feature = "wgpu"))]
 mod vendor;
 
 use attn_kernels::{FLAT_THREADS, Kernel};

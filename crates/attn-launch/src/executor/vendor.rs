@@ -2,7 +2,7 @@
 
 use attn_spec::{Error, Result};
 
-fn require(present: bool, missing: &str) -> Result<()> {
+pub fn require(present: bool, missing: &str) -> Result<()> {
     present.then_some(()).ok_or_else(|| Error::Unsupported(missing.into()))
 }
 
