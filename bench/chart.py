@@ -8,12 +8,12 @@ from pathlib import Path
 WIDTH, ROW, PARITY, PIXELS_PER_RATIO = 560, 18, 220, 1200
 
 
-def first_table(page: str) -> tuple[str, list[tuple[str, float]]]:
-    """The first peer, and each workload's ratio to it."""
+def first_table(page: str) -> list[tuple[str, float]]:
+    """Each workload and its ratio."""
     lines = itertools.dropwhile(lambda line: not line.startswith("|"), page.splitlines())
     table = itertools.takewhile(lambda line: line.startswith("|"), lines)
-    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:]] for line in table)
-    return header[2].split(",")[0], [(row[0], float(row[3])) for row in rows if row[3]]
+    _, _, *rows = ([cell.strip() for cell in line.split("|")[1:]] for line in table)
+    return [(row[0], float(row[3])) for row in rows if row[3]]
 
 
 def bar(index: int, name: str, ratio: float) -> str:
@@ -30,11 +30,13 @@ def bar(index: int, name: str, ratio: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("page", type=Path)
-    peer, ratios = first_table(parser.parse_args().page.read_text(encoding="utf-8"))
+    ratios = first_table(parser.parse_args().page.read_text(encoding="utf-8"))
     height = ROW * (len(ratios) + 3)
     print(f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}"')
     print('font-family="sans-serif" font-size="12"><rect width="100%" height="100%" fill="white"/>')
-    print(f'<text x="10" y="20" font-weight="bold">Time of {peer} over that of attn; the line is 1.00</text>')
+    print(
+        '<text x="10" y="20" font-weight="bold">Time of the fastest peer over ours; the line is 1.00</text>'
+    )
     print("\n".join(bar(index, name, ratio) for index, (name, ratio) in enumerate(ratios)))
     print(f'<path d="M{PARITY} {2 * ROW - 4}V{height - ROW}" stroke="black"/></svg>')
 

@@ -5,6 +5,7 @@ import argparse
 import functools
 import math
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from paced import Ours
 from peers import PEERS
-from workloads import WORKLOADS, Batch, Inputs
+from workloads import WORKLOADS, Batch, Call, Inputs, find
 
 # The method, which `attn bench` shares.
 ROTATED_BYTES, LEAST_LAUNCHES, BURST_US, REST_S = 512 << 20, 4, 60e3, 0.1
@@ -54,36 +55,44 @@ class Graph:
         return self.replay(count) / len(self.calls)
 
 
-def prepare_peer(peer: str, name: str) -> Graph | None:
-    """The peer's calls, checked, if it can run the workload."""
-    work = WORKLOADS.get(name)
-    if work is None or (call := PEERS[peer](batch := Batch(work))) is None:
-        return None
-    sets = [Inputs(batch) for _ in range(math.ceil(ROTATED_BYTES / work.input_bytes))]
+def checked_graph(call: Call, sets: list[Inputs]) -> Graph:
     calls: list[Callable[[], Tensor]] = [functools.partial(call, inputs) for inputs in sets]
     graph = Graph(calls * math.ceil(LEAST_LAUNCHES / len(sets)))
     graph.replay(1)
-    if not (error := sets[-1].error(graph.out)) < (FP8_TOLERANCE if work.fp8 else TOLERANCE):
+    if not (error := sets[-1].error(graph.out)) < (FP8_TOLERANCE if sets[-1].work.fp8 else TOLERANCE):
         raise RuntimeError(f"its error is {error:.1e}")
     return graph
 
 
-def table_row(ours: Ours, peers: list[str]) -> str:
-    graphs = {}
+def prepare_peers(peers: list[str], name: str) -> dict[str, Graph]:
+    """The calls of those peers that can run the workload, on the same inputs."""
+    if (work := find(name)) is None:
+        return {}
+    batch, graphs = Batch(work), {}
+    sets = [Inputs(batch) for _ in range(math.ceil(ROTATED_BYTES / work.input_bytes))]
     for peer in peers:
         try:
-            if graph := prepare_peer(peer, ours.name):
-                graphs[peer] = graph
-        except RuntimeError as error:
-            print(f"<!-- {peer} failed on {ours.name}: {str(error).splitlines()[0]} -->")
+            if call := PEERS[peer](batch):
+                graphs[peer] = checked_graph(call, sets)
+        except Exception as error:
+            print(f"{peer} failed on {name}: {error!r:.200}", file=sys.stderr)
+    return graphs
+
+
+def compare(ours: Ours, peers: list[str]) -> float | None:
+    """Prints a row of the table, and gives its ratio."""
+    graphs = prepare_peers(peers, ours.name)
     times: dict[str, list[float]] = {peer: [] for peer in graphs}
     for _ in range(ours.rounds):
         ours.burst()
         for peer, graph in graphs.items():
             times[peer].append(graph.burst())
-    us, theirs = ours.result(), [statistics.median(times.get(peer, [0])) for peer in peers]
-    cells = "".join(f" {time:.1f} | {time / us:.2f} |" if time else " | |" for time in theirs)
-    return f"| {ours.name} | {us:.1f} |{cells}"
+    us, ranking = ours.result(), sorted((statistics.median(times[peer]), peer) for peer in graphs)
+    fastest, *others = [f"{peer} {time:.1f}" for time, peer in ranking] or [""]
+    ratio = ranking[0][0] / us if ranking else None
+    cells = ours.name, f"{us:.1f}", fastest, f"{ratio:.2f}" if ratio else "", ", ".join(others)
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return ratio
 
 
 def copy_bandwidth() -> float:
@@ -105,8 +114,9 @@ def main() -> None:
     command = [args.attn, "bench", *(["--target", args.target] if args.target else [])]
 
     print(f"{torch.cuda.get_device_name()}: copies at {copy_bandwidth():.0f} GB/s\n")
-    print("| Workload | attn, µs |" + "".join(f" {peer}, µs | Ratio |" for peer in args.peers))
-    print("| --- | --: |" + " --: | --: |" * len(args.peers))
+    print("| Workload | attn, µs | Fastest peer, µs | Ratio | Other peers, µs |")
+    print("| --- | --: | --- | --: | --- |")
+    ratios = []
     with tempfile.TemporaryDirectory() as folder:
         for first in range(0, len(args.workloads), GROUP):
             group = [
@@ -116,8 +126,10 @@ def main() -> None:
             for ours in group:
                 ours.wait()
             for ours in group:
-                print(table_row(ours, args.peers), flush=True)
+                ratios.append(compare(ours, args.peers))
                 torch.cuda.empty_cache()
+    if any(ratios):
+        print(f"\nThe geometric mean of the ratios is {statistics.geometric_mean(filter(None, ratios)):.3f}.")
 
 
 if __name__ == "__main__":

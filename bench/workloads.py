@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,27 @@ class Workload:
     page: int = 0  # 0: keys are contiguous
     causal: bool = True
     fp8: bool = False
+    bias: int = 0  # the extent of a relative bias
+
+    @property
+    def scale(self) -> float:
+        return 1 / math.sqrt(self.size)
+
+    @property
+    def stored_type(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8 else torch.bfloat16
+
+    @property
+    def uniform(self) -> bool:
+        return len(set(self.q_lens)) == 1
+
+    @property
+    def decode(self) -> bool:
+        return max(self.q_lens) == 1
+
+    @property
+    def plain(self) -> bool:
+        return not (self.mla or self.fp8 or self.bias)
 
     @property
     def mla(self) -> bool:
@@ -60,6 +82,7 @@ WORKLOADS = {
     "D5": Workload([1] * 32, [65536] + [512] * 31, page=16),
     "D6": Workload([1] * 64, [4096] * 64, page=16, fp8=True),
     "D7": Workload([4] * 64, [4096] * 64, page=16),
+    "R1": Workload([1] * 64, [4096] * 64, page=64, bias=512),
     "M1": Workload([1] * 64, [4096] * 64, heads=16, kv_heads=1, size=LATENT + ROPE, page=64),
     "M2": Workload([1] * 64, [4096] * 64, heads=128, kv_heads=1, size=LATENT + ROPE, page=64),
     "X1": Workload([2048] + [1] * 63, [2048] + [4096] * 63, page=16),
@@ -71,6 +94,14 @@ WORKLOADS = {
     "G8-decode": Workload([1] * 53, UNEVEN, heads=64, page=16),
     "H1-prefill": Workload(*CHUNKS, heads=16, kv_heads=16, size=192, value_size=128, page=16),
 }
+
+
+def find(name: str) -> Workload | None:
+    """A workload of the list, or one named for its requests, queries and keys, such as 8x512x4000."""
+    if sizes := re.fullmatch(r"(\d+)x(\d+)x(\d+)", name):
+        requests, queries, keys = map(int, sizes.groups())
+        return Workload([queries] * requests, [keys] * requests, page=16)
+    return WORKLOADS.get(name)
 
 
 def indices(values: Iterable[int]) -> Tensor:
@@ -91,6 +122,10 @@ class Batch:
         counts = [length // (work.page or length) for length in work.slots]
         self.pages = torch.randperm(sum(counts), device="cuda").int()
         self.table = torch.nn.utils.rnn.pad_sequence(self.pages.split(counts), batch_first=True)
+        self.page_starts = indices(starts(counts))
+
+    def by_request(self, tokens: Tensor) -> Tensor:
+        return tokens.unflatten(0, (len(self.work.q_lens), -1))
 
 
 class Inputs:
@@ -98,7 +133,7 @@ class Inputs:
 
     def __init__(self, batch: Batch) -> None:
         self.work = work = batch.work
-        stored = torch.float8_e4m3fn if work.fp8 else torch.bfloat16
+        stored = work.stored_type
 
         def normal(tokens: int, heads: int, size: int = work.size) -> Tensor:
             return torch.randn(tokens, heads, size, dtype=torch.bfloat16, device="cuda")
@@ -107,6 +142,7 @@ class Inputs:
             return x.view(torch.uint8).unflatten(0, (-1, work.page))[batch.pages.argsort()].view(stored)
 
         self.q = normal(sum(work.q_lens), work.heads)
+        self.bias = normal(len(self.q), work.heads, work.bias)
         self.stored_q = self.q.to(stored)
         self.k = normal(sum(work.slots), work.kv_heads).to(stored)
         self.v = (
@@ -128,10 +164,17 @@ class Inputs:
             rows = torch.linspace(0, q_len - 1, min(q_len, 8), device="cuda").long()
             q = self.q[q_at[r] + rows].float().unflatten(1, (work.kv_heads, -1))
             k, v = (x[kv_at[r] : kv_at[r] + kv_len].float() for x in (self.k, self.v))
-            scores = torch.einsum("qhgd,khd->qhgk", q, k) * work.size**-0.5
+            scores = torch.einsum("qhgd,khd->qhgk", q, k) * work.scale
+            distance = (kv_len - q_len + rows)[:, None, None, None] - torch.arange(kv_len, device="cuda")
+            if work.bias:
+                bias = self.bias[q_at[r] + rows].float().unflatten(1, (work.kv_heads, -1))
+                near = distance.clamp(0, work.bias - 1).expand_as(scores)
+                scores += bias.gather(3, near) * (distance < work.bias)
             if work.causal:
-                hidden = torch.arange(kv_len, device="cuda") > (kv_len - q_len + rows)[:, None, None, None]
-                scores.masked_fill_(hidden, -math.inf)
+                scores.masked_fill_(distance < 0, -math.inf)
             exact = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), v).flatten(1)
             worst = max(worst, ((out[q_at[r] + rows] - exact).norm(dim=1) / exact.norm(dim=1)).max().item())
         return worst
+
+
+Call = Callable[[Inputs], Tensor]

@@ -1,0 +1,24 @@
+"""Other libraries' kernels, at their defaults.
+
+A peer plans for a batch, untimed, and gives the call to time, or None if it cannot run the workload.
+"""
+
+import functools
+from collections.abc import Callable
+
+from workloads import Batch, Call
+
+from . import flash, infer, vendor
+
+PEERS: dict[str, Callable[[Batch], Call | None]] = {
+    "fa2": functools.partial(vendor.pytorch, "FLASH_ATTENTION"),
+    "fa3_fwd": flash.fa3_fwd,
+    "fa3_vllm": flash.fa3_vllm,
+    "fa4": flash.fa4,
+    "flashmla": flash.flashmla,
+    "cudnn": vendor.cudnn_attention,
+    "flashinfer_fa2": infer.mma,
+    "flashinfer_fa3": infer.wgmma,
+    "flashinfer_batch": infer.persistent,
+    "flashinfer_xqa": infer.xqa,
+}

@@ -1,0 +1,86 @@
+"""FlashAttention-3 and -4, and FlashMLA."""
+
+import functools
+
+from workloads import LATENT, ROPE, Batch, Call
+
+
+def fa3_vllm(batch: Batch) -> Call | None:
+    """FlashAttention-3 as vLLM builds and calls it. With an fp8 cache it needs fp8 queries too."""
+    from vllm.vllm_flash_attn import flash_attn_interface as fa3
+
+    work = batch.work
+    if work.bias:
+        return None
+    attend = functools.partial(
+        fa3.flash_attn_varlen_func,
+        max_seqlen_q=max(work.q_lens),
+        cu_seqlens_q=batch.q_starts,
+        max_seqlen_k=max(work.kv_lens),
+        softmax_scale=work.scale,
+        causal=work.causal,
+        fa_version=3,
+    )
+    if not work.page:
+        return lambda x: attend(x.q, x.k, x.v, cu_seqlens_k=batch.kv_starts)
+    plan = fa3.get_scheduler_metadata(
+        len(work.q_lens),
+        max(work.q_lens),
+        max(work.kv_lens),
+        work.heads,
+        work.kv_heads,
+        ROPE if work.mla else work.size,
+        batch.kv_lens,
+        qkv_dtype=work.stored_type,
+        headdim_v=work.values,
+        cu_seqlens_q=batch.q_starts,
+        page_size=work.page,
+        causal=work.causal,
+    )
+    paged = functools.partial(
+        attend, seqused_k=batch.kv_lens, block_table=batch.table, scheduler_metadata=plan
+    )
+    if work.mla:
+        return lambda x: paged(x.q[..., LATENT:], x.k_pages[..., LATENT:], x.v_pages, q_v=x.q[..., :LATENT])
+    return lambda x: paged(x.stored_q, x.k_pages, x.v_pages)
+
+
+def fa3_fwd(batch: Batch) -> Call | None:
+    """FlashAttention-3 from the `fa3-fwd` wheel, which is built without pages."""
+    from fa3_fwd_interface import flash_attn_func as attend
+
+    work = batch.work
+    if work.page:
+        return None
+    return lambda x: attend(*map(batch.by_request, (x.q, x.k, x.v)), work.scale, work.causal, num_splits=0)
+
+
+def fa4(batch: Batch) -> Call | None:
+    """FlashAttention-4, on prefill: on Hopper it does not split keys."""
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    work = batch.work
+    if not work.page:
+        return lambda x: flash_attn_func(*map(batch.by_request, (x.q, x.k, x.v)), causal=work.causal)[0]
+    attend = functools.partial(
+        flash_attn_varlen_func,
+        cu_seqlens_q=batch.q_starts,
+        max_seqlen_q=max(work.q_lens),
+        max_seqlen_k=max(work.kv_lens),
+        seqused_k=batch.kv_lens,
+        page_table=batch.table,
+        causal=work.causal,
+    )
+    return (lambda x: attend(x.q, x.k_pages, x.v_pages)[0]) if min(work.q_lens) > 16 else None
+
+
+def flashmla(batch: Batch) -> Call | None:
+    """DeepSeek's FlashMLA, as vLLM builds it."""
+    from vllm.third_party.flashmla import flash_mla_interface as mla
+
+    if not batch.work.mla:
+        return None
+    # The first call fills this in.
+    plan, _ = mla.get_mla_metadata()
+    attend = functools.partial(mla.flash_mla_with_kvcache, softmax_scale=batch.work.scale)
+    return lambda x: attend(batch.by_request(x.q), x.k_pages, batch.table, batch.kv_lens, LATENT, plan)[0]
