@@ -54,15 +54,15 @@ impl PagedCache {
     }
 
     /// Sets the factors that dequantise keys and values, before any are written. MLA has one, so give it twice.
-    pub fn with_scales(self, keys: f32, values: f32) -> Result<Self> {
-        if self.config.values_in_keys && keys != values {
+    pub fn with_scales(self, k_scale: f32, v_scale: f32) -> Result<Self> {
+        if self.config.values_in_keys && k_scale != v_scale {
             return Err(Error::invalid(
-                "scale of values",
-                values,
-                format_args!("{keys}, as the values are in the keys"),
+                "v_scale",
+                v_scale,
+                format_args!("{k_scale}, as the values are in the keys"),
             ));
         }
-        Ok(Self { scales: [keys, values], ..self })
+        Ok(Self { scales: [k_scale, v_scale], ..self })
     }
 
     /// Writes `[tokens, kv_heads, size]` keys and values, of any float type, at their `slots`. A token with a
@@ -72,7 +72,7 @@ impl PagedCache {
             return Err(Error::invalid(
                 "cache",
                 "an MLA cache",
-                "one with separate values, or a call of append_mla",
+                "one with separate values, or a call of write_mla_cache",
             ));
         };
         let (k, v, slots) = (self.tokens("k", k)?, self.tokens("v", v)?, self.gpus.elements("slots", slots)?);
@@ -82,7 +82,12 @@ impl PagedCache {
     }
 
     /// [`Self::append`] for MLA, whose row is a token's `latent` part, which is also its value, then its `rope`.
-    pub fn append_mla(&mut self, latent: Tensor<3>, rope: Tensor<3>, slots: Tensor<1, Int>) -> Result<()> {
+    pub fn write_mla_cache(
+        &mut self,
+        latent: Tensor<3>,
+        rope: Tensor<3>,
+        slots: Tensor<1, Int>,
+    ) -> Result<()> {
         if self.pages.v.is_some() {
             return Err(Error::invalid(
                 "cache",

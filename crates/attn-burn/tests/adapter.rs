@@ -118,7 +118,7 @@ fn serve(config: &Config, device: &Device, tolerance: f32) {
     let append = |cache: &mut PagedCache, first, slots: &[i32]| {
         let [k, v] = [&k, &v].map(|all| all.clone().narrow(0, first, slots.len()));
         if config.values_in_keys {
-            cache.append_mla(v, split(k).1, ints(slots))
+            cache.write_mla_cache(v, split(k).1, ints(slots))
         } else {
             cache.append(k, v, ints(slots))
         }
@@ -174,7 +174,7 @@ fn mistakes_are_errors(On(device, _): On) {
     let errors = [
         cache.append(rows(2), rows(2), ints(&[0])),
         cache.append(rows(1), rows(1), ints(&[0, 1])),
-        cache.append_mla(rows(1), rows(1), ints(&[0])),
+        cache.write_mla_cache(rows(1), rows(1), ints(&[0])),
         cache.attend(&requests().plan(&config).unwrap(), rows(3)).map(drop),
         cache.attend(&requests().plan(&config.clone().with_causal(true)).unwrap(), rows(2)).map(drop),
         PagedCache::new(&config, usize::MAX, &device).map(drop),

@@ -118,6 +118,7 @@ impl<B> Batch<B> {
     }
 
     /// Checks types, shapes and limits, reading no element. `bytes` gives a buffer's size.
+    #[doc(hidden)]
     pub fn check(&self, config: &Config, bytes: impl Fn(&B) -> usize) -> Result<()> {
         require_at_most("requests", self.requests, MAX_LENGTH)?;
         require_at_most("query tokens", self.tokens(), MAX_LENGTH.min(MAX_ROWS / config.heads.max(1)))?;

@@ -71,6 +71,7 @@ pub struct Cache<B> {
 
 impl<B> Cache<B> {
     /// A cache of `pages` with no padding, in the buffers that `allocate` gives for a number of bytes.
+    #[doc(hidden)]
     pub fn allocate(
         config: &Config,
         pages: usize,
@@ -124,6 +125,7 @@ impl<B> PageCopy<B> {
     }
 
     /// Checks types and shapes, reading no element. `bytes` gives a buffer's size.
+    #[doc(hidden)]
     pub fn check(&self, bytes: impl Fn(&B) -> usize) -> Result<()> {
         let Self { source, target, from, to } = self;
         source.check("source", DType::CACHES, &[None; 4], &bytes)?;

@@ -82,6 +82,7 @@ impl fmt::Display for DeviceInfo {
 
 impl DeviceInfo {
     /// Describes a GPU.
+    #[doc(hidden)]
     pub fn new(name: impl Into<String>, chip: Chip, multiprocessors: u32, shared_memory: u32) -> Self {
         Self { name: name.into(), chip, multiprocessors, shared_memory }
     }
@@ -97,6 +98,7 @@ impl DeviceInfo {
     }
 
     /// The fastest target that this chip supports.
+    #[doc(hidden)]
     pub fn best_target(&self) -> Target {
         Target::FASTEST_FIRST.into_iter().find(|&target| self.supports(target)).unwrap_or(Target::Portable)
     }

@@ -28,6 +28,7 @@ pub enum Error {
 
 impl Error {
     /// An [`Error::Invalid`].
+    #[doc(hidden)]
     pub fn invalid(argument: impl Display, given: impl Display, accepted: impl Display) -> Self {
         Self::Invalid {
             argument: argument.to_string(),
@@ -71,6 +72,7 @@ impl Status {
     pub const BAD_SLOT: Self = Self(4);
 
     /// The status that a device's word stands for.
+    #[doc(hidden)]
     pub const fn from_bits(bits: u32) -> Self {
         Self(bits)
     }

@@ -54,6 +54,7 @@ impl<B> Merge<B> {
     }
 
     /// Checks types and shapes, reading no element. `bytes` gives a buffer's size.
+    #[doc(hidden)]
     pub fn check(&self, bytes: impl Fn(&B) -> usize) -> Result<()> {
         let Self { parts, out, .. } = self;
         require(

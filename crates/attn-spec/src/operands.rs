@@ -111,6 +111,7 @@ impl<B> Operands<B> {
     }
 
     /// Checks types and shapes against a checked config and batch. `bytes` gives a buffer's size.
+    #[doc(hidden)]
     pub fn check<C>(&self, config: &Config, batch: &Batch<C>, bytes: impl Fn(&B) -> usize) -> Result<()> {
         self.check_rows(config, batch, &bytes)?;
         self.check_cache(config, batch, &bytes)?;

@@ -37,11 +37,13 @@ impl<T, B> From<Tensor<B>> for Value<T, B> {
 
 impl<T: Copy, B> Value<T, B> {
     /// The number, if the host knows it.
+    #[doc(hidden)]
     pub fn host(&self) -> Option<T> {
         if let Self::Host(number) = self { Some(*number) } else { None }
     }
 
     /// The tensor, if the numbers are on the device.
+    #[doc(hidden)]
     pub fn device(&self) -> Option<&Tensor<B>> {
         if let Self::Device(tensor) = self { Some(tensor) } else { None }
     }

@@ -93,6 +93,7 @@ impl<B> Append<B> {
     }
 
     /// Checks types and shapes, reading no element. `bytes` gives a buffer's size.
+    #[doc(hidden)]
     pub fn check(&self, bytes: impl Fn(&B) -> usize) -> Result<()> {
         let Self { k, v, k_cache, v_cache, .. } = self;
         let heads = check_tokens([("k", k), ("v", v)], &self.slots, &bytes)?;
@@ -134,6 +135,7 @@ impl<B> MlaWrite<B> {
     }
 
     /// Checks types and shapes, reading no element. `bytes` gives a buffer's size.
+    #[doc(hidden)]
     pub fn check(&self, bytes: impl Fn(&B) -> usize) -> Result<()> {
         let Self { latent, rope, cache, .. } = self;
         let heads = check_tokens([("latent", latent), ("rope", rope)], &self.slots, &bytes)?;
