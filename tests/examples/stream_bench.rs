@@ -1,7 +1,7 @@
 //! `stream_bench TARGET WORKLOAD...`: times workloads through a `Driver`, to set beside `attn bench`.
 //!
-//! It also reports the host's time for a `run`, and the wait for the first result, which in a second process comes
-//! from the code cache. Inputs are not rotated, so choose workloads that are far larger than the L2 cache.
+//! It also reports the device's time for a `plan`, the host's for a `run`, and the wait for the first result, which
+//! in a second process comes from the code cache. Inputs are not rotated, so choose workloads that are far larger than the L2 cache.
 
 #[path = "../suite/stream.rs"]
 mod stream;
@@ -13,7 +13,10 @@ use attn_launch::{Attention, Gpu};
 use std::time::{Duration, Instant};
 use stream::Stream;
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 5;
+const PLANS: u32 = 2000;
+/// Few enough calls that the driver's queue never fills.
+const QUEUED: u32 = 100;
 
 fn main() -> Result<()> {
     let arguments = Vec::from_iter(std::env::args().skip(1));
@@ -23,7 +26,7 @@ fn main() -> Result<()> {
     let gpu = Gpu::new(stream.driver())?.with_target(target.parse()?)?;
     println!("opened {} in {:.1?}", gpu.device(), start.elapsed());
 
-    for workload in Workload::select(Workload::all(), names)? {
+    for workload in Workload::named(names)? {
         let case = workload.random_case();
         let Operation::Attend { config, batch, operands } = &case.operation else {
             bail!("{} is not attention", workload.name)
@@ -38,26 +41,36 @@ fn main() -> Result<()> {
         let plan = attention.plan(&batch, &mut workspace)?;
         attention.run(&plan, &operands)?;
         let first = finish(start)?;
-        let error = case.sampled_error(&gpu.download(operands.out.buffer)?)?;
+        let error = case.sampled_error(&case.sample()?, &gpu.download(operands.out.buffer)?)?;
         ensure!(error < TOLERANCE, "{} is off by {error}", workload.name);
 
         let start = Instant::now();
         attention.run(&plan, &operands)?;
         let count = BURST.div_duration_f64(finish(start)?).ceil() as u32;
         let start = Instant::now();
-        (0..count).try_for_each(|_| attention.run(&plan, &operands))?;
-        let on_host = start.elapsed() / count;
+        (0..QUEUED).try_for_each(|_| attention.run(&plan, &operands))?;
+        let on_host = start.elapsed() / QUEUED;
         finish(start)?;
 
-        let replay = stream.capture(|| (0..count).for_each(|_| attention.run(&plan, &operands).unwrap()));
-        let burst = |_| {
-            std::thread::sleep(REST);
-            let start = Instant::now();
-            replay();
-            finish(start).map(|time| time.as_secs_f64())
+        let on_device = |replay: Box<dyn Fn()>, calls: u32| {
+            let burst = |_| {
+                std::thread::sleep(REST);
+                let start = Instant::now();
+                replay();
+                finish(start).map(|time| time.as_secs_f64())
+            };
+            anyhow::Ok(
+                Duration::from_secs_f64(median((0..ROUNDS).map(burst).collect::<Result<_, _>>()?)) / calls,
+            )
         };
-        let time = Duration::from_secs_f64(median((0..ROUNDS).map(burst).collect::<Result<_, _>>()?)) / count;
-        println!("{}: {time:.1?}; queued in {on_host:.1?}; first result in {first:.1?}", workload.name);
+        let runs = stream.capture(|| (0..count).for_each(|_| attention.run(&plan, &operands).unwrap()));
+        let time = on_device(runs, count)?;
+        let plans =
+            stream.capture(|| (0..PLANS).for_each(|_| _ = attention.plan(&batch, &mut workspace).unwrap()));
+        let (name, planned) = (&workload.name, on_device(plans, PLANS)?);
+        println!(
+            "{name}: {time:.1?}; planned in {planned:.1?}; queued in {on_host:.1?}; first result in {first:.1?}"
+        );
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use crate::generate;
 use crate::stream::Stream;
 use crate::support::{assert_matches, assert_reproduces, is_full_run, reference, vectors};
 use attn_cases::{Case, Operation};
-use attn_launch::{Attention, Config, DType, DeviceBuffer, Driver, Gpu, Target};
+use attn_launch::{Append, Attention, Config, DType, DeviceBuffer, Driver, Gpu, Operands, Target, Tensor};
 use cudarc::driver::CudaContext;
 
 impl Stream {
@@ -46,6 +46,47 @@ fn joins_the_callers_capture(target: Target) {
     assert!(out() == case.initial_outputs(), "a captured call ran at once");
     replay();
     assert_matches("replayed", &case, &out(), &reference(&case));
+}
+
+/// On Hopper a launch starts before the last has ended, and must still see all that it wrote: here each step
+/// appends the previous output to the cache, and takes it as its queries.
+fn each_launch_sees_the_one_before(target: Target) {
+    let config = Config::new(DType::BF16, 8, 8, 64).with_page_size(16);
+    let (stream, case) = (Stream::new(target), generate::with_lens(config, &[(1, 512); 2]));
+    let (gpu, Operation::Attend { config, batch, operands }) = (stream.open(target), &case.operation) else {
+        unreachable!()
+    };
+    let steps = if target == Target::Gfx950 { 2 } else { 60 };
+    let run = |waits: bool| {
+        let buffers = case.upload(&gpu).unwrap();
+        let (batch, operands) = (batch.map(|id| &buffers[*id]), operands.map(|id| &buffers[*id]));
+        let slots = gpu.upload(&[3i32, 70].map(i32::to_le_bytes).concat()).unwrap();
+        let outputs = Vec::from_iter((0..steps).map(|_| gpu.upload(&[0xff; 2 * 8 * 64 * 2]).unwrap()));
+        let rows = |buffer| Tensor::new(buffer, DType::BF16, &[2, 8, 64]);
+        let attention = Attention::new(&gpu, config.clone()).unwrap();
+        let mut workspace = gpu.allocate(attention.workspace_bytes(&batch).unwrap()).unwrap();
+        let mut launch_all = || {
+            let (plan, mut q) = (attention.plan(&batch, &mut workspace).unwrap(), operands.q.clone());
+            let (k, v) = (&operands.k, operands.v.as_ref().unwrap());
+            for (step, out) in outputs.iter().enumerate() {
+                if step % 2 == 1 {
+                    let slots = Tensor::new(&slots, DType::I32, &[2]);
+                    gpu.append(&Append::new(q.clone(), q.clone(), slots, k.clone(), v.clone())).unwrap();
+                }
+                attention.run(&plan, &Operands::new(q, k.clone(), v.clone(), rows(out))).unwrap();
+                assert!(!waits || gpu.take_status().unwrap().is_ok());
+                q = rows(out);
+            }
+        };
+        // The run that waits comes first, and compiles.
+        if waits {
+            launch_all()
+        } else {
+            stream.capture(launch_all)()
+        }
+        Vec::from_iter(outputs.iter().map(|out| gpu.download(out).unwrap()))
+    };
+    assert!(run(true) == run(false));
 }
 
 fn cached_code_gives_the_same_bits(target: Target) {
@@ -106,6 +147,7 @@ macro_rules! targets {
                 token_decode = |target| reproduce("token_decode", target);
                 mla_cache_write = |target| reproduce("mla_cache_write", target);
                 capture = joins_the_callers_capture;
+                chain = each_launch_sees_the_one_before;
                 code_cache = cached_code_gives_the_same_bits;
                 other_stream = another_streams_buffer_is_refused;
             }

@@ -20,6 +20,7 @@ mod machine_code;
 mod plans;
 mod random;
 mod refusals;
+mod schedules;
 mod sequences;
 mod serving;
 mod shards;

@@ -40,9 +40,21 @@ fn cuda_three_warpgroups() {
     }
 }
 
+/// Hopper's copy engine packs 128 fp8 values where 64 will lie, and rows end anywhere in that.
+fn packed_rows(on: On) {
+    let gpu = on.open_with(|device| device.multiprocessors = 1);
+    let sizes = [(48, 48, 1), (80, 144, 3), (192, 128, 9), (320, 256, 2)];
+    for (size, value_size, q_len) in sizes.into_iter().take(if is_full_run() { 4 } else { 1 }) {
+        let config = Config::new(DType::BF16, 4, 1, size).with_value_size(value_size);
+        let config = config.with_cache_type(DType::E5M2).with_page_size(8).with_window_left(450);
+        check(&format!("{size}/{value_size}"), &generate::plain(config, q_len, 700), &gpu);
+    }
+}
+
 on_every_target! {
     [gpus]
     bf16 = |on| run(DType::BF16, on);
     f16 = |on| run(DType::F16, on);
     e4m3 = |on| run(DType::E4M3, on);
+    packed = packed_rows;
 }

@@ -3,6 +3,7 @@
 use attn_launch::{Executor, Gpu};
 use attn_ref::{Oracle, number::encode};
 use attn_spec::{Append, Batch, Config, DType, Merge, MlaWrite, Operands, PageCopy, Result, Tensor};
+use std::borrow::Borrow;
 
 /// What outputs hold before a call: in every float type, far from any right answer.
 pub const UNWRITTEN: u8 = 0x7b;
@@ -84,8 +85,8 @@ impl Operation {
     }
 
     /// Queues the call on buffers that are already on the GPU.
-    pub fn launch<E: Executor>(&self, gpu: &Gpu<E>, buffers: &[E::Buffer]) -> Result<()> {
-        let device = |id: &usize| &buffers[*id];
+    pub fn launch<E: Executor>(&self, gpu: &Gpu<E>, buffers: &[impl Borrow<E::Buffer>]) -> Result<()> {
+        let device = |id: &usize| buffers[*id].borrow();
         match self {
             Self::Attend { config, batch, operands } => {
                 gpu.attend(config, &batch.map(device), &operands.map(device))

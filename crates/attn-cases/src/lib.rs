@@ -16,4 +16,5 @@ pub use case::{Buffers, Case, Operation, UNWRITTEN};
 pub use compare::Comparison;
 pub use file::{CaseFile, Output};
 pub use model::Model;
+pub use sampled::Sample;
 pub use workload::{Job, Workload};

@@ -3,49 +3,54 @@
 use crate::{Case, Operation};
 use attn_ref::Oracle;
 use attn_ref::number::{byte_offset, decode};
-use attn_spec::Result;
+use attn_spec::{Operands, Result};
 use rayon::prelude::*;
 use std::collections::BTreeSet;
 
+/// The exact outputs of up to eight tokens of three requests, by token. Only attention has any.
+#[derive(Debug)]
+pub struct Sample(Vec<(usize, Vec<f64>)>);
+
 impl Case {
-    /// The error of the first output's buffer, from a sample that `attn-ref` can afford.
+    /// The sample that `attn-ref` can afford.
+    pub fn sample(&self) -> Result<Sample> {
+        let mut exact = Vec::new();
+        if let Operation::Attend { config, batch, operands } = &self.operation {
+            let oracle =
+                Oracle::new(config, batch.map(|id| self.bytes(id)), operands.map(|id| self.bytes(id)))?;
+            for request in BTreeSet::from([0, batch.requests / 2, batch.requests - 1]) {
+                let tokens = oracle.tokens(request)?;
+                for token in BTreeSet::from_iter((0..8).map(|i| tokens.start + i * (tokens.len() - 1) / 7)) {
+                    exact.push((
+                        token,
+                        oracle.token(request, token)?.into_iter().flat_map(|row| row.out).collect(),
+                    ));
+                }
+            }
+        }
+        Ok(Sample(exact))
+    }
+
+    /// The error of the first output's buffer.
     ///
-    /// For attention it is the worst `|out - reference| / |reference|` over all heads of a token, on up to
-    /// eight tokens of three requests, and infinite if any output is not finite. For a write it is the share
-    /// of bytes that are wrong, on every 17th token.
-    pub fn sampled_error(&self, result: &[u8]) -> Result<f64> {
-        let host = |id| self.bytes(id);
+    /// For attention it is the worst `|out - reference| / |reference|` over all heads of a sampled token, and
+    /// infinite if any output is not finite. For a write it is the share of bytes that are wrong, on every 17th token.
+    pub fn sampled_error(&self, sample: &Sample, result: &[u8]) -> Result<f64> {
         match &self.operation {
-            Operation::Attend { config, batch, operands } => {
-                let out = &operands.out;
-                if !result
-                    .par_chunks_exact(out.dtype.bytes())
-                    .all(|element| decode(out.dtype, element).abs() < 1e30)
-                {
-                    return Ok(f64::INFINITY);
-                }
-                let oracle = Oracle::new(config, batch.map(host), operands.map(host))?;
-                let mut worst = 0f64;
-                for request in BTreeSet::from([0, batch.requests / 2, batch.requests - 1]) {
-                    let tokens = oracle.tokens(request)?;
-                    for token in
-                        BTreeSet::from_iter((0..8).map(|i| tokens.start + i * (tokens.len() - 1) / 7))
-                    {
-                        let exact = oracle.token(request, token)?.into_iter().flat_map(|row| row.out);
-                        let got = result[byte_offset(out, &[token])..].chunks(out.dtype.bytes());
-                        let squares = exact
-                            .zip(got)
-                            .map(|(exact, got)| ((decode(out.dtype, got) - exact).powi(2), exact.powi(2)));
-                        let (error, norm) =
-                            squares.fold((0.0, 0.0), |sums, each| (sums.0 + each.0, sums.1 + each.1));
-                        worst = worst.max((error / norm).sqrt());
-                    }
-                }
-                Ok(worst)
+            Operation::Attend { operands: Operands { out, .. }, .. } => {
+                let value = |element: &[u8]| decode(out.dtype, element);
+                let error = |(token, exact): &(usize, Vec<f64>)| {
+                    let got = result[byte_offset(out, &[*token])..].chunks(out.dtype.bytes()).map(value);
+                    let wrong: f64 = got.zip(exact).map(|(got, exact)| (got - exact).powi(2)).sum();
+                    (wrong / exact.iter().map(|exact| exact.powi(2)).sum::<f64>()).sqrt()
+                };
+                let is_finite =
+                    result.par_chunks_exact(out.dtype.bytes()).all(|element| value(element).abs() < 1e30);
+                Ok(if is_finite { sample.0.iter().map(error).fold(0.0, f64::max) } else { f64::INFINITY })
             }
             Operation::WriteMla(write) => {
                 // Writing some of the tokens again, over the result, must change nothing.
-                let mut again = write.map(host);
+                let mut again = write.map(|id| self.bytes(id));
                 again.cache.buffer = result;
                 for tensor in [&mut again.latent, &mut again.rope, &mut again.slots] {
                     tensor.shape[0] = tensor.shape[0].div_ceil(17);

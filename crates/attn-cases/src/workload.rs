@@ -7,10 +7,13 @@ use attn_spec::{
     Batch, CacheLayout, Config, DType, Error, Keys, MlaWrite, Operands, Queries, Result, Tensor,
 };
 use rayon::prelude::*;
+use std::collections::BTreeSet;
 
 const LATENT: usize = 512;
 const ROPE: usize = 64;
 const WRITTEN_TOKENS: usize = 65536;
+/// Their cache takes 4 GiB.
+const MOST_SIZED_KEYS: usize = 1 << 20;
 
 /// What a workload does.
 #[derive(Clone, Debug)]
@@ -146,6 +149,23 @@ impl Workload {
         jobs.into_iter().map(|(name, job)| Self { name: name.into(), job }).collect()
     }
 
+    /// The model of D1 on the batch that a name such as `8x512x4000` gives: requests, and each one's queries and keys.
+    fn sized(name: &str) -> Option<Self> {
+        let sizes: Vec<usize> = name.split('x').map(|size| size.parse().ok()).collect::<Option<_>>()?;
+        let [requests @ (1..), queries @ (1..), keys] = sizes[..] else { return None };
+        let config = Config::new(DType::BF16, 32, 8, 128).with_causal(true).with_page_size(16);
+        (queries <= keys && requests.checked_mul(keys)? <= MOST_SIZED_KEYS).then(|| Self {
+            name: name.into(),
+            job: Job::Attend {
+                config,
+                lens: vec![(queries, keys); requests],
+                paged: true,
+                bias: None,
+                sinks: false,
+            },
+        })
+    }
+
     /// The workloads that suit a CPU.
     pub fn for_cpu() -> Vec<Self> {
         let model = Config::new(DType::BF16, 32, 8, 128).with_causal(true).with_page_size(16);
@@ -161,6 +181,12 @@ impl Workload {
             workload("C3", &mla, vec![(1, 4096); 16], true),
             workload("C4", &model, vec![(2048, 2048)], false),
         ]
+    }
+
+    /// Those that are named, of any device or size.
+    pub fn named(names: &[String]) -> Result<Vec<Self>> {
+        let sized = BTreeSet::from_iter(names).into_iter().filter_map(|name| Self::sized(name)).collect();
+        Self::select([Self::all(), Self::for_cpu(), sized].concat(), names)
     }
 
     /// Those of `all` that are named, or whose names start with a name and a `-`. No names means all.

@@ -16,7 +16,7 @@ const CPU_CALLS: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Names such as P1, D2 or W1 [default: all that suit the device].
+    /// Names such as P1, D2 or W1, or requests x queries x keys, such as 8x512x4000 [default: all that suit the device].
     #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "NAME")]
     workloads: Vec<String>,
     /// Also write the results, as a list of {"workload", "us", "error"}.
@@ -40,7 +40,7 @@ struct Measurement<'a> {
 }
 
 pub fn main(args: &Args) -> Result<Outcome> {
-    let mut workloads = Workload::select([Workload::all(), Workload::for_cpu()].concat(), &args.workloads)?;
+    let mut workloads = Workload::named(&args.workloads)?;
     if let Some(folder) = args.json.as_ref().and_then(|json| json.parent()) {
         ensure!(folder.as_os_str().is_empty() || folder.is_dir(), "--json: no folder {}", folder.display());
     }
@@ -83,15 +83,12 @@ pub fn main(args: &Args) -> Result<Outcome> {
 fn measure(device: &Device, workload: &Workload, args: &Args) -> Result<(f64, Checked)> {
     let (rounds, before) = (args.rounds.into(), || await_turn(args.paced));
     match device {
-        Device::Gpu(gpu) => {
-            let loaded = Loaded::new(gpu, workload)?;
-            let checked = loaded.check(None)?;
-            Ok((loaded.time(None, &checked, rounds, before)?, checked))
-        }
+        Device::Client(gpu) => Loaded::new(gpu, gpu.executor(), workload)?.check_and_time(rounds, before),
+        Device::Stream(gpu, stream) => Loaded::new(gpu, stream, workload)?.check_and_time(rounds, before),
         Device::Cpu(cpu) => {
             let case = workload.random_case();
             let mut outputs = case.run_on_cpu(cpu)?;
-            let checked = Checked::new(workload, &case, outputs[0].clone())?;
+            let checked = Checked::new(workload, &case, &case.sample()?, outputs[0].clone())?;
             let mut call = || {
                 let start = Instant::now();
                 case.write_on_cpu(cpu, &mut outputs).map(|()| 1e6 * start.elapsed().as_secs_f64())

@@ -1,28 +1,37 @@
 //! Choosing a device, and `attn devices`.
 
 use crate::Outcome;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use attn_cpu::Cpu;
+use attn_launch::{Driver, Executor, Gpu, Target};
 use clap::ValueEnum;
+use cubecl::client::Client;
+use cudarc::driver::{CudaContext, CudaStream};
 use std::fmt;
 use std::io::{Write, stdout};
 use std::path::PathBuf;
+use std::sync::Arc;
 
-pub type Gpu = attn_launch::Gpu<cubecl::client::Client>;
-type Open = fn(usize) -> attn_launch::Result<Gpu>;
+type Open = fn(usize) -> attn_launch::Result<Gpu<Client>>;
 
 const RUNTIMES: [(&str, Open); 3] = [("cuda", Gpu::cuda), ("hip", Gpu::hip), ("wgpu", Gpu::wgpu)];
 
 pub enum Device {
-    Gpu(Box<Gpu>),
+    Client(Box<Gpu<Client>>),
+    Stream(Box<Gpu<Driver>>, Arc<CudaStream>),
     Cpu(Cpu),
     Reference,
+}
+
+fn describe<E: Executor>(gpu: &Gpu<E>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    write!(f, "{}, target {}", gpu.device(), gpu.target())
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Gpu(gpu) => write!(f, "{}, target {}", gpu.device(), gpu.target()),
+            Self::Client(gpu) => describe(gpu, f),
+            Self::Stream(gpu, _) => describe(gpu, f),
             Self::Cpu(cpu) => {
                 write!(f, "the CPU ({} threads), target {}", rayon::current_num_threads(), cpu.isa())
             }
@@ -55,30 +64,40 @@ pub struct Choice {
     /// Force hopper, sm80, gfx950 or portable on a GPU; or avx512bf16, avx512, avx2, neon or scalar on the CPU.
     #[arg(long)]
     target: Option<String>,
+    /// On NVIDIA, launch through a CubeCL client, as Burn does, rather than on a CUDA stream.
+    #[arg(long)]
+    client: bool,
 }
 
 impl Choice {
     pub fn open(&self) -> Result<Device> {
-        let gpu = match self.device {
-            Kind::Auto => Gpu::cuda(0).or_else(|_| Gpu::hip(0)).ok(),
-            Kind::Cuda => Some(Gpu::cuda(0)?),
-            Kind::Hip => Some(Gpu::hip(0)?),
-            Kind::Wgpu => Some(Gpu::wgpu(0)?),
-            Kind::Cpu | Kind::Ref => None,
+        let client = |gpu: attn_launch::Result<Gpu<Client>>| anyhow::Ok(Device::Client(gpu?.into()));
+        let cuda = || if self.client { client(Gpu::cuda(0)) } else { cuda_stream() };
+        let device = match self.device {
+            Kind::Auto => cuda().or_else(|_| client(Gpu::hip(0))).unwrap_or_else(|_| Device::Cpu(Cpu::new())),
+            Kind::Cuda => cuda()?,
+            Kind::Hip => client(Gpu::hip(0))?,
+            Kind::Wgpu => client(Gpu::wgpu(0))?,
+            Kind::Cpu => Device::Cpu(Cpu::new()),
+            Kind::Ref => Device::Reference,
         };
-        Ok(match (gpu, &self.target) {
-            (Some(gpu), Some(target)) => Device::Gpu(gpu.with_target(target.parse()?)?.into()),
-            (Some(gpu), None) => Device::Gpu(gpu.into()),
-            (None, Some(target))
-                if self.device == Kind::Ref || target.parse::<attn_launch::Target>().is_ok() =>
-            {
-                bail!("--target {target} needs another device; `attn devices` lists what was found")
+        let Some(target) = &self.target else { return Ok(device) };
+        Ok(match device {
+            Device::Client(gpu) => Device::Client(gpu.with_target(target.parse()?)?.into()),
+            Device::Stream(gpu, stream) => Device::Stream(gpu.with_target(target.parse()?)?.into(), stream),
+            Device::Cpu(cpu) if target.parse::<Target>().is_err() => {
+                Device::Cpu(cpu.with_isa(target.parse()?)?)
             }
-            (None, Some(isa)) => Device::Cpu(Cpu::new().with_isa(isa.parse()?)?),
-            (None, None) if self.device == Kind::Ref => Device::Reference,
-            (None, None) => Device::Cpu(Cpu::new()),
+            _ => bail!("--target {target} needs another device; `attn devices` lists what was found"),
         })
     }
+}
+
+fn cuda_stream() -> Result<Device> {
+    // SAFETY: it only loads the vendor's library, without which cudarc would panic.
+    ensure!(unsafe { cudarc::driver::sys::is_culib_present() }, "no CUDA driver: libcuda.so was not found");
+    let stream = CudaContext::new(0).and_then(|context| context.new_stream()).context("no CUDA device 0")?;
+    Ok(Device::Stream(Gpu::new(Driver::from_cudarc(stream.clone())?)?.into(), stream))
 }
 
 #[derive(clap::Args)]
@@ -94,11 +113,13 @@ impl TunedChoice {
     pub fn open(&self) -> Result<Device> {
         let mut device = self.choice.open()?;
         if let Some(path) = &self.tuning {
-            let Device::Gpu(gpu) = &mut device else {
-                bail!("--tuning needs a GPU; `attn devices` lists what was found")
+            let table = || std::fs::read(path).map_err(anyhow::Error::from);
+            let loaded = match &mut device {
+                Device::Client(gpu) => table().and_then(|table| Ok(gpu.load_tuning(&table)?)),
+                Device::Stream(gpu, _) => table().and_then(|table| Ok(gpu.load_tuning(&table)?)),
+                _ => bail!("--tuning needs a GPU; `attn devices` lists what was found"),
             };
-            let mut load = || anyhow::Ok(gpu.load_tuning(&std::fs::read(path)?)?);
-            let warnings = load().with_context(|| path.display().to_string())?;
+            let warnings = loaded.with_context(|| path.display().to_string())?;
             warnings.iter().for_each(|warning| eprintln!("attn: warning: {warning}"));
         }
         Ok(device)
@@ -109,7 +130,7 @@ pub fn list() -> Result<Outcome> {
     for (runtime, open) in RUNTIMES {
         for index in 0.. {
             match open(index) {
-                Ok(gpu) => writeln!(stdout(), "{runtime} {index}: {}", Device::Gpu(gpu.into()))?,
+                Ok(gpu) => writeln!(stdout(), "{runtime} {index}: {}", Device::Client(gpu.into()))?,
                 Err(cause) => {
                     if index == 0 {
                         writeln!(stdout(), "{runtime}: {cause}")?;

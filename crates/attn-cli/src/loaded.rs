@@ -1,13 +1,11 @@
 //! A workload on the GPU, ready to be checked and timed.
 
-use crate::device::Gpu;
-use crate::timing::Timer;
+use crate::timing::Queue;
 use anyhow::{Result, ensure};
 use attn_cases::method::{TOLERANCE, median};
-use attn_cases::{Case, Job, Operation, Workload};
-use attn_launch::Attention;
+use attn_cases::{Case, Job, Operation, Sample, Workload};
 use attn_launch::strategy::Choice;
-use cubecl::server::Handle;
+use attn_launch::{Attention, Executor, Gpu};
 use std::time::{Duration, Instant};
 
 /// Inputs are rotated until they total this much, so that no launch finds its own in the L2 cache.
@@ -16,14 +14,16 @@ const LEAST_LAUNCHES: usize = 4;
 /// Launches that together take this long gain nothing from a cache, and lose nothing to starting a graph.
 const LONG_ENOUGH: Duration = Duration::from_millis(50);
 
-type Launch<'a> = &'a dyn Fn(&[Handle]) -> attn_launch::Result<()>;
+type Launch<'a, B> = &'a dyn Fn(&[&B]) -> attn_launch::Result<()>;
 
-pub struct Loaded<'g> {
-    gpu: &'g Gpu,
+pub struct Loaded<'g, E: Executor> {
+    gpu: &'g Gpu<E>,
+    queue: &'g dyn Queue,
     workload: &'g Workload,
     case: Case,
+    sample: Sample,
     /// Copies of the case's buffers.
-    sets: Vec<Vec<Handle>>,
+    sets: Vec<Vec<E::Buffer>>,
     launches: usize,
 }
 
@@ -35,26 +35,34 @@ pub struct Checked {
 }
 
 impl Checked {
-    pub fn new(workload: &Workload, case: &Case, output: Vec<u8>) -> Result<Self> {
-        let error = case.sampled_error(&output)?;
+    pub fn new(workload: &Workload, case: &Case, sample: &Sample, output: Vec<u8>) -> Result<Self> {
+        let error = case.sampled_error(sample, &output)?;
         let is_right = if matches!(workload.job, Job::Write(..)) { error == 0.0 } else { error < TOLERANCE };
         Ok(Self { error, is_right, output })
     }
 }
 
-impl<'g> Loaded<'g> {
-    pub fn new(gpu: &'g Gpu, workload: &'g Workload) -> Result<Self> {
+impl<'g, E: Executor> Loaded<'g, E> {
+    pub fn new(gpu: &'g Gpu<E>, queue: &'g dyn Queue, workload: &'g Workload) -> Result<Self> {
         let case = workload.random_case();
         let query_bytes = match &case.operation {
             Operation::Attend { operands, .. } => case.bytes(&operands.q.buffer).len(),
             _ => 0,
         };
-        let mut loaded = Self { gpu, workload, sets: vec![case.upload(gpu)?], case, launches: 1 };
+        let mut loaded = Self {
+            gpu,
+            queue,
+            workload,
+            sets: vec![case.upload(gpu)?],
+            sample: case.sample()?,
+            case,
+            launches: 1,
+        };
         let enough = loaded.with_launch(None, |launch| {
             let once = || {
                 let start = Instant::now();
-                launch(&loaded.sets[0])?;
-                cubecl::future::block_on(gpu.executor().sync())?;
+                launch(&loaded.set(0))?;
+                queue.wait()?;
                 anyhow::Ok(start.elapsed())
             };
             // The first launch also compiles.
@@ -68,7 +76,11 @@ impl<'g> Loaded<'g> {
     }
 
     /// Plans, and lends `body` the launch of one set of buffers.
-    fn with_launch<T>(&self, choice: Option<Choice>, body: impl FnOnce(Launch) -> Result<T>) -> Result<T> {
+    fn with_launch<T>(
+        &self,
+        choice: Option<Choice>,
+        body: impl FnOnce(Launch<E::Buffer>) -> Result<T>,
+    ) -> Result<T> {
         let Operation::Attend { config, batch, operands } = &self.case.operation else {
             return body(&|set| self.case.operation.launch(self.gpu, set));
         };
@@ -76,19 +88,25 @@ impl<'g> Loaded<'g> {
         let batch = batch.map(|id| &self.sets[0][*id]);
         let mut workspace = self.gpu.allocate(attention.workspace_bytes(&batch)?)?;
         let plan = attention.plan(&batch, &mut workspace)?;
-        body(&|set| attention.run(&plan, &operands.map(|id| &set[*id])))
+        body(&|set| attention.run(&plan, &operands.map(|id| set[*id])))
     }
 
-    fn output(&self, set: &[Handle]) -> attn_launch::Result<Vec<u8>> {
-        self.gpu.download(&set[self.case.operation.outputs()[0].buffer])
+    /// The buffers of the `n`th launch.
+    fn set(&self, n: usize) -> Vec<&E::Buffer> {
+        self.sets[n % self.sets.len()].iter().collect()
+    }
+
+    fn output(&self, set: &[&E::Buffer]) -> attn_launch::Result<Vec<u8>> {
+        self.gpu.download(set[self.case.operation.outputs()[0].buffer])
     }
 
     /// Runs on a fresh output, so that nothing is left of another choice's.
     pub fn check(&self, choice: Option<Choice>) -> Result<Checked> {
-        let (mut set, id) = (self.sets[0].clone(), self.case.operation.outputs()[0].buffer);
-        set[id] = self.gpu.upload(self.case.bytes(&id))?;
+        let (mut set, id) = (self.set(0), self.case.operation.outputs()[0].buffer);
+        let fresh = self.gpu.upload(self.case.bytes(&id))?;
+        set[id] = &fresh;
         self.with_launch(choice, |launch| Ok(launch(&set)?))?;
-        Checked::new(self.workload, &self.case, self.output(&set)?)
+        Checked::new(self.workload, &self.case, &self.sample, self.output(&set)?)
     }
 
     /// The µs of a launch: the median of `rounds` bursts, each of which `before` precedes.
@@ -100,12 +118,17 @@ impl<'g> Loaded<'g> {
         before: impl Fn() -> Result<()>,
     ) -> Result<f64> {
         let seconds = self.with_launch(choice, |launch| {
-            let launch_all = || self.sets.iter().cycle().take(self.launches).try_for_each(|set| launch(set));
-            let timer = Timer::new(self.gpu.executor(), &launch_all)?;
+            let launch_all = || (0..self.launches).try_for_each(|n| launch(&self.set(n)));
+            let timer = self.queue.capture(&launch_all)?;
             (0..rounds).map(|_| before().and_then(|()| timer.burst())).collect()
         })?;
-        let same = self.output(&self.sets[self.sets.len() - 1])? == checked.output;
+        let same = self.output(&self.set(self.launches - 1))? == checked.output;
         ensure!(same, "the timed launches gave other bits than the checked one");
         Ok(1e6 * median(seconds) / self.launches as f64)
+    }
+
+    pub fn check_and_time(&self, rounds: usize, before: impl Fn() -> Result<()>) -> Result<(f64, Checked)> {
+        let checked = self.check(None)?;
+        Ok((self.time(None, &checked, rounds, before)?, checked))
     }
 }

@@ -3,7 +3,8 @@
 use crate::device::{Device, TunedChoice};
 use crate::{Outcome, complain};
 use anyhow::{Context, Result, ensure};
-use attn_cases::CaseFile;
+use attn_cases::{Case, CaseFile};
+use attn_launch::{Executor, Gpu};
 use std::fs;
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
@@ -48,14 +49,17 @@ fn read(path: &Path) -> Result<CaseFile> {
     Ok(CaseFile::parse(&fs::read(path)?)?)
 }
 
+fn run_on_gpu<E: Executor>(case: &Case, gpu: &Gpu<E>) -> Result<Vec<Vec<u8>>> {
+    let (results, status) = (case.run(gpu), gpu.take_status());
+    let (results, status) = (results?, status?);
+    ensure!(status.is_ok(), "the device reported {status}");
+    Ok(results)
+}
+
 fn run(path: &Path, file: &CaseFile, device: &Device, out: Option<&Path>) -> Result<Outcome> {
     let results = match device {
-        Device::Gpu(gpu) => {
-            let (results, status) = (file.case.run(gpu), gpu.take_status());
-            let (results, status) = (results?, status?);
-            ensure!(status.is_ok(), "the device reported {status}");
-            results
-        }
+        Device::Client(gpu) => run_on_gpu(&file.case, gpu)?,
+        Device::Stream(gpu, _) => run_on_gpu(&file.case, gpu)?,
         Device::Cpu(cpu) => file.case.run_on_cpu(cpu)?,
         Device::Reference => file.case.reference()?,
     };

@@ -1,14 +1,15 @@
 //! `attn tune`.
 
-use crate::device::{self, Device, Gpu};
+use crate::device::{self, Device};
 use crate::loaded::Loaded;
+use crate::timing::Queue;
 use crate::{Outcome, run::write_whole};
 use anyhow::{Context, Result, ensure};
 use attn_cases::method::median;
 use attn_cases::{Job, Model, Operation, Workload};
 use attn_launch::strategy::Choice;
 use attn_launch::strategy::tuning::{Entry, Shape, Table, Trial};
-use attn_launch::{DType, Tensor};
+use attn_launch::{DType, Executor, Gpu, Tensor};
 use std::fs;
 use std::io::{ErrorKind, Write, stdout};
 use std::path::{Path, PathBuf};
@@ -64,8 +65,9 @@ impl Args {
 }
 
 /// A table that is saved whole after every measurement.
-struct Search<'a> {
-    gpu: &'a Gpu,
+struct Search<'a, E: Executor> {
+    gpu: &'a Gpu<E>,
+    queue: &'a dyn Queue,
     table: Table,
     path: PathBuf,
     deadline: Option<Instant>,
@@ -75,16 +77,26 @@ struct Search<'a> {
 }
 
 pub fn main(args: &Args) -> Result<Outcome> {
-    let (workloads, start) = (args.workloads()?, Instant::now());
-    let device = args.choice.open()?;
-    let Device::Gpu(gpu) = &device else {
-        anyhow::bail!("tune needs a GPU; `attn devices` says why none was found")
-    };
+    let (workloads, device) = (args.workloads()?, args.choice.open()?);
+    match &device {
+        Device::Client(gpu) => tune(&device, gpu, gpu.executor(), &workloads, args),
+        Device::Stream(gpu, stream) => tune(&device, gpu, stream, &workloads, args),
+        _ => anyhow::bail!("tune needs a GPU; `attn devices` says why none was found"),
+    }
+}
+
+fn tune<E: Executor>(
+    device: &Device,
+    gpu: &Gpu<E>,
+    queue: &dyn Queue,
+    workloads: &[Workload],
+    args: &Args,
+) -> Result<Outcome> {
     let name = gpu.device().name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     let path = if args.table.is_dir() { args.table.join(format!("{name}.json")) } else { args.table.clone() };
     let (table, _lock) = open(&path, gpu).with_context(|| path.display().to_string())?;
-    let deadline = args.budget.and_then(|seconds| start.checked_add(Duration::from_secs(seconds)));
-    let mut search = Search { gpu, table, path, deadline, rounds: args.rounds, _lock };
+    let deadline = args.budget.and_then(|seconds| Instant::now().checked_add(Duration::from_secs(seconds)));
+    let mut search = Search { gpu, queue, table, path, deadline, rounds: args.rounds, _lock };
     search.save()?;
     writeln!(stdout(), "device: {device}\ntable: {}", search.path.display())?;
 
@@ -110,7 +122,7 @@ pub fn main(args: &Args) -> Result<Outcome> {
 }
 
 /// The table at `path`, or a new one, and a lock on its folder.
-fn open(path: &Path, gpu: &Gpu) -> Result<(Table, fs::File)> {
+fn open(path: &Path, gpu: &Gpu<impl Executor>) -> Result<(Table, fs::File)> {
     // Saving replaces the file, so the file itself cannot hold the lock.
     let lock = fs::File::open(Path::new(".").join(path).with_file_name(""))?;
     ensure!(lock.try_lock().is_ok(), "another `attn tune` is writing to this folder");
@@ -122,7 +134,7 @@ fn open(path: &Path, gpu: &Gpu) -> Result<(Table, fs::File)> {
     Ok((table, lock))
 }
 
-fn shape_of(workload: &Workload, gpu: &Gpu) -> Result<Shape> {
+fn shape_of(workload: &Workload, gpu: &Gpu<impl Executor>) -> Result<Shape> {
     let outline = workload
         .case(|buffers, dtype, shape| Tensor::new(buffers.add(dtype, &[], Vec::new()).buffer, dtype, shape));
     let Operation::Attend { config, batch, .. } = &outline.operation else {
@@ -131,7 +143,7 @@ fn shape_of(workload: &Workload, gpu: &Gpu) -> Result<Shape> {
     Ok(Shape::new(gpu.target(), config, batch))
 }
 
-impl Search<'_> {
+impl<E: Executor> Search<'_, E> {
     fn save(&self) -> Result<()> {
         write_whole(&self.path, &[serde_json::to_vec_pretty(&self.table)?, b"\n".into()].concat())
     }
@@ -151,7 +163,7 @@ impl Search<'_> {
     /// Checks and times those of `choices` that have not been, and says whether there was time for all.
     fn try_all(
         &mut self,
-        loaded: &Loaded,
+        loaded: &Loaded<E>,
         shape: Shape,
         choices: impl IntoIterator<Item = Choice>,
         outcome: &mut Outcome,
@@ -185,7 +197,8 @@ impl Search<'_> {
         if known.is_some() || self.is_late() {
             return Ok(known.cloned());
         }
-        let (loaded, candidates) = (Loaded::new(self.gpu, workload)?, shape.candidates(self.gpu.device()));
+        let (loaded, candidates) =
+            (Loaded::new(self.gpu, self.queue, workload)?, shape.candidates(self.gpu.device()));
         if !self.try_all(&loaded, shape, candidates.iter().copied(), outcome)? {
             return Ok(None);
         }
@@ -211,7 +224,12 @@ impl Search<'_> {
 }
 
 /// The first finalist is the heuristics' choice.
-fn run_final(loaded: &Loaded, shape: Shape, finalists: &[Choice], rounds: u16) -> Result<Entry> {
+fn run_final(
+    loaded: &Loaded<impl Executor>,
+    shape: Shape,
+    finalists: &[Choice],
+    rounds: u16,
+) -> Result<Entry> {
     let checks = finalists.iter().map(|choice| loaded.check(Some(*choice))).collect::<Result<Vec<_>>>()?;
     ensure!(checks.iter().all(|checked| checked.is_right), "a finalist gave a wrong result");
     let mut times = vec![Vec::new(); finalists.len()];

@@ -150,6 +150,8 @@ pub struct Stages {
     pub dtype: DType,
     /// See [`Blueprint::expands_late`].
     pub expands_late: bool,
+    /// Whether fp8 rows land as the copy engine leaves them: 128 bytes in the first of the two panels that they fill.
+    pub lands_packed: bool,
 }
 
 impl Stages {
@@ -159,6 +161,11 @@ impl Stages {
 
     pub fn size(self) -> u32 {
         self.panels * self.panel_size()
+    }
+
+    /// The panels that one box of the copy engine ends up filling.
+    pub fn box_panels(self) -> u32 {
+        self.stored.piece_chunks()
     }
 
     fn end(self) -> u32 {
@@ -188,6 +195,14 @@ impl Blueprint {
     /// The bytes in which a block keeps its rows' state from one segment to the next.
     pub fn carry_bytes(self) -> usize {
         self.segment_tiles.map_or(0, |_| 16 * (self.workers() * self.carry_chunks()) as usize)
+    }
+
+    /// Whether the copy engine can move this kind of cache. With fp8, a producer that both gathers and starts bulk
+    /// copies needs registers that only a block with one consumer can spare.
+    pub fn has_bulk_copies(self) -> bool {
+        let dtype = self.cache.dtype;
+        let fits = dtype.bytes() == 2 || (dtype.is_fp8() && self.has_spare_registers());
+        self.arch == Arch::Hopper && self.cache == Format::new(dtype) && fits
     }
 
     /// A lane's sums, then one for each of its rows.
@@ -281,6 +296,7 @@ impl Blueprint {
                 .find(|dtype| dtype.bytes() > 1)
                 .unwrap_or(DType::F16),
             expands_late: false,
+            lands_packed: false,
         }
     }
 
@@ -293,6 +309,7 @@ impl Blueprint {
             panels: queries.panels.max(if self.values_in_keys { self.value_panels() } else { 0 }),
             stored: self.cache,
             expands_late: self.expands_late(),
+            lands_packed: self.expands_late() && self.bulk_keys.is_some(),
             ..queries
         }
     }

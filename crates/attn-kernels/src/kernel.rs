@@ -74,6 +74,11 @@ impl Kernel {
         }
     }
 
+    /// Whether it waits for the kernel before it by itself, and so may be launched while that still runs.
+    pub fn may_start_early(&self) -> bool {
+        matches!(self, Self::Attend(bp) if bp.arch.starts_early())
+    }
+
     /// The type of an index into a buffer.
     pub fn addressing(&self) -> AddressType {
         let wide = match self {

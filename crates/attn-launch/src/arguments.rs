@@ -5,9 +5,7 @@ use crate::executor::{Binding, Executor, Launch, TensorMap};
 use crate::merge::lse_per_log2;
 use crate::plan::{Plan, window};
 use crate::strategy;
-use attn_kernels::{
-    Arch, AttendBuffers, AttendScalars, Blueprint, Format, Hook, Kernel, Paging, Scoring, Side,
-};
+use attn_kernels::{AttendBuffers, AttendScalars, Blueprint, Hook, Kernel, Paging, Scoring, Side};
 use attn_spec::{Batch, Config, DType, Error, Operands, Queries, Result, Tensor};
 use std::f32::consts::LOG2_E;
 
@@ -209,21 +207,20 @@ fn bulk_keys<B>(bp: &Blueprint, cache: [&Tensor<B>; 2]) -> Option<u32> {
         let steps = |(len, stride): (&usize, &usize)| *len == 1 || (*stride > 0 && *len <= i32::MAX as usize);
         !tensor.is_empty() && tensor.shape.iter().zip(&tensor.strides).all(steps)
     };
-    let usable = bp.arch == Arch::Hopper
-        && bp.cache == Format::new(bp.cache.dtype)
-        && bp.cache.dtype.bytes() == 2
-        && cache.iter().all(mappable);
+    let usable = bp.has_bulk_copies() && cache.iter().all(mappable);
     // A box is whole periods of the swizzle, inside one page.
     (8..=bp.tiles.keys).rev().filter(|keys| usable && keys.is_multiple_of(8)).find(divides)
 }
 
 fn tensor_map<'a, B>(cache: &Tensor<&'a B>, box_keys: u32) -> TensorMap<'a, B> {
-    let order = [0, 2, 1, 3];
+    let halves = |elements: usize| elements * cache.dtype.bytes() / 2;
+    // The stride of an axis of length 1 was never checked, yet the driver wants it aligned.
+    let stride =
+        |axis: usize| halves(if cache.shape[axis] == 1 { cache.shape[3] } else { cache.strides[axis] });
     TensorMap {
         data: Binding { buffer: cache.buffer, offset: cache.offset * cache.dtype.bytes(), len: 0 },
-        shape: order.map(|axis| cache.shape[axis]),
-        // The stride of an axis of length 1 was never checked, yet the driver wants it aligned.
-        strides: order.map(|axis| if cache.shape[axis] == 1 { cache.shape[3] } else { cache.strides[axis] }),
+        shape: [cache.shape[0], cache.shape[2], cache.shape[1], halves(cache.shape[3])],
+        strides: [stride(0), stride(2), stride(1), 1],
         box_keys: box_keys as usize,
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::executor::Executor;
 use crate::plan::Plan;
-use crate::strategy::{Choice, Strategy, tiles, tuning::Shape, typical_rows};
+use crate::strategy::{Choice, Strategy, tiles, tuning::Shape};
 use crate::{Gpu, score::Score};
 use attn_kernels::Hook;
 use attn_spec::{Batch, Config, Error, Keys, Operands, Queries, Result};
@@ -39,10 +39,10 @@ impl<'g, E: Executor> Attention<'g, E> {
     pub fn strategy(&self, batch: &Batch<&E::Buffer>) -> Result<Strategy> {
         let Self { gpu, config, .. } = self;
         batch.check(config, |buffer| E::size(buffer))?;
+        let shape = Shape::new(gpu.target(), config, batch);
         // A table would make a batch-invariant result depend on the batch's size.
-        let tuned =
-            gpu.tuning.choose(Shape::new(gpu.target(), config, batch)).filter(|_| !config.batch_invariant);
-        let choice = self.forced.or(tuned).map_or_else(|| self.heuristic(typical_rows(config, batch)), Ok)?;
+        let tuned = gpu.tuning.choose(shape).filter(|_| !config.batch_invariant);
+        let choice = self.forced.or(tuned).map_or_else(|| self.heuristic(shape.class_rows()), Ok)?;
         Strategy::new(gpu.device(), gpu.arch(), choice, config, batch)
     }
 

@@ -149,6 +149,8 @@ impl<'a, E: Executor> Plan<'a, E> {
             tile_rows: strategy.tiles.rows,
             tile_keys: strategy.tiles.keys,
             segment_tiles: strategy::segment_tiles(config, strategy.tiles).unwrap_or(0),
+            blocks: strategy.blocks,
+            item_rows: strategy.item_rows,
             target_items: strategy.target_items,
             max_splits: strategy.max_splits,
             merge_cost: strategy.merge_cost,

@@ -351,6 +351,19 @@ pub fn attention_in_f32(seed: u64) -> Option<Case> {
     }))
 }
 
+/// Paged requests of these (queries, keys) under `config`, with no other option.
+pub fn with_lens(config: Config, lens: &[(usize, usize)]) -> Case {
+    case(0, |generator| {
+        let (q_lens, kv_lens): (Vec<_>, Vec<_>) = lens.iter().copied().unzip();
+        let (keys, pages, slots) = generator.pages(config.page_size, "table", &kv_lens, &vec![0; lens.len()]);
+        let starts = Vec::from_iter((0..=lens.len()).map(|request| q_lens[..request].iter().sum()));
+        let (indptr, tokens) = (generator.buffers.indices(&starts), starts[lens.len()]);
+        let batch = Batch::new(lens.len(), Queries::Ragged { indptr, tokens }, keys);
+        let operands = generator.operands(&config, &[tokens], 0, [pages, config.page_size], &slots);
+        Operation::Attend { config, batch, operands }
+    })
+}
+
 /// Two paged requests under `config`, with no other option.
 pub fn plain(config: Config, q_len: usize, kv_len: usize) -> Case {
     case(0, |generator| {

@@ -5,7 +5,7 @@ mod attention;
 mod others;
 mod recipe;
 
-pub use attention::{attention, attention_in_f32, plain};
+pub use attention::{attention, attention_in_f32, plain, with_lens};
 pub use others::{append, merge, mla_write, page_copy, write_from_f32};
 pub use recipe::covering_seeds;
 

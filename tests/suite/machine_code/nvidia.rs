@@ -43,6 +43,7 @@ fn faults(name: &str, kernel: &Kernel, architecture: &str, target: Target) -> Ve
     let mut required = vec![];
     if let Kernel::Attend(bp) = kernel {
         required.push(if target == Target::Hopper { "HGMMA" } else { "HMMA" });
+        required.extend(kernel.may_start_early().then_some("ACQBULK"));
         required.extend(bp.bulk_keys.map(|_| "UTMALDG"));
         required.extend((!bp.query_type.is_fp8() || bp.bulk_keys.is_none()).then_some("LDGSTS"));
     }

@@ -62,6 +62,11 @@ impl Arch {
         self.is_nvidia()
     }
 
+    /// Whether the attention kernel may start while the kernel before it ends.
+    pub(crate) fn starts_early(self) -> bool {
+        self == Self::Hopper
+    }
+
     /// Whether a warp can skip work that the others do. Portable lanes meet at the block's barriers.
     pub(crate) fn has_independent_warps(self) -> bool {
         self != Self::Portable
@@ -118,6 +123,28 @@ pub fn declare_attention(#[comptime] bp: Blueprint) {
     if bp.arch == Arch::Gfx950 {
         gfx950::declare_attention(bp);
     }
+}
+
+/// Lets an attention kernel that follows start early.
+#[cube]
+pub fn admit_next_kernel(#[comptime] arch: Arch) {
+    if arch.starts_early() {
+        hopper::admit_next_kernel();
+    }
+}
+
+/// Ends a thread whose writes an attention kernel may read before it waits.
+#[cube]
+pub fn flush_writes(#[comptime] arch: Arch) {
+    if arch.starts_early() {
+        hopper::flush_writes();
+    }
+}
+
+/// True if `condition` holds in any lane of the warp. Without a quick vote it is always true.
+#[cube]
+pub fn may_hold_in_warp(condition: bool, #[comptime] arch: Arch) -> bool {
+    if arch.is_nvidia() { nvidia::any(condition as u32) != 0 } else { true.runtime() }
 }
 
 /// `scores = Q K^T` for this warp's rows. On Hopper the product is only started.
@@ -243,6 +270,17 @@ pub fn exp2(x: f32, #[comptime] arch: Arch) -> f32 {
         Arch::Gfx950 => gfx950::exp2(x),
         Arch::Portable => (x * std::f32::consts::LN_2).exp(),
     }
+}
+
+/// `sum + log2(x)`, which no compiler may round in two ways.
+#[cube]
+pub fn add_log2(sum: f32, x: f32, #[comptime] arch: Arch) -> f32 {
+    if arch.is_nvidia() { sum + nvidia::log2(x) } else { fma(x.ln(), std::f32::consts::LOG2_E, sum) }
+}
+
+#[cube]
+pub fn reciprocal(x: f32, #[comptime] arch: Arch) -> f32 {
+    if arch.is_nvidia() { nvidia::reciprocal(x) } else { 1.0 / x }
 }
 
 /// Two `dtype` elements in the low bits of a word, rounded to nearest even. fp8 saturates.

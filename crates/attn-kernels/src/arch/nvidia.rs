@@ -33,6 +33,16 @@ native! {
         format!("cp.async.{}.shared.global.L2::128B [$to], [$from], {size}, $read;", if size == 16 { "cg" } else { "ca" })
     }
 
+    Ptx fn prefetch_lines(from: u64; bytes: u32) {
+        String::from_iter((0..bytes).step_by(128).map(|at| format!("prefetch.global.L2 [$from + {at}];")))
+    }
+
+    Ptx fn load_past_cache(from: u64) -> u32 { "ld.relaxed.gpu.global.u32 $out, [$from];" }
+
+    pub Ptx fn any(flag: u32) -> u32 {
+        "{ .reg .pred p; setp.ne.u32 p, $flag, 0; vote.sync.any.pred p, p, -1; selp.u32 $out, 1, 0, p; }"
+    }
+
     /// Adding minus zero changes nothing, and sm_80 has no plain product of bf16.
     PurePtx fn multiply_pairs(a: u32, b: u32; dtype: DType) -> u32 {
         format!("{{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.{dtype}x2 $out, $a, $b, z; }}")
@@ -55,6 +65,11 @@ native! {
     pub PurePtx fn uniform(x: u32) -> u32 { "shfl.sync.idx.b32 $out, $x, 0, 31, -1;" }
 
     pub PurePtx fn exp2(x: f32) -> f32 { "ex2.approx.ftz.f32 $out, $x;" }
+
+    pub PurePtx fn log2(x: f32) -> f32 { "lg2.approx.ftz.f32 $out, $x;" }
+
+    /// An exact division calls a subroutine, whose registers a consumer cannot spare.
+    pub PurePtx fn reciprocal(x: f32) -> f32 { "rcp.approx.ftz.f32 $out, $x;" }
 
     pub PurePtx fn pair(low: f32, high: f32; dtype: DType) -> u32 {
         if dtype.is_fp8() {
@@ -104,6 +119,18 @@ pub fn copy<N: Size>(smem: &Smem, to: u32, source: &[Vector<u32, N>], at: usize,
 #[cube]
 pub fn copy_word(smem: &Smem, to: u32, words: &[u32], at: usize, live: bool) {
     copy_async(shared_address(smem, to), address::<u32>(words, at), select(live, 4u32, 0u32), 4usize);
+}
+
+/// Asks the L2 cache for `bytes` from `source[at]`.
+#[cube]
+pub fn prefetch<N: Size>(source: &[Vector<u32, N>], at: usize, #[comptime] bytes: u32) {
+    prefetch_lines(address::<Vector<u32, N>>(source, at), bytes);
+}
+
+/// Reads a word that may yet change, and leaves no copy in L1 for a later load to find.
+#[cube]
+pub fn peek(words: &[u32], at: usize) -> u32 {
+    load_past_cache(address::<u32>(words, at))
 }
 
 #[cube]

@@ -53,7 +53,16 @@ impl Attention {
     /// so the previous tile's values may still be accumulating.
     pub fn weigh(&mut self, item: &Item, tile: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
         let factor = score::apply(&mut self.scores, item, tile, args, bp);
-        self.softmax.absorb(&mut self.scores, factor, smem);
+        // A decode fills few of its rows, and the time that the others would take is the expanders'.
+        let skips_rows = bp.expands_late() && bp.has_spare_registers();
+        let is_full = if skips_rows { output::has_rows(1usize, item, bp) } else { true.runtime() };
+        if is_full {
+            self.softmax.absorb(&mut self.scores, factor, smem);
+        } else if output::has_rows(0usize, item, bp) {
+            self.softmax.absorb_rows(&mut self.scores, factor, 1usize, smem);
+        } else {
+            self.softmax.absorb_rows(&mut self.scores, factor, 0usize, smem);
+        }
     }
 
     pub fn round_weights(&mut self, #[comptime] bp: Blueprint) {

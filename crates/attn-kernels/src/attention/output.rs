@@ -75,7 +75,7 @@ fn registers(row: usize, group: usize, bp: Blueprint) -> [usize; 8] {
 
 /// Whether any lane of the warp may have a `held`th row that is the item's.
 #[cube]
-fn has_rows(#[comptime] held: usize, item: &Item, #[comptime] bp: Blueprint) -> bool {
+pub fn has_rows(#[comptime] held: usize, item: &Item, #[comptime] bp: Blueprint) -> bool {
     let first = arch::same_for_warp(warp_row(bp), bp.arch) + held as u32 * bp.fragment().row_stride();
     if bp.arch.has_independent_warps() { first < item.rows } else { true.runtime() }
 }

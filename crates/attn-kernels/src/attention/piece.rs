@@ -94,13 +94,19 @@ fn expand<N: Size>(
     }
 }
 
+/// Pieces are read together, as far as registers allow, to hide the latency of shared memory. Those of a packed
+/// row must be, since expanding one overwrites another.
+fn batch_size(sweep: Sweep, bp: Blueprint) -> u32 {
+    let most = if bp.has_spare_registers() { 8 } else { 3 };
+    if sweep.stages.lands_packed { (most / sweep.strokes()).max(1) * sweep.strokes() } else { most }
+}
+
 /// Expands the pieces of a tile, once all have landed.
 #[cube]
 pub fn expand_tile(tile: u32, smem: &mut Smem, #[comptime] stages: Stages, #[comptime] bp: Blueprint) {
     let sweep = comptime![Sweep::expanding(stages, bp)];
     let pieces = sweep.passes() * sweep.strokes();
-    // Pieces are read together, as far as registers allow, to hide the latency of shared memory.
-    let batch_size = comptime![if bp.has_spare_registers() { 8u32 } else { 3u32 }];
+    let batch_size = comptime![batch_size(sweep, bp)];
     #[unroll]
     for batch in 0..pieces.div_ceil(batch_size) {
         let (first, end) = (batch * batch_size, pieces.min((batch + 1) * batch_size));

@@ -81,7 +81,11 @@ impl Place {
     }
 
     pub fn piece(&self, #[comptime] stroke: u32) -> u32 {
-        self.first_piece + comptime![stroke * self.sweep.stroke_pieces()]
+        let sweep = comptime![self.sweep];
+        let piece = self.first_piece + stroke * sweep.stroke_pieces();
+        // Odd rows take two strokes in the other order, so that neighbouring rows read different banks.
+        let swaps = sweep.stages.lands_packed && sweep.across == 4 && (stroke | 1) < sweep.strokes();
+        if swaps { piece ^ (self.row % 2 * 4) } else { piece }
     }
 
     pub fn is_in_tile(&self, #[comptime] stroke: u32) -> bool {
@@ -95,7 +99,11 @@ impl Place {
     pub fn chunk(&self, tile: u32, #[comptime] stroke: u32, i: u32) -> u32 {
         let stages = comptime![self.sweep.stages];
         let ahead = comptime![stroke * self.sweep.stroke_pieces() * stages.stored.piece_chunks()];
-        tile + (self.first_chunk ^ (i ^ (ahead % 8))) + ahead / 8 * stages.panel_size()
+        if stages.lands_packed {
+            chunk_at(tile, self.row, 2 * self.piece(stroke) + i, stages)
+        } else {
+            tile + (self.first_chunk ^ (i ^ (ahead % 8))) + ahead / 8 * stages.panel_size()
+        }
     }
 
     /// Where a piece's copy lands. The two halves of a 32-byte sector are fetched apart unless they land side by
@@ -104,6 +112,9 @@ impl Place {
         let format = comptime![self.sweep.stages.stored];
         if format.piece_chunks() == 1 {
             self.chunk(tile, stroke, 0u32)
+        } else if comptime![self.sweep.stages.lands_packed] {
+            let piece = self.piece(stroke);
+            chunk_at(tile, self.row, piece / 8 * 16 + piece % 8, comptime![self.sweep.stages])
         } else if format.shuffled.is_some() {
             self.chunk(tile, stroke, 0u32) - self.row % 2 * 8
         } else {

@@ -44,51 +44,85 @@ impl Softmax {
         for row in 0..self.peak.len() {
             self.peak[row] = arch::minus_infinity(comptime![self.arch]);
             self.total[row] = 0.0;
+            self.decay[row] = 1.0;
         }
     }
 
-    /// Moves a row's peak, and gives what to subtract from its exponents.
-    pub fn move_peak(&mut self, #[comptime] row: usize, peak: f32) -> f32 {
-        // With nothing visible yet, any finite shift gives weights of zero where -inf would give NaN.
-        let shift = select(peak == arch::minus_infinity(comptime![self.arch]), 0.0f32, peak);
-        self.decay[row] = arch::exp2(self.peak[row] - shift, comptime![self.arch]);
+    /// What to subtract from exponents. With nothing visible yet, any finite number gives weights of zero where
+    /// minus infinity would give NaN.
+    fn shift(&self, peak: f32) -> f32 {
+        select(peak == arch::minus_infinity(comptime![self.arch]), 0.0f32, peak)
+    }
+
+    pub fn move_peak(&mut self, #[comptime] row: usize, peak: f32) {
+        self.decay[row] = arch::exp2(self.peak[row] - self.shift(peak), comptime![self.arch]);
         self.peak[row] = peak;
-        shift
     }
 
     /// Replaces each score by its weight, `exp2(score * factor - peak)`. `factor` is positive.
     pub fn absorb(&mut self, scores: &mut Array<f32>, factor: f32, smem: &mut Smem) {
+        self.absorb_rows(scores, factor, comptime![self.fragment.rows], smem);
+    }
+
+    /// The same for a lane's first `rows`. The others get weights of zero, on which tensor cores draw little power.
+    pub fn absorb_rows(
+        &mut self,
+        scores: &mut Array<f32>,
+        factor: f32,
+        #[comptime] rows: usize,
+        smem: &mut Smem,
+    ) {
         let fragment = comptime![self.fragment];
         let arch = comptime![self.arch];
-        let count = scores.len().comptime() / fragment.rows;
+        if rows > 0 {
+            self.follow_peaks(&*scores, factor, rows, smem);
+        }
         #[unroll]
         for row in 0..fragment.rows {
-            let mut highs = Array::<f32>::new(CHAINS);
+            let (shift, mut added) = (self.shift(self.peak[row]), 0.0f32);
             #[unroll]
-            for n in 0..count {
-                let score = scores[fragment.register(row, n)];
-                highs[n % CHAINS] = if n < CHAINS { score } else { highs[n % CHAINS].max(score) };
+            for n in 0..scores.len().comptime() / fragment.rows {
+                let at = fragment.register(row, n);
+                scores[at] = if row < rows {
+                    arch::exp2(fma(scores[at], factor, -shift), arch)
+                } else {
+                    0.0f32.runtime()
+                };
+                added = if n == 0 { scores[at] } else { added + scores[at] };
             }
-            let mut high = highs[0];
-            #[unroll]
-            for chain in 1..CHAINS.min(count) {
-                high = high.max(highs[chain]);
+            if row < rows {
+                self.total[row] = fma(self.total[row], self.decay[row], added);
             }
-            #[unroll]
-            for level in 0..fragment.partners.ilog2() {
-                high = high.max(self.partner(high, level, smem));
-            }
+        }
+    }
 
-            let risen = high * factor > self.peak[row] + SLACK;
-            let shift = self.move_peak(row, select(risen, high * factor, self.peak[row]));
-            let mut added = 0.0f32;
+    /// Moves the peaks that an exponent has passed by more than the slack.
+    fn follow_peaks(&mut self, scores: &Array<f32>, factor: f32, #[comptime] rows: usize, smem: &mut Smem) {
+        let fragment = comptime![self.fragment];
+        let mut highs = Array::<f32>::new(rows);
+        let mut risen = false;
+        #[unroll]
+        for row in 0..rows {
+            highs[row] = highest(scores, row, fragment) * factor;
+            risen |= highs[row] > self.peak[row] + SLACK;
+            self.decay[row] = 1.0;
+        }
+        // Partners compare only when some lane has news, which after the first tile is seldom.
+        let must_compare = if fragment.partners > 1 {
+            arch::may_hold_in_warp(risen, comptime![self.arch])
+        } else {
+            true.runtime()
+        };
+        if must_compare {
             #[unroll]
-            for n in 0..count {
-                let weight = arch::exp2(fma(scores[fragment.register(row, n)], factor, -shift), arch);
-                scores[fragment.register(row, n)] = weight;
-                added = if n == 0 { weight } else { added + weight };
+            for row in 0..rows {
+                let mut high = highs[row];
+                #[unroll]
+                for level in 0..fragment.partners.ilog2() {
+                    high = high.max(self.partner(high, level, smem));
+                }
+                self.move_peak(row, select(high > self.peak[row] + SLACK, high, self.peak[row]));
             }
-            self.total[row] = fma(self.total[row], self.decay[row], added);
         }
     }
 
@@ -125,8 +159,8 @@ impl Softmax {
                 total += self.partner(total, level, smem);
             }
             let total = select(total == 0.0, 1.0f32, total);
-            norms[row] = factor / total;
-            lse[row] = fma(total.ln(), std::f32::consts::LOG2_E, self.peak[row]);
+            norms[row] = factor * arch::reciprocal(total, comptime![self.arch]);
+            lse[row] = arch::add_log2(self.peak[row], total, comptime![self.arch]);
         }
         (norms, lse)
     }
@@ -135,6 +169,24 @@ impl Softmax {
         let mask = comptime![self.fragment.partner_stride << level];
         f32::reinterpret(arch::exchange(u32::reinterpret(mine), mask, smem, comptime![self.arch]))
     }
+}
+
+/// The greatest of a lane's scores in one row.
+#[cube]
+fn highest(scores: &Array<f32>, #[comptime] row: usize, #[comptime] fragment: Fragment) -> f32 {
+    let count = scores.len().comptime() / fragment.rows;
+    let mut highs = Array::<f32>::new(CHAINS);
+    #[unroll]
+    for n in 0..count {
+        let score = scores[fragment.register(row, n)];
+        highs[n % CHAINS] = if n < CHAINS { score } else { highs[n % CHAINS].max(score) };
+    }
+    let mut high = highs[0];
+    #[unroll]
+    for chain in 1..CHAINS.min(count) {
+        high = high.max(highs[chain]);
+    }
+    high
 }
 
 #[cube]

@@ -179,27 +179,58 @@ impl Pages {
         #[comptime] bp: Blueprint,
     ) {
         let (sweep, sharers) = comptime![(Sweep::copying(operand.stages(bp), bp), bp.lookup_sharers())];
-        let pages = self.checked(item, gathered_key(tile, bp), bp.lookups(), args, bp);
-        #[unroll]
-        for pass in 0..sweep.passes() {
-            let own = pages[(pass / sharers) as usize];
-            let page = if sharers > 1 { arch::broadcast(own, pass % sharers, sharers) } else { own };
-            let to = Place::new(pass, sweep, bp);
-            let (slot, live) = (slot_of(tile * bp.tiles.keys + to.row, bp), page != NOWHERE);
-            let start = match operand {
-                Operand::Keys => args.scalars.k.offset(page, slot, item.kv_head),
-                Operand::Values => args.scalars.v.offset(page, slot, item.kv_head),
-            };
-            let (from, words) =
-                (Row { start: select(live, start, 0usize), slot, live }, &args.slices.k_words);
-            match operand {
-                Operand::Keys => {
-                    copy_row::<PieceWords>(&args.slices.k, words, from, &to, stage, smem, sweep, bp)
-                }
-                Operand::Values => {
-                    copy_row::<PieceWords>(&args.slices.v, words, from, &to, stage, smem, sweep, bp)
-                }
+        let first_key = tile * bp.tiles.keys;
+        let is_one_run = if bp.paging.is_none() && bp.bulk_keys.is_none() {
+            are_readable(item, first_key, bp.tiles.keys, args, bp)
+        } else {
+            false.runtime()
+        };
+        if is_one_run {
+            // Rows that need no checks, a fixed step apart, take a quarter of the instructions.
+            let strides = strides_of(operand, args);
+            let first =
+                strides.offset(item.request, first_key + Place::new(0u32, sweep, bp).row, item.kv_head);
+            #[unroll]
+            for pass in 0..sweep.passes() {
+                let start = first + strides.offset(0u32, pass * sweep.pass_rows, 0u32);
+                let from = Row { start, slot: 0u32, live: true };
+                copy_operand(from, &Place::new(pass, sweep, bp), operand, stage, args, smem, sweep, bp);
+            }
+        } else {
+            let pages = self.checked(item, gathered_key(tile, bp), bp.lookups(), args, bp);
+            #[unroll]
+            for pass in 0..sweep.passes() {
+                let own = pages[(pass / sharers) as usize];
+                let page = if sharers > 1 { arch::broadcast(own, pass % sharers, sharers) } else { own };
+                let to = Place::new(pass, sweep, bp);
+                let (slot, live) = (slot_of(first_key + to.row, bp), page != NOWHERE);
+                let start = select(live, strides_of(operand, args).offset(page, slot, item.kv_head), 0usize);
+                copy_operand(Row { start, slot, live }, &to, operand, stage, args, smem, sweep, bp);
             }
         }
+    }
+}
+
+#[cube]
+fn strides_of(#[comptime] operand: Operand, args: &Args) -> &Strides {
+    if operand == Operand::Keys { &args.scalars.k } else { &args.scalars.v }
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn copy_operand(
+    from: Row,
+    to: &Place,
+    #[comptime] operand: Operand,
+    stage: u32,
+    args: &Args,
+    smem: &mut Smem,
+    #[comptime] sweep: Sweep,
+    #[comptime] bp: Blueprint,
+) {
+    let words = &args.slices.k_words;
+    match operand {
+        Operand::Keys => copy_row::<PieceWords>(&args.slices.k, words, from, to, stage, smem, sweep, bp),
+        Operand::Values => copy_row::<PieceWords>(&args.slices.v, words, from, to, stage, smem, sweep, bp),
     }
 }

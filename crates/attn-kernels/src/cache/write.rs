@@ -181,6 +181,7 @@ pub fn write(
     scales: &Sequence<View>,
     #[comptime] bp: WriteBlueprint,
 ) {
+    arch::admit_next_kernel(bp.arch);
     let thread = flat_thread();
     let piece = thread / bp.interleave() % bp.pieces();
     let row = thread / (bp.interleave() * bp.pieces());

@@ -44,6 +44,8 @@ pub struct Item {
     pub later_tiles: u32,
     /// 1 if one block runs all the splits of these rows.
     pub whole: u32,
+    /// 1 if these are all the request's rows, so that no other item reads the same keys.
+    pub streams: u32,
 }
 
 #[cube]
@@ -71,6 +73,7 @@ impl Item {
             key_offset: e.extract(0usize),
             later_tiles: e.extract(1usize),
             whole: e.extract(2usize),
+            streams: e.extract(3usize),
         }
     }
 
@@ -79,7 +82,7 @@ impl Item {
         chunks[at + 1] = chunk(self.request, self.kv_head, self.first_row, self.rows);
         chunks[at + 2] = chunk(self.first_token, self.position as u32, self.kv_len, self.first_entry);
         chunks[at + 3] = chunk(self.first_tile, self.tiles, self.first_clear, self.end_clear);
-        chunks[at + 4] = chunk(self.key_offset, self.later_tiles, self.whole, 0u32);
+        chunks[at + 4] = chunk(self.key_offset, self.later_tiles, self.whole, self.streams);
     }
 
     pub fn is_end(&self) -> bool {

@@ -1,6 +1,8 @@
 //! From lengths to work items, and from work items to blocks.
 
+mod divide;
 mod item;
+mod order;
 pub mod plan;
 pub mod queue;
 mod range;

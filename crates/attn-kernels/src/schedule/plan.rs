@@ -1,11 +1,12 @@
 //! The planning kernel: it turns lengths that only the device knows into a list of work items.
 //!
 //! A request's keys are split in proportion to its share of the batch's work. Requests are taken
-//! [`PLAN_THREADS`] at a time and listed longest item first, so that short items fill the last gaps.
-//! Every block works out the same order and writes its own share of the items.
+//! [`PLAN_THREADS`] at a time. Every block works out the same order, and writes its own share of the items.
 
-use super::item::{ITEM_CHUNKS, Item};
-use super::range::{Window, div_ceil};
+use super::divide::{Share, Unit, count_splits, worthwhile_splits};
+use super::item::ITEM_CHUNKS;
+use super::order::{Classes, Order, Placement};
+use super::range::Window;
 use super::request::{Offsets, Request};
 use crate::arch::{self, Arch};
 use crate::signature::{Chunk, IndexList, buffers, reborrow, scalars};
@@ -13,6 +14,8 @@ use cubecl::prelude::*;
 
 /// The threads in a block of the planning kernel.
 pub const PLAN_THREADS: u32 = 256;
+/// The requests that a thread looks at together, to hide the latency of shared memory.
+pub const SCAN: u32 = 8;
 
 buffers! {
     /// The buffers of the planning kernel.
@@ -81,6 +84,10 @@ scalars! {
         tile_keys: u32,
         /// For batch invariance, the tiles in a segment; otherwise 0.
         segment_tiles: u32,
+        /// The blocks that run together.
+        blocks: u32,
+        /// The most rows that an item of this batch can have.
+        item_rows: u32,
         /// The number of equal items that the batch's work is measured against. Splits add no more than this.
         target_items: u32,
         /// The most splits of one request.
@@ -107,184 +114,114 @@ fn total_work(slices: &PlanSlices, scalars: &PlanScalars) -> f32 {
     }
     shares[UNIT_POS_X as usize] = share;
     sync_cube();
+    let mut totals = Array::<f32>::new(SCAN as usize);
+    for first in range_stepped(0u32, scalars.requests.min(PLAN_THREADS), SCAN) {
+        #[unroll]
+        for i in 0..SCAN {
+            totals[i as usize] += shares[(first + i) as usize];
+        }
+    }
     let mut total = 0.0f32;
-    for thread in 0..scalars.requests.min(PLAN_THREADS) {
-        total += shares[thread as usize];
+    #[unroll]
+    for i in 0..SCAN as usize {
+        total += totals[i];
     }
     total.max(1.0)
 }
 
-/// (the items that share a row tile's keys, the partial results that they leave for each row).
-#[cube]
-fn count_splits(request: &Request, work: f32, scalars: &PlanScalars) -> (u32, u32) {
-    let longest = request.longest(scalars);
-    let fair = longest as f32 * scalars.target_items as f32 / work;
-    // This minimises `longest / splits + splits * merge_cost`.
-    let worthwhile = (longest as f32 / scalars.merge_cost).sqrt();
-    let mut splits = (fair.min(worthwhile) as u32).min(longest).clamp(1, scalars.max_splits);
-    let mut partials = splits;
-    if scalars.segment_tiles > 0 {
-        // Every segment leaves a result, and a request may take the share of the room that it has of the work.
-        partials = div_ceil(longest, scalars.segment_tiles) + 1;
-        let room =
-            0.99 * scalars.partial_capacity as f32 * request.row_tiles(scalars) as f32 * longest as f32
-                / work;
-        splits = select(request.rows as f32 * partials as f32 <= room, splits.min(partials - 1).max(1), 1u32);
-    }
-    (splits, select(splits > 1, partials, 0u32))
-}
-
-/// A request, and where its items and partial results start.
+/// Where nothing else is split, the units of a last wave that is at most half full share out the idle blocks.
 #[derive(CubeType)]
-struct Placement {
-    request: u32,
-    first_item: u32,
-    first_partial: u32,
+struct Tail {
+    /// The place of its first item, or the end of the list.
+    first: u32,
+    splits: u32,
 }
 
-/// Within a request, items run over sections of KV heads, then row tiles from the last (under a causal
-/// mask, the longest), then the section's heads, then splits.
 #[cube]
-fn make_item(
-    index: u32,
-    placement: &Placement,
-    work: f32,
-    slices: &PlanSlices,
-    scalars: &PlanScalars,
-) -> Item {
-    let request = Request::read(placement.request, slices, scalars);
-    let (splits, partials) = count_splits(&request, work, scalars);
-    let split = (index - placement.first_item) % splits;
-    let unit = (index - placement.first_item) / splits;
+impl Tail {
+    fn new(order: &Order, classes: &Classes, count: u32, slices: &PlanSlices, scalars: &PlanScalars) -> Tail {
+        let (end, left_over) = (order.at(count), classes.end % scalars.blocks);
+        let first = classes.end - left_over;
+        let is_last = end.request == scalars.requests + 2 * scalars.ragged && first >= classes.first;
+        let is_whole = end.first_partial == 0 && scalars.segment_tiles == 0;
+        let room = scalars
+            .blocks
+            .min(scalars.item_capacity - first)
+            .min(scalars.partial_capacity / scalars.item_rows);
+        let mut splits = 1u32;
+        if is_last && is_whole && left_over > 0 && 2 * left_over <= room {
+            let last = order.owner(classes.item_at(classes.end - 1), count);
+            let shortest = Request::read(last.request, slices, scalars).key_tiles(0u32, 1u32, scalars);
+            splits = worthwhile_splits((room / left_over) as f32, shortest.count, scalars);
+        }
+        Tail { first: select(splits > 1, first, classes.end), splits }
+    }
 
-    let row_tiles = request.row_tiles(scalars).max(1);
-    let section_heads = (scalars.cached_keys / request.kv_len.max(1)).clamp(1, scalars.kv_heads);
-    let first_head = (unit / (section_heads * row_tiles) * section_heads).min(scalars.kv_heads - 1);
-    let heads = section_heads.min(scalars.kv_heads - first_head);
-    let in_section = unit - first_head * row_tiles;
-    let kv_head = first_head + in_section % heads;
-    let row_tile = row_tiles - 1 - in_section / heads;
+    /// Where the item at `place` would be if the tail were not split.
+    fn unsplit(&self, place: u32) -> u32 {
+        place.min(self.first) + (place.max(self.first) - self.first) / self.splits
+    }
 
-    let first_row = row_tile * scalars.tile_rows;
-    let rows = (request.rows - first_row).min(scalars.tile_rows);
-    let range = request.key_tiles(row_tile, scalars);
-    // Splits divide whole segments, or else whole tiles.
-    let segmented = scalars.segment_tiles > 0;
-    let grain = scalars.segment_tiles.max(1);
-    let (first_grain, end_tile) = (range.first / grain, range.first + range.count);
-    let grains = (div_ceil(end_tile, grain) - first_grain).max(splits);
-    let (from, to) = (grains * split / splits, grains * (split + 1) / splits);
-    let first_tile = ((first_grain + from) * grain).clamp(range.first, end_tile);
-    // An item with no keys visits one tile that its rows cannot see, which spares the pipelines a special case.
-    let all_tiles = (((first_grain + to) * grain).min(end_tile) - first_tile).max(1);
-    let tiles = select(segmented, all_tiles.min(grain - first_tile % grain), all_tiles);
-
-    let partial_row = placement.first_partial + partials * (kv_head * request.rows + first_row);
-    // Only query ranges that overlap, which have been reported, can outgrow the workspace.
-    let fits =
-        partial_row <= scalars.partial_capacity && partials * rows <= scalars.partial_capacity - partial_row;
-    Item {
-        split: select(segmented, from, split),
-        splits: select(segmented, grains, splits),
-        counter: index - split + 1,
-        partial_row,
-        request: select(placement.request < scalars.requests, placement.request, 0u32),
-        kv_head,
-        first_row,
-        rows,
-        first_token: request.first_token,
-        position: request.position,
-        kv_len: request.kv_len,
-        first_entry: request.first_entry,
-        first_tile,
-        tiles,
-        first_clear: range.first_clear,
-        end_clear: range.end_clear,
-        key_offset: request.key_offset,
-        later_tiles: all_tiles - tiles,
-        whole: (splits == 1 || !fits) as u32,
+    /// `share`, unless `place` is in the tail.
+    fn share(&self, place: u32, share: &Share, scalars: &PlanScalars) -> Share {
+        let (inside, split) = (place >= self.first, (place - self.first) % self.splits);
+        Share {
+            split: select(inside, split, share.split),
+            splits: select(inside, self.splits, share.splits),
+            partials: select(inside, self.splits, share.partials),
+            partial_row: select(inside, (place - self.first - split) * scalars.item_rows, share.partial_row),
+            first_item: select(inside, place - split, share.first_item),
+        }
     }
 }
 
-/// One number for each request of a round.
+/// A request's items run over its units, then their splits.
 #[cube]
-fn column() -> Shared<[u32]> {
-    Shared::<[u32]>::new_slice(PLAN_THREADS as usize)
+fn locate(
+    item: u32,
+    placement: &Placement,
+    request: &Request,
+    work: f32,
+    scalars: &PlanScalars,
+) -> (Unit, Share) {
+    let (splits, partials) = count_splits(request, work, scalars);
+    let split = (item - placement.first_item) % splits;
+    let unit = Unit::new((item - placement.first_item) / splits, request, scalars);
+    let partial_row = placement.first_partial + partials * (unit.kv_head * request.rows + unit.first_row);
+    (unit, Share { split, splits, partials, partial_row, first_item: item - split })
 }
 
 #[cube]
 pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Arch) {
     arch::allow_all_registers(arch);
     let work = total_work(slices, scalars);
-    let mut item_tiles = column();
-    let mut item_counts = column();
-    let mut partial_counts = column();
-    // These three are in order of rank.
-    let mut requests = column();
-    let mut first_items = column();
-    let mut first_partials = column();
-
-    let me = UNIT_POS_X;
+    let mut order = Order::new();
     let mut items = 0u32;
     let mut partials = 0u32;
     let all_requests = scalars.requests + 2 * scalars.ragged;
     for first in range_stepped(0u32, all_requests, PLAN_THREADS) {
         let count = (all_requests - first).min(PLAN_THREADS);
-        let request = Request::read(first + me.min(count - 1), slices, scalars);
-        let (splits, row_partials) = count_splits(&request, work, scalars);
-        let my_tiles = div_ceil(request.longest(scalars), splits);
-        let my_items = request.row_tiles(scalars) * scalars.kv_heads * splits;
-        item_tiles[me as usize] = my_tiles;
-        item_counts[me as usize] = my_items;
-        partial_counts[me as usize] = request.rows * scalars.kv_heads * row_partials;
-        sync_cube();
+        let request = Request::read(first + UNIT_POS_X.min(count - 1), slices, scalars);
+        let start = Placement { request: first, first_item: items, first_partial: partials };
+        order.arrange(&request, &start, count, work, scalars);
 
-        let round_start = items;
-        let mut rank = 0u32;
-        let mut first_item = items;
-        let mut first_partial = partials;
-        for other in 0..count {
-            let tiles = item_tiles[other as usize];
-            let ahead = (tiles > my_tiles || (tiles == my_tiles && other < me)) as u32;
-            rank += ahead;
-            first_item = (first_item + ahead * item_counts[other as usize]).min(scalars.item_capacity);
-            first_partial += ahead * partial_counts[other as usize];
-            items = (items + item_counts[other as usize]).min(scalars.item_capacity);
-            partials += partial_counts[other as usize];
-        }
-        if me < count {
-            requests[rank as usize] = first + me;
-            first_items[rank as usize] = first_item;
-            first_partials[rank as usize] = first_partial;
-        }
-        sync_cube();
-
-        for index in range_stepped(round_start + ABSOLUTE_POS_X, items, CUBE_COUNT_X * PLAN_THREADS) {
-            let rank = last_not_above(&first_items, count, index) as usize;
-            let placement = Placement {
-                request: requests[rank],
-                first_item: first_items[rank],
-                first_partial: first_partials[rank],
-            };
-            let item = make_item(index, &placement, work, slices, scalars);
-            item.write(&mut slices.items, (index as usize + 1) * ITEM_CHUNKS as usize);
-            slices.counters[index as usize + 1] = 0;
+        let classes = order.classes(count);
+        let tail = Tail::new(&order, &classes, count, slices, scalars);
+        items = tail.first + (classes.end - tail.first) * tail.splits;
+        partials = order.at(count).first_partial;
+        for place in range_stepped(classes.first + ABSOLUTE_POS_X, items, CUBE_COUNT_X * PLAN_THREADS) {
+            let number = classes.item_at(tail.unsplit(place));
+            let placement = order.owner(number, count);
+            let request = Request::read(placement.request, slices, scalars);
+            let (unit, share) = locate(number, &placement, &request, work, scalars);
+            let item = unit.item(&tail.share(place, &share, scalars), &request, scalars);
+            item.write(&mut slices.items, (place as usize + 1) * ITEM_CHUNKS as usize);
+            slices.counters[place as usize + 1] = 0;
         }
     }
     if ABSOLUTE_POS_X == 0 {
         slices.items[0] = Chunk::new(items);
         slices.counters[0] = 0;
     }
-}
-
-/// The last of `count` rising values that is at most `limit`.
-#[cube]
-fn last_not_above(values: &Shared<[u32]>, count: u32, limit: u32) -> u32 {
-    let mut found = 0u32;
-    #[unroll]
-    for level in 1..=PLAN_THREADS.ilog2() {
-        let next = (found + (PLAN_THREADS >> level)).min(count - 1);
-        found = select(values[next as usize] <= limit, next, found);
-    }
-    found
+    arch::flush_writes(arch);
 }

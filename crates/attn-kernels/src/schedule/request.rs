@@ -57,6 +57,8 @@ fn offset(offsets: &Offsets, words: &[u32], request: u32, least: i32, scalars: &
 
 #[derive(CubeType)]
 pub struct Request {
+    /// Its place in the batch, or 0 for padding.
+    pub number: u32,
     pub first_token: u32,
     pub rows: u32,
     /// Of the first query, counted from the first key.
@@ -139,6 +141,7 @@ impl Request {
         let is_last = scalars.causal_offsets.kind == OffsetKind::NONE;
         let kv_len = select(sound_offset && sound_position, kv_len, 0u32);
         Request {
+            number: select(request < scalars.requests, request, 0u32),
             first_token,
             rows: q_len * scalars.group,
             position: select(is_last, kv_len as i32 - q_len as i32, given - key_offset),
@@ -152,9 +155,13 @@ impl Request {
         div_ceil(self.rows, scalars.tile_rows)
     }
 
-    pub fn key_tiles(&self, row_tile: u32, scalars: &PlanScalars) -> TileRange {
-        let first_row = row_tile * scalars.tile_rows;
-        let last_row = (first_row + scalars.tile_rows).min(self.rows) - 1;
+    /// Whether each key is read once, which makes memory the limit.
+    pub fn streams(&self, scalars: &PlanScalars) -> bool {
+        self.rows <= scalars.tile_rows
+    }
+
+    pub fn key_tiles(&self, first_row: u32, rows: u32, scalars: &PlanScalars) -> TileRange {
+        let last_row = first_row + rows - 1;
         let first = self.position + (first_row / scalars.group) as i32;
         let last = self.position + (last_row / scalars.group) as i32;
         scalars.window.tiles(first, last, self.kv_len, scalars.tile_keys)

@@ -95,6 +95,8 @@ pub struct Strategy {
     pub tiles: Tiles,
     /// Persistent blocks.
     pub blocks: u32,
+    /// The most rows that an item can have.
+    pub item_rows: u32,
     /// The number of equal items that splitting aims for.
     pub target_items: u32,
     /// The most splits of one request.
@@ -171,6 +173,7 @@ impl Strategy {
         Ok(Self {
             tiles: bp.tiles,
             blocks: blocks as u32,
+            item_rows: most_rows.clamp(1, tile_rows) as u32,
             target_items: target_items as u32,
             max_splits: MAX_SPLITS as u32,
             merge_cost: merged_bytes as f32 / (bp.tiles.keys as usize * key_bytes) as f32,

@@ -19,6 +19,14 @@ fn is_narrow(config: &Config) -> bool {
     config.cache_type.bytes() == 1
 }
 
+/// Memory is fastest with about 96 KiB of stages in each multiprocessor: more in flight makes it slower. Threads that
+/// gather are slower to refill a stage than the copy engine, and need a third more.
+fn decode_stages(config: &Config) -> u32 {
+    let bytes: usize = if config.page_size.is_multiple_of(8) { 96 << 10 } else { 128 << 10 };
+    let value_size = if config.values_in_keys { 0 } else { config.value_size };
+    bytes.div_ceil(64 * 2 * (config.head_size + value_size)).clamp(2, 6) as u32
+}
+
 /// Registers set these limits. A third warpgroup hides more of the softmax and reads keys less often, but its
 /// larger items fill the device less evenly.
 fn hopper(config: &Config, rows: usize) -> Tiles {
@@ -27,7 +35,8 @@ fn hopper(config: &Config, rows: usize) -> Tiles {
     let tiles = match (rows, config.value_size) {
         (_, 257..) => shape(64, 16, 2, 64, 4),
         (..=64, ..=128) if narrow => shape(64, 16, 1, 128, 4),
-        (..=64, _) => shape(64, 16, 1, 64, 6),
+        (..=64, _) if narrow => shape(64, 16, 1, 64, 6),
+        (..=64, _) => shape(64, 16, 1, 64, decode_stages(config)),
         (_, ..=64) if narrow => shape(128, 16, 1, 128, 4),
         (_, ..=128) if narrow => shape(128, 16, 1, 96, 3),
         _ if narrow => shape(128, 16, 1, 48, 3),
@@ -58,9 +67,10 @@ fn sm80(device: &DeviceInfo, config: &Config, rows: usize) -> Tiles {
         (..=16, size @ ..=128) => shape(16, 16, column_warps(size), 64, 2),
         (..=16, size) => shape(16, 16, column_warps(size), 32, 2),
         (_, 257..) => shape(32, 16, 4, 32, 2),
-        (_, 129..) => shape(64, 16, 1, 32, 1),
+        // As many keys as leave room for a second block.
+        (_, 129..) => shape(64, 16, 1, if device.shared_memory < 200 << 10 { 32 } else { 64 }, 1),
         (..=64, _) => shape(64, 16, 1, 64, 2),
-        (_, ..=64) => shape(128, 32, 1, 64, 1),
+        (_, ..=64) => shape(128, 32, 1, 96, 1),
         _ if consumer => shape(128, 16, 1, 64, 2),
         _ => shape(128, 32, 1, 48, 1),
     }
@@ -99,13 +109,17 @@ fn key_step(arch: Arch) -> u32 {
     if matches!(arch, Arch::Gfx950 | Arch::Portable) { 32 } else { 16 }
 }
 
+fn least_stages(arch: Arch) -> u32 {
+    if arch == Arch::Hopper { 2 } else { 1 }
+}
+
 /// `ideal`, less whatever does not fit: first stages, then keys, then rows.
 fn fit(device: &DeviceInfo, arch: Arch, config: &Config, ideal: Tiles) -> Result<Tiles> {
-    let (least_rows, least_stages) = if arch == Arch::Hopper { (64, 2) } else { (ideal.warp_rows, 1) };
+    let least_rows = if arch == Arch::Hopper { 64 } else { ideal.warp_rows };
     let mut smaller = Vec::new();
     for rows in (least_rows..=ideal.rows).rev().step_by(least_rows as usize) {
         for keys in (32..=ideal.keys).rev().step_by(key_step(arch) as usize) {
-            for stages in (least_stages..=ideal.stages).rev() {
+            for stages in (least_stages(arch)..=ideal.stages).rev() {
                 let query_stages = (1..=ideal.query_stages).rev();
                 smaller.extend(query_stages.map(|query_stages| Tiles {
                     rows,
@@ -178,4 +192,23 @@ pub(crate) fn candidates(device: &DeviceInfo, arch: Arch, config: &Config, rows:
         }
     }
     found
+}
+
+/// Whether the kernels can run `tiles`. That is far more than tuning tries, so that a table outlives a change to the
+/// heuristics: a candidate's grid of warps for any rows, with no more keys, in any stages that fit.
+pub(crate) fn accepts(device: &DeviceInfo, arch: Arch, config: &Config, tiles: Tiles) -> bool {
+    let grid = |tiles: Tiles| (tiles.rows, tiles.warp_rows, tiles.column_warps);
+    let covers = |known: Tiles| {
+        // Other chips count their copies in flight, and only so far.
+        let (stages, query_stages) = if arch == Arch::Hopper { (16, 2) } else { (known.stages, 1) };
+        let has_fewer_keys =
+            (32..known.keys).contains(&tiles.keys) && tiles.keys.is_multiple_of(key_step(arch));
+        grid(tiles) == grid(known)
+            && (tiles.keys == known.keys || has_fewer_keys)
+            && (least_stages(arch)..=stages).contains(&tiles.stages)
+            && (1..=query_stages).contains(&tiles.query_stages)
+            && (known.overlapped || !tiles.overlapped)
+    };
+    ROW_CLASSES.into_iter().flat_map(|rows| candidates(device, arch, config, rows)).any(covers)
+        && blueprint(config, arch, tiles).shared_bytes() <= device.shared_memory
 }

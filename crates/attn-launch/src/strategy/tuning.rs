@@ -1,10 +1,13 @@
 //! Tables of measured choices, which take the place of the heuristics where they have an entry.
 
-use super::{Choice, arch, tiles, typical_rows};
+use super::{Choice, MAX_WAVES, arch, tiles, typical_rows};
+use attn_kernels::Arch;
 use attn_spec::{Batch, CacheLayout, Config, DType, DeviceInfo, Error, Keys, Result, Target};
 use serde::{Deserialize, Serialize};
 
 const VERSION: u64 = 1;
+/// From here, a request's partly filled tile wastes little.
+const LONG_ROWS: usize = 1024;
 
 /// The checked-in tables, which the build script lists.
 const EMBEDDED: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/tuning.rs"));
@@ -90,12 +93,27 @@ impl Shape {
 
     /// What tuning may choose, with the heuristics' choice first.
     pub fn candidates(&self, device: &DeviceInfo) -> Vec<Choice> {
+        let all =
+            self.on(device).map(|(arch, config)| tiles::candidates(device, arch, &config, self.class_rows()));
+        all.into_iter().flatten().map(|tiles| Choice { tiles, waves: None }).collect()
+    }
+
+    fn accepts(&self, device: &DeviceInfo, choice: Choice) -> bool {
+        choice.waves.is_none_or(|waves| (1..=MAX_WAVES).contains(&waves))
+            && self
+                .on(device)
+                .is_some_and(|(arch, config)| tiles::accepts(device, arch, &config, choice.tiles))
+    }
+
+    /// `None` if the device cannot run the model.
+    fn on(&self, device: &DeviceInfo) -> Option<(Arch, Config)> {
         let (config, target) = (self.model.config(), self.model.target);
-        if config.check().is_err() || !device.supports(target) {
-            return Vec::new();
-        }
-        let all = tiles::candidates(device, arch(device, target), &config, self.rows);
-        all.into_iter().map(|tiles| Choice { tiles, waves: None }).collect()
+        (config.check().is_ok() && device.supports(target)).then(|| (arch(device, target), config))
+    }
+
+    /// The rows that tiles are chosen for. Several long requests fill the device like one with all their rows.
+    pub(crate) fn class_rows(&self) -> usize {
+        if self.rows > LONG_ROWS { self.rows.saturating_mul(self.requests) } else { self.rows }
     }
 
     /// In doublings.
@@ -184,14 +202,8 @@ impl Table {
     /// Removes what the kernels do not accept, and gives a warning for each such entry.
     pub fn remove_stale(&mut self) -> Vec<String> {
         let gpu = &self.gpu;
-        let accepts = |shape: &Shape, choice: Choice| {
-            shape
-                .candidates(gpu)
-                .into_iter()
-                .any(|known| known == choice || known.with_all_waves().any(|known| known == choice))
-        };
-        self.trials.retain(|trial| accepts(&trial.shape, trial.choice));
-        let stale = self.entries.extract_if(.., |entry| !accepts(&entry.shape, entry.choice));
+        self.trials.retain(|trial| trial.shape.accepts(gpu, trial.choice));
+        let stale = self.entries.extract_if(.., |entry| !entry.shape.accepts(gpu, entry.choice));
         let warning = |Entry { shape: Shape { model, requests, rows }, choice, .. }| {
             let Model { heads, kv_heads, head_size, .. } = model;
             format!(
@@ -208,7 +220,8 @@ impl Table {
 
     /// The nearest entry in the same class of rows. Its waves hold for its own size only.
     pub(crate) fn choose(&self, shape: Shape) -> Option<Choice> {
-        let in_class = |entry: &&Entry| tiles::row_class(entry.shape.rows) == tiles::row_class(shape.rows);
+        let class = |shape: &Shape| tiles::row_class(shape.class_rows());
+        let in_class = |entry: &&Entry| class(&entry.shape) == class(&shape);
         let nearest =
             self.entries_like(shape).filter(in_class).min_by_key(|entry| entry.shape.distance(&shape))?;
         Some(Choice { waves: nearest.choice.waves.filter(|_| nearest.shape == shape), ..nearest.choice })

@@ -63,6 +63,7 @@ mod tests {
             stored: crate::Format::new(DType::BF16),
             dtype: DType::BF16,
             expands_late: false,
+            lands_packed: false,
         }
     }
 

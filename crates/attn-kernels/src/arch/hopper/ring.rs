@@ -40,9 +40,12 @@ native! {
 
     pub Ptx fn prefetch_map(map: u64) { "prefetch.tensormap [$map];" }
 
-    Ptx fn copy_box(to: u32, map: u64, column: u32, slot: u32, head: u32, page: u32, barrier: u32) {
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes \
-         [$to], [$map, {$column, $slot, $head, $page}], [$barrier];"
+    Ptx fn copy_box(to: u32, map: u64, column: u32, slot: u32, head: u32, page: u32, barrier: u32, read_once: u32) {
+        "{ .reg .pred once; .reg .b64 first, normal, policy; setp.ne.u32 once, $read_once, 0; \
+         createpolicy.fractional.L2::evict_first.b64 first; createpolicy.fractional.L2::evict_normal.b64 normal; \
+         selp.b64 policy, first, normal, once; \
+         cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint \
+         [$to], [$map, {$column, $slot, $head, $page}], [$barrier], policy; }"
     }
 }
 
@@ -114,17 +117,18 @@ impl Ring {
     }
 
     /// Producers: fills a stage with the copy engine. This thread copies one panel of the rows from `row`,
-    /// if there is such a panel; whatever lies outside the tensor arrives as zeros.
-    pub fn fill(&self, step: u32, map: u64, row: u32, panel: u32, place: (u32, u32, u32)) {
+    /// if there is such a panel; whatever lies outside the tensor arrives as zeros. What is `read_once` leaves
+    /// the L2 cache first.
+    pub fn fill(&self, step: u32, map: u64, row: u32, panel: u32, place: (u32, u32, u32), read_once: u32) {
         let stages = comptime![self.stages];
-        let tile = self.reserve(step);
+        let (tile, panels) = (self.reserve(step), stages.panels.div_ceil(stages.box_panels()));
         if UNIT_POS_X % 32 == 0 {
-            arrive_expecting(self.filled(step), stages.size() * 16 / (WARPGROUP / 32));
+            arrive_expecting(self.filled(step), panels * stages.panel_size() * 16 / (WARPGROUP / 32));
         }
-        if panel < stages.panels {
-            let to = self.base + (tile + panel * stages.panel_size() + row * 8) * 16;
+        if panel < panels {
+            let to = self.base + (tile + panel * (stages.box_panels() * stages.panel_size()) + row * 8) * 16;
             let (page, slot, head) = place;
-            copy_box(to, map, panel * PANEL, slot, head, page, self.filled(step));
+            copy_box(to, map, panel * PANEL, slot, head, page, self.filled(step), read_once);
         }
     }
 

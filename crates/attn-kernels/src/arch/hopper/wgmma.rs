@@ -8,6 +8,8 @@ use crate::blueprint::{Blueprint, PANEL};
 use attn_spec::DType;
 use cubecl::prelude::*;
 
+pub const WARPGROUP_ROWS: u32 = 64;
+
 /// The high word of a tile's descriptor: 1024 bytes from one group of eight rows to the next, and the
 /// 128-byte swizzle.
 const TILE_LAYOUT: u32 = (1024 / 16) | (1 << 30);
@@ -64,7 +66,7 @@ fn warpgroup(#[comptime] bp: Blueprint) -> (u32, u32) {
 
 #[cube]
 pub fn scores(scores: &mut Array<f32>, smem: &Smem, q: u32, k: u32, #[comptime] bp: Blueprint) {
-    let q = descriptor(smem, q + warpgroup(bp).0 * (64u32 * 8), 1u32);
+    let q = descriptor(smem, q + warpgroup(bp).0 * (WARPGROUP_ROWS * 8), 1u32);
     let k = descriptor(smem, k, 1u32);
     begin();
     #[unroll]

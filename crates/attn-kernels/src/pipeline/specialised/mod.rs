@@ -3,6 +3,7 @@
 
 mod in_order;
 mod overlapped;
+mod prefetch;
 mod produce;
 
 use crate::arch::hopper::{self, Ring, Role, WARPGROUP};
@@ -42,6 +43,12 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
 
     let rings = Rings { q, k, v };
     let warpgroup = hopper::warpgroup_index();
+    // So far only the plan has been read. Admitting the next kernel after the wait keeps at most one ahead.
+    if warpgroup < bp.workers() / WARPGROUP {
+        prefetch::first_rows(&queue::item(0u32, smem, bp), args, bp);
+    }
+    hopper::await_previous_kernel();
+    hopper::admit_next_kernel();
     if warpgroup < bp.workers() / WARPGROUP {
         hopper::assume_role(Role::Consumer, bp);
         hopper::start_turns(bp);
@@ -83,12 +90,11 @@ impl Rings {
 #[cube]
 fn acquire_tile(ring: &Ring, step: u32, item: &Item, n: u32, #[comptime] bp: Blueprint) {
     ring.acquire(step);
-    if bp.bulk_keys.is_none() {
-        if !bp.expands_late() {
+    // Expanders fence what they write themselves.
+    if bp.gathers() && !bp.expands_late() {
+        if bp.bulk_keys.is_none() {
             hopper::fence_copies();
-        }
-    } else if bp.gathers() {
-        if !item.is_clear(item.first_tile + n) {
+        } else if !item.is_clear(item.first_tile + n) {
             hopper::fence_copies();
         }
     }

@@ -2,7 +2,7 @@
 //! previous tile's values, even where those belong to different items.
 
 use super::{Rings, acquire_tile};
-use crate::arch::hopper::{self, await_products, uniform};
+use crate::arch::hopper::{self, WARPGROUP_ROWS, await_products, uniform};
 use crate::arch::{self, tile::Smem};
 use crate::attention::{Attention, args::Args};
 use crate::blueprint::Blueprint;
@@ -30,7 +30,16 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blue
         let tiles = uniform(item.tiles);
         let last = at.step + tiles - 1;
         attention.reset();
-        walk(&mut attention, &item, tiles, &at, rings, args, smem, bp);
+        let has_rows = if bp.tiles.rows > WARPGROUP_ROWS {
+            hopper::warpgroup_index() * WARPGROUP_ROWS < uniform(item.rows)
+        } else {
+            true.runtime()
+        };
+        if has_rows {
+            walk(&mut attention, &item, tiles, &at, rings, args, smem, bp);
+        } else {
+            stand_by(&mut attention, tiles, &at, rings, bp);
+        }
 
         acquire_tile(&rings.v, last, &item, tiles - 1, bp);
         let next = Cursor { turn: at.turn + 1, step: at.step + tiles };
@@ -95,5 +104,25 @@ fn walk(
         rings.v.release(step - 1);
         attention.round_weights(bp);
         attention.rescale();
+    }
+}
+
+/// What a warpgroup with no rows does in place of [`walk`]. Products of dead rows would draw as much power as any.
+#[cube]
+fn stand_by(attention: &mut Attention, tiles: u32, at: &Cursor, rings: &Rings, #[comptime] bp: Blueprint) {
+    // The last item's weights would otherwise keep their registers while it is finished.
+    #[unroll]
+    for i in 0..attention.weights.len() {
+        attention.weights[i] = 0;
+    }
+    rings.release_scored(at.turn, at.step, tiles == 1, bp);
+    for n in 1..tiles {
+        let step = at.step + n;
+        hopper::take_turn(bp);
+        hopper::pass_turn(bp);
+        rings.k.acquire(step);
+        rings.release_scored(at.turn, step, n + 1 == tiles, bp);
+        rings.v.acquire(step - 1);
+        rings.v.release(step - 1);
     }
 }

@@ -185,7 +185,8 @@ fn fill(
                 let key = tile * bp.tiles.keys + row;
                 let checked = pages.checked(&item, key, 1u32, args, bp);
                 let map = if operand == Operand::Keys { args.k_map } else { args.v_map };
-                ring.fill(step, map, row, panel, (checked[0], slot_of(key, bp), item.kv_head));
+                let place = (checked[0], slot_of(key, bp), item.kv_head);
+                ring.fill(step, map, row, panel, place, item.streams);
                 gathered = false;
             }
         }

@@ -2,12 +2,13 @@
 
 use super::{Compiler, DeviceBuffer, Driver, EncodedMap, Loaded, Stream};
 use crate::executor::{TensorMap, device_error, vendor};
-use attn_kernels::Dialect;
+use attn_kernels::{Dialect, Kernel};
 use attn_spec::{Chip, DeviceInfo, Error, Result};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DriverError, SyncOnDrop, result as cuda};
 use cudarc::nvrtc;
 use std::ffi::{CStr, CString, c_void};
+use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, ThreadId};
 
@@ -187,21 +188,34 @@ impl Stream for Cuda {
 
     unsafe fn launch(
         &self,
-        kernel: Loaded,
+        kernel: &Kernel,
+        loaded: Loaded,
         [x, y]: [u32; 2],
-        threads: u32,
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
-        // SAFETY: the caller vouches for the arguments.
-        self.with(|stream| unsafe {
-            cuda::launch_kernel(
-                kernel.function as _,
-                (x, y, 1),
-                (threads, 1, 1),
-                kernel.shared_bytes,
-                stream,
-                arguments,
-            )
+        let mut early_start = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        self.with(|stream| {
+            let config = sys::CUlaunchConfig {
+                gridDimX: x,
+                gridDimY: y,
+                gridDimZ: 1,
+                blockDimX: kernel.threads(),
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: loaded.shared_bytes,
+                hStream: stream,
+                attrs: &mut early_start,
+                numAttrs: kernel.may_start_early().into(),
+            };
+            // SAFETY: the caller vouches for the arguments, and a kernel that starts early waits for the one before.
+            unsafe {
+                sys::cuLaunchKernelEx(&config, loaded.function as _, arguments.as_mut_ptr(), null_mut())
+            }
+            .result()
         })
     }
 
@@ -299,7 +313,7 @@ impl Driver {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use attn_kernels::{Arch, Kernel};
+    use attn_kernels::Arch;
 
     #[test]
     #[ignore = "needs NVRTC: cargo xtask test"]

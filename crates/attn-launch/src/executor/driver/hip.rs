@@ -2,7 +2,7 @@
 
 use super::{Compiler, Driver, Loaded, Stream};
 use crate::executor::{device_error, vendor};
-use attn_kernels::Dialect;
+use attn_kernels::{Dialect, Kernel};
 use attn_spec::{DeviceInfo, Error, Result};
 use cubecl_hip_sys as hip;
 use std::ffi::{CStr, CString, c_void};
@@ -144,13 +144,13 @@ impl Stream for Hip {
 
     unsafe fn launch(
         &self,
-        kernel: Loaded,
+        kernel: &Kernel,
+        loaded: Loaded,
         [x, y]: [u32; 2],
-        threads: u32,
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
         let (function, shared, arguments) =
-            (kernel.function as _, kernel.shared_bytes, arguments.as_mut_ptr());
+            (loaded.function as _, loaded.shared_bytes, arguments.as_mut_ptr());
         // SAFETY: the caller vouches for the arguments.
         self.with(|stream| unsafe {
             call!(hipModuleLaunchKernel(
@@ -158,7 +158,7 @@ impl Stream for Hip {
                 x,
                 y,
                 1,
-                threads,
+                kernel.threads(),
                 1,
                 1,
                 shared,

@@ -53,9 +53,9 @@ trait Stream: std::any::Any + Send + Sync {
     /// `arguments` must point at the kernel's arguments.
     unsafe fn launch(
         &self,
-        kernel: Loaded,
+        kernel: &Kernel,
+        loaded: Loaded,
         grid: [u32; 2],
-        threads: u32,
         arguments: &mut [*mut c_void],
     ) -> Result<()>;
 
@@ -193,6 +193,6 @@ impl Backend<DeviceBuffer> for Driver {
         let mut arguments: Vec<_> = maps.iter().map(pointer).chain(addresses.iter().map(pointer)).collect();
         arguments.push(info.as_ptr().cast_mut().cast());
         // SAFETY: the arguments follow the kernel's one signature, and every view was checked against its buffer.
-        unsafe { self.stream.launch(self.function(kernel)?, grid, kernel.threads(), &mut arguments) }
+        unsafe { self.stream.launch(&kernel, self.function(kernel)?, grid, &mut arguments) }
     }
 }

@@ -1,0 +1,54 @@
+//! The ways of ordering and splitting items that only some batches reach.
+
+use crate::devices::On;
+use crate::generate;
+use crate::support::{assert_matches, check, reference};
+use attn_cases::{Case, Operation};
+use attn_launch::{Attention, Config, DType};
+
+/// Checks a case on so many multiprocessors, and gives its (blocks, items).
+fn run(case: &Case, multiprocessors: u32, on: On) -> (u32, u32) {
+    let gpu = on.open_with(|device| device.multiprocessors = multiprocessors);
+    let Operation::Attend { config, batch, operands } = &case.operation else { unreachable!() };
+    let buffers = case.upload(&gpu).unwrap();
+    let (batch, operands) = (batch.map(|id| &buffers[*id]), operands.map(|id| &buffers[*id]));
+    let attention = Attention::new(&gpu, config.clone()).unwrap();
+    let mut workspace = gpu.allocate(attention.workspace_bytes(&batch).unwrap()).unwrap();
+    attention.run(&attention.plan(&batch, &mut workspace).unwrap(), &operands).unwrap();
+    let results = [gpu.download(operands.out.buffer).unwrap()];
+    assert_matches("the schedule", case, &results, &reference(case));
+    let items = u32::from_le_bytes(*gpu.download(&workspace).unwrap().first_chunk().unwrap());
+    (attention.strategy(&batch).unwrap().blocks, items)
+}
+
+fn model(kv_heads: usize) -> Config {
+    Config::new(DType::BF16, 2 * kv_heads, kv_heads, 64).with_page_size(16).with_causal(true)
+}
+
+/// Four waves and a bit are too many for any request to be split as a whole.
+fn a_last_wave_shares_the_idle_blocks(on: On) {
+    let (blocks, _) = run(&generate::plain(model(1), 1, 48), 4, on);
+    let kv_heads = 2 * blocks + 1;
+    let case = generate::with_lens(model(kv_heads as usize), &[(1, 1100); 2]);
+    let (_, items) = run(&case, 4, on);
+    assert!(2 * kv_heads < items && items <= 5 * blocks, "{items} items on {blocks} blocks");
+}
+
+/// Either class may be the larger, and requests are ranked 256 at a time.
+fn decodes_and_prefills_alternate(on: On) {
+    let gpu = on.open_with(|device| device.multiprocessors = 3);
+    let prefills = [(300, 300), (0, 9), (170, 400)];
+    for decodes in [1, 9, 290] {
+        let mut lens = Vec::from_iter((0..decodes).map(|i| (1, 1 + 37 * i % 90)));
+        lens.splice(decodes / 2..decodes / 2, prefills);
+        lens.push(prefills[2]);
+        let case = generate::with_lens(model(1), &lens);
+        check(&format!("{decodes} decodes"), &case, &gpu);
+    }
+}
+
+on_every_target! {
+    [gpus]
+    last_wave = a_last_wave_shares_the_idle_blocks;
+    mixed = decodes_and_prefills_alternate;
+}
