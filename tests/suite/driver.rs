@@ -62,7 +62,7 @@ fn each_launch_sees_the_one_before(target: Target) {
         let (batch, operands) = (batch.map(|id| &buffers[*id]), operands.map(|id| &buffers[*id]));
         let slots = gpu.upload(&[3i32, 70].map(i32::to_le_bytes).concat()).unwrap();
         let outputs = Vec::from_iter((0..steps).map(|_| gpu.upload(&[0xff; 2 * 8 * 64 * 2]).unwrap()));
-        let rows = |buffer| Tensor::new(buffer, DType::BF16, &[2, 8, 64]);
+        let rows = |buffer| Tensor::new(buffer, DType::BF16, [2, 8, 64]);
         let attention = Attention::new(&gpu, config.clone()).unwrap();
         let mut workspace = gpu.allocate(attention.workspace_bytes(&batch).unwrap()).unwrap();
         let mut launch_all = || {
@@ -70,7 +70,7 @@ fn each_launch_sees_the_one_before(target: Target) {
             let (k, v) = (&operands.k, operands.v.as_ref().unwrap());
             for (step, out) in outputs.iter().enumerate() {
                 if step % 2 == 1 {
-                    let slots = Tensor::new(&slots, DType::I32, &[2]);
+                    let slots = Tensor::new(&slots, DType::I32, [2]);
                     gpu.append(&Append::new(q.clone(), q.clone(), slots, k.clone(), v.clone())).unwrap();
                 }
                 attention.run(&plan, &Operands::new(q, k.clone(), v.clone(), rows(out))).unwrap();

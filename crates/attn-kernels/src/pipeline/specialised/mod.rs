@@ -92,9 +92,9 @@ fn acquire_tile(ring: &Ring, step: u32, item: &Item, n: u32, #[comptime] bp: Blu
     ring.acquire(step);
     // Expanders fence what they write themselves.
     if bp.gathers() && !bp.expands_late() {
-        if bp.bulk_keys.is_none() {
-            hopper::fence_copies();
-        } else if !item.is_clear(item.first_tile + n) {
+        let may_be_gathered =
+            if bp.bulk_keys.is_some() { !item.is_clear(item.first_tile + n) } else { true.runtime() };
+        if may_be_gathered {
             hopper::fence_copies();
         }
     }
