@@ -2,10 +2,12 @@
 
 use crate::devices::On;
 use crate::generate;
-use crate::support::{assert_matches, described, is_full_run};
-use attn_cases::Operation;
+use crate::support::{assert_matches, described, is_full_run, outline};
+use attn_cases::{Operation, Workload};
 use attn_launch::strategy::tuning::Shape;
-use attn_launch::{Attention, Batch, Config, DType, DryRun, Gpu, Keys, Operands, Queries, Tensor};
+use attn_launch::{
+    Attention, Batch, Chip, Config, DType, DeviceInfo, DryRun, Gpu, Keys, Operands, Queries, Tensor,
+};
 use std::collections::HashSet;
 
 /// A table as version 1 is written. Every later release must read it.
@@ -39,6 +41,23 @@ fn an_entry_serves_its_own_model_and_class_of_rows() {
             assert_eq!(chosen(&gpu, config.clone(), &dense(8, len)), chosen(&plain, config, &dense(8, len)));
         }
     }
+}
+
+#[test]
+fn the_h100s_table_is_whole_and_embedded() {
+    let device = DeviceInfo::new("NVIDIA H100 80GB HBM3", Chip::Nvidia(90), 132, 227 << 10);
+    let text = include_bytes!("../../crates/attn-launch/tuning/nvidia-h100-80gb-hbm3.json");
+    let open = |device| Gpu::new(DryRun::new(device)).unwrap();
+    let (embedded, mut loaded) = (open(device.clone()), open(device));
+    assert_eq!(loaded.load_tuning(text).unwrap(), [""; 0]);
+    let strategies = |gpu: &Gpu<DryRun>| {
+        Vec::from_iter(Workload::all().iter().filter_map(|workload| {
+            let (Operation::Attend { config, batch, .. }, sizes) = outline(workload) else { return None };
+            Some(Attention::new(gpu, config).unwrap().strategy(&batch.map(|id| &sizes[*id])).unwrap())
+        }))
+    };
+    assert_eq!(strategies(&embedded), strategies(&loaded));
+    assert_ne!(strategies(&embedded), strategies(&described("H100")));
 }
 
 #[test]

@@ -6,6 +6,9 @@ use super::range::{TileRange, div_ceil};
 use super::request::Request;
 use cubecl::prelude::*;
 
+/// The least length, in merges, of a split beyond those that fill the device once.
+const LEAST_MERGES: f32 = 8.0;
+
 /// Up to `wanted` splits of `tiles`, but no more than minimise `tiles / splits + splits * merge_cost`.
 #[cube]
 pub fn worthwhile_splits(wanted: f32, tiles: u32, scalars: &PlanScalars) -> u32 {
@@ -16,7 +19,10 @@ pub fn worthwhile_splits(wanted: f32, tiles: u32, scalars: &PlanScalars) -> u32 
 #[cube]
 pub fn count_splits(request: &Request, work: f32, scalars: &PlanScalars) -> (u32, u32) {
     let longest = request.longest(scalars);
-    let fair = longest as f32 * scalars.target_items as f32 / work;
+    // Splits that only even out later waves pay for a merge in each, so they must stay long.
+    let evening = (longest as f32 * scalars.target_items as f32 / work)
+        .min(longest as f32 / (LEAST_MERGES * scalars.merge_cost));
+    let fair = evening.max(longest as f32 * scalars.blocks.min(scalars.target_items) as f32 / work);
     let mut splits = worthwhile_splits(fair, longest, scalars);
     let mut partials = splits;
     if scalars.segment_tiles > 0 {
