@@ -11,7 +11,7 @@ use bytemuck::{Pod, Zeroable, cast_slice};
 use pulp::Simd;
 
 /// Memory is the limit, and two tiles of all the heads that walk together must stay in a core's own cache.
-const TILE_KEYS: usize = 32;
+const TILE_KEYS: usize = 16;
 
 /// With `IN_PLACE`, the products read a bf16 cache where it lies. A vector of it widens to one of its even
 /// elements and one of its odd ones, so queries and sums are kept in that order.
@@ -92,8 +92,11 @@ impl<K: Kernels, const IN_PLACE: bool, const PAIRS: bool> Layout<K> for Narrow<I
         let (kernels, tile) = (step.kernels, Tile::<IN_PLACE>::new::<K>(keys, keys.tile.width));
         let halves = if PAIRS { 1 } else { 2 };
         for block in (0..step.rows).step_by(BLOCK) {
-            let queries: [&[Lanes<K>]; BLOCK] =
-                std::array::from_fn(|i| &cast_slice(queries.row(block + i))[..halves * tile.pairs]);
+            // A closure may not be inlined, which would hide these lengths and leave checks in the inner loop.
+            let mut rows: [&[Lanes<K>]; BLOCK] = [&[]; BLOCK];
+            for i in 0..BLOCK {
+                rows[i] = &cast_slice(queries.row(block + i))[..halves * tile.pairs];
+            }
             for first in (0..tile.rows.len()).step_by(2) {
                 step.prefetcher.tick();
                 let second = (first + 1).min(tile.rows.len() - 1);
@@ -109,7 +112,7 @@ impl<K: Kernels, const IN_PLACE: bool, const PAIRS: bool> Layout<K> for Narrow<I
                     };
                     for half in 0..halves {
                         for i in 0..BLOCK {
-                            let query = queries[i][halves * pair + half];
+                            let query = rows[i][halves * pair + half];
                             for key in 0..2 {
                                 sums[key][i] =
                                     kernels.add_products::<PAIRS>(keys[key][half], query, sums[key][i]);
