@@ -3,17 +3,17 @@
 # their time goes to compiling kernels. With `memcheck` or `racecheck`, runs a sample under compute-sanitizer.
 set -uo pipefail
 cd "$(dirname "$0")"
-export ATTN_TEST_FULL=1 filter=${1:-} wrapper=
+export ATTN_TEST_FULL=1 INSTA_WORKSPACE_ROOT=$PWD filter=${1:-} wrapper=
 if [ "$filter" = memcheck ] || [ "$filter" = racecheck ]; then
   wrapper="compute-sanitizer --tool $filter --error-exitcode 1"
   filter=${2:-'vectors::\|driver::\|bad_entries::\|serving::\|shards::\|::nvfp4'}
 fi
 
 run_one() {
-  if log=$(timeout 300 $wrapper ./suite --ignored --exact "$1" 2>&1); then
-    echo "ok $1"
+  if log=$(timeout 300 $wrapper "./$1" --ignored --exact "$2" 2>&1); then
+    echo "ok $1 $2"
   else
-    echo "FAILED $1"
+    echo "FAILED $1 $2"
     echo "$log" | tail -n 20 | cut -c 1-2000 | sed 's/^/    /'
   fi
 }
@@ -24,9 +24,12 @@ grep -qw avx512vl /proc/cpuinfo && kinds+='\|cpu_avx512f' || echo "not run: cpu_
 grep -qw avx512_bf16 /proc/cpuinfo && kinds+='\|cpu_avx512_bf16' || echo "not run: cpu_avx512_bf16, likewise"
 [ -z "$wrapper" ] || kinds=cuda_
 
+programs=suite
+[ -e adapter ] && programs+=' adapter' || echo "not run: Burn's adapter, which needs a pack made with --burn"
+
 report=$(mktemp)
-./suite --ignored --list | sed -n 's/: test$//p' | grep "$kinds" | grep -e "$filter" |
-  xargs -r -P "$(nproc)" -n 1 bash -c 'run_one "$0"' | tee "$report"
+for program in $programs; do "./$program" --ignored --list | sed -n "s/\(.*\): test$/$program \1/p"; done |
+  grep "$kinds" | grep -e "$filter" | xargs -r -P "$(nproc)" -n 2 bash -c 'run_one "$0" "$1"' | tee "$report"
 passed=$(grep -c '^ok' "$report") failed=$(grep -c '^FAILED' "$report")
 rm "$report"
 echo "$passed passed, $failed failed"

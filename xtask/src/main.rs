@@ -31,7 +31,11 @@ enum Task {
     /// Check formatting, lints, types and docs.
     Lint,
     /// Pack the tests and the `attn` binary for a GPU host that has no Rust.
-    Pack,
+    Pack {
+        /// Add the Burn adapter's tests and examples, which take long to build.
+        #[arg(long)]
+        burn: bool,
+    },
     /// Run `attn ARGS` on an emulated gfx950.
     Gfx950 {
         #[arg(last = true, required = true, value_name = "ARGS")]
@@ -65,6 +69,6 @@ fn main() -> Result<()> {
         Task::Gfx950 { arguments } => device::emulate(&sh, &arguments),
         Task::AmdCard => device::card(&sh),
         Task::Autotune { arguments } => device::autotune(&sh, &arguments),
-        Task::Pack => pack::pack(&sh),
+        Task::Pack { burn } => pack::pack(&sh, burn),
     }
 }

@@ -3,17 +3,18 @@
 use crate::{RELEASE, target_dir};
 use anyhow::{Context, Result};
 use serde_json::Value;
+use std::path::Path;
 use xshell::{Shell, cmd};
 
-pub fn pack(sh: &Shell) -> Result<()> {
+const BURN: &[&str] = &["-p", "attn-burn", "--features", "wgpu,cuda", "--examples", "--test", "adapter"];
+
+/// Builds `selection`, and copies each of `programs`, a name and whether it is a test, into `folder`.
+fn add_programs(sh: &Shell, selection: &[&str], programs: &[(&str, bool)], folder: &Path) -> Result<()> {
     let build = RELEASE;
     let messages =
-        cmd!(sh, "cargo build {build...} --all-targets --message-format json-render-diagnostics").read()?;
+        cmd!(sh, "cargo build {build...} {selection...} --message-format json-render-diagnostics").read()?;
     let artifacts: Vec<Value> = messages.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
-
-    let staging = sh.create_temp_dir()?;
-    let folder = sh.create_dir(staging.path().join("attn-gpu"))?;
-    for (name, is_test) in [("attn", false), ("suite", true), ("stream_bench", false)] {
+    for &(name, is_test) in programs {
         let built = artifacts
             .iter()
             .find(|built| built["target"]["name"] == name && built["profile"]["test"] == is_test);
@@ -21,6 +22,22 @@ pub fn pack(sh: &Shell) -> Result<()> {
             .and_then(|built| built["executable"].as_str())
             .with_context(|| format!("{name} was not built"))?;
         sh.copy_file(executable, folder.join(name))?;
+    }
+    Ok(())
+}
+
+pub fn pack(sh: &Shell, burn: bool) -> Result<()> {
+    let staging = sh.create_temp_dir()?;
+    let folder = sh.create_dir(staging.path().join("attn-gpu"))?;
+    add_programs(
+        sh,
+        &["--all-targets"],
+        &[("attn", false), ("suite", true), ("stream_bench", false)],
+        &folder,
+    )?;
+    if burn {
+        add_programs(sh, BURN, &[("adapter", true), ("compare", false), ("serve", false)], &folder)?;
+        cmd!(sh, "cp -r --parents crates/attn-burn/tests/snapshots {folder}").run()?;
     }
     cmd!(sh, "cp -r tests/vectors tests/gpu-tests.sh bench {folder}").run()?;
 
