@@ -187,7 +187,7 @@ fn nvfp4_is_read_as_it_was_written(on: On) {
     let (rope, slots) =
         (case.buffers.tabulate(DType::BF16, &[4, 1, 32], |_| 0.0), case.buffers.indices(&[0, 1, 2, 3]));
     let write =
-        MlaWrite::new(latent, rope, slots, case.operands.k.clone()).with_layout(CacheLayout::Shuffled);
+        MlaWrite::new(latent, rope, slots, case.operands.k.clone()).with_cache_layout(CacheLayout::Shuffled);
     let after = on
         .runner()
         .run(&Case { buffers: case.buffers.clone(), operation: Operation::WriteMla(write) })

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 /// The queries straddle the end of the second segment.
 fn steps_agree(on: On, config: Config, biased: bool) {
-    let config = config.with_batch_invariance(true).with_causal(true).with_page_size(16);
+    let config = config.with_batch_invariant(true).with_causal(true).with_page_size(16);
     let ours = |queries| Request::newest(0, queries);
     let first = [ours(4010..4130)];
     let runner = on.runner_with(Some(1));

@@ -101,7 +101,7 @@ fn mla_write() {
         |write| write.rope.shape[0] = 1,
         |write| write.slots.shape = vec![],
         |write| write.cache.dtype = DType::Bool,
-        |write| write.layout = CacheLayout::Shuffled,
+        |write| write.cache_layout = CacheLayout::Shuffled,
         |write| write.cache = Tensor::new(2, DType::Nvfp4, [1, 8, 1, 54]),
         |write| write.cache.shape[0] = 9,
         |write| write.cache.strides[1] = 0,

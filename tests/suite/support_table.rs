@@ -53,7 +53,7 @@ fn features() -> Vec<(&'static str, Case)> {
         ("tree mask", option(DType::I64, &[1, 1], |to, tensor| to.tree_mask = Some(tensor))),
         ("your own score function", option(DType::I32, &[1], |to, tensor| to.extras = vec![tensor; 2])),
         ("scales on the device", option(DType::F32, &[1], |to, tensor| to.k_scale = tensor.into())),
-        ("batch invariance", plain(model(128).with_batch_invariance(true))),
+        ("batch invariance", plain(model(128).with_batch_invariant(true))),
         ("`append`", crate::generate::append(2)),
         ("`write_mla_cache`", crate::generate::mla_write(2)),
         ("`copy_pages`", crate::generate::page_copy(0)),

@@ -36,11 +36,22 @@ fn an_entry_serves_its_own_model_and_class_of_rows() {
         assert_eq!(chosen(&gpu, model(), &dense(8, 1)), (48, 3));
         assert_eq!(chosen(&gpu, model(), &dense(1, 2)), (48, chosen(&plain, model(), &dense(1, 2)).1));
         for (config, len) in
-            [(model(), 100), (model().with_causal(false), 1), (model().with_batch_invariance(true), 1)]
+            [(model(), 100), (model().with_causal(false), 1), (model().with_batch_invariant(true), 1)]
         {
             assert_eq!(chosen(&gpu, config.clone(), &dense(8, len)), chosen(&plain, config, &dense(8, len)));
         }
     }
+}
+
+#[test]
+fn a_later_table_comes_before_a_nearer_entry() {
+    let mut gpu = described("H100");
+    let further =
+        VERSION_1.replace("\"requests\": 8", "\"requests\": 64").replace("\"keys\": 48", "\"keys\": 32");
+    for table in [VERSION_1, &further] {
+        assert_eq!(gpu.load_tuning(table.as_bytes()).unwrap(), [""; 0]);
+    }
+    assert_eq!(chosen(&gpu, model(), &dense(8, 1)).0, 32);
 }
 
 #[test]

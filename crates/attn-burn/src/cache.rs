@@ -100,7 +100,7 @@ impl PagedCache {
         }
         let (latent, rope) = (self.tokens("latent", latent)?, self.tokens("rope", rope)?);
         let write = MlaWrite::new(latent, rope, self.gpus.elements("slots", slots)?, self.pages.k.clone());
-        let write = write.with_layout(self.config.cache_layout).with_scale(self.scales[0]);
+        let write = write.with_cache_layout(self.config.cache_layout).with_scale(self.scales[0]);
         self.await_other_threads()?;
         self.gpus.fastest.write_mla_cache(&write.map(|buffer| buffer))
     }
@@ -120,11 +120,11 @@ impl PagedCache {
     }
 
     /// [`Self::attend`], for queries whose latent and rope parts are separate tensors.
-    pub fn attend_mla(&self, plan: &Plan, latent: Tensor<3>, rope: Tensor<3>) -> Result<Tensor<3>> {
-        self.attend_parts(plan, latent, Some(rope))
+    pub fn attend_mla(&self, plan: &Plan, q: Tensor<3>, q_rope: Tensor<3>) -> Result<Tensor<3>> {
+        self.attend_parts(plan, q, Some(q_rope))
     }
 
-    fn attend_parts(&self, plan: &Plan, q: Tensor<3>, rope: Option<Tensor<3>>) -> Result<Tensor<3>> {
+    fn attend_parts(&self, plan: &Plan, q: Tensor<3>, q_rope: Option<Tensor<3>>) -> Result<Tensor<3>> {
         let Self { gpus, config, pages, scales, .. } = self;
         plan.require_for(gpus, config)?;
         let ([tokens, ..], out_type) = (q.dims(), q.dtype());
@@ -132,7 +132,7 @@ impl PagedCache {
         let (result, out) = gpus.output([tokens, config.heads, config.value_size], out_type)?;
         let mut operands = Operands::latent(q, pages.k.clone(), out).with_scales(1.0, scales[0], scales[1]);
         operands.v = pages.v.clone();
-        operands.q_rope = rope.map(|rope| gpus.floats("rope", rope, config.query_type)).transpose()?;
+        operands.q_rope = q_rope.map(|rope| gpus.floats("q_rope", rope, config.query_type)).transpose()?;
         self.await_other_threads()?;
         plan.attention.run(&plan.items, &operands.map(|buffer| buffer))?;
         Ok(result)

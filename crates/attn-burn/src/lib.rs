@@ -38,11 +38,11 @@ pub use cache::PagedCache;
 pub use dense::{attention, try_attention};
 pub use requests::{Plan, Requests};
 
-/// Waits for this thread's calls on a device, and gives the bad lengths, page ids and slots that its kernels skipped since this was
-/// last asked.
+/// Waits for this thread's calls on a device, and gives the bad lengths, page ids and slots that its kernels
+/// skipped since this was last asked.
 pub fn take_status(device: &burn::prelude::Device) -> Result<Status> {
     let gpus = bridge::Gpus::of(device)?;
-    Ok(Status::from_bits(gpus.fastest.take_status()?.bits() | gpus.portable.take_status()?.bits()))
+    Ok(gpus.fastest.take_status()? | gpus.portable.take_status()?)
 }
 
 #[cfg(doctest)]

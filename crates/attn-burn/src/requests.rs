@@ -21,18 +21,18 @@ pub struct Plan<'a> {
 }
 
 impl Requests {
-    /// Of the step's `tokens`, request `r` owns `query_starts[r] .. query_starts[r + 1]`. They are the last of its
+    /// Of the step's `tokens`, request `r` owns `query_indptr[r] .. query_indptr[r + 1]`. They are the last of its
     /// `key_lens[r]` keys, which lie in the pages `page_table[r]`.
     ///
     /// The host never reads these tensors. Kernels skip a bad entry and report it: see [`crate::take_status`].
     pub fn new(
         tokens: usize,
-        query_starts: Tensor<1, Int>,
+        query_indptr: Tensor<1, Int>,
         page_table: Tensor<2, Int>,
         key_lens: Tensor<1, Int>,
     ) -> Result<Self> {
         let (gpus, [requests]) = (Gpus::of(&key_lens.device())?, key_lens.dims());
-        let queries = Queries::Ragged { indptr: gpus.elements("query_starts", query_starts)?, tokens };
+        let queries = Queries::Ragged { indptr: gpus.elements("query_indptr", query_indptr)?, tokens };
         let (table, lens) = (gpus.rows("page_table", page_table, 1)?, gpus.elements("key_lens", key_lens)?);
         Ok(Self {
             gpus,

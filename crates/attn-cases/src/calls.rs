@@ -63,7 +63,7 @@ fn config(file: &Reader, operands: &Operands<usize>) -> Result<Config> {
         .with_page_size(k.shape[1].max(1))
         .with_causal(flag(file, "causal")?)
         .with_lse_base(lse_base(file)?)
-        .with_batch_invariance(flag(file, "batch_invariant")?);
+        .with_batch_invariant(flag(file, "batch_invariant")?);
     config.scale = file.optional("scale", NUMBER)?.unwrap_or(config.scale);
     config.soft_cap = file.optional("soft_cap", NUMBER)?;
     config.window_left = file.optional("window_left", COUNT)?;

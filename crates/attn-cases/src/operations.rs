@@ -232,8 +232,8 @@ fn mla_cache_write(file: &mut Reader) -> Result<Parsed> {
     )?;
     let pages = if layout == CacheLayout::Plain { with_second_axis(cache.clone()) } else { by_token(&cache) };
     file.alias("block_size", "page_size");
-    file.alias("shuffled_kv_cache", "layout");
-    let mut write = MlaWrite::new(latent, rope, slots, pages).with_layout(layout);
+    file.alias("shuffled_kv_cache", "cache_layout");
+    let mut write = MlaWrite::new(latent, rope, slots, pages).with_cache_layout(layout);
     if file.flag("apply_scale")? {
         file.alias("k_scale", "scale");
         write = write.with_scale(file.scalar::<f32>("k_scale", NUMBER)?);

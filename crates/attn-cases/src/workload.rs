@@ -12,8 +12,9 @@ use std::collections::BTreeSet;
 const LATENT: usize = 512;
 const ROPE: usize = 64;
 const WRITTEN_TOKENS: usize = 65536;
-/// Their cache takes 4 GiB.
-const MOST_SIZED_KEYS: usize = 1 << 20;
+/// For batches that are named by their size: 4 GiB of cache, and 1 GiB of queries.
+const MOST_SIZED_PAGES: usize = 1 << 16;
+const MOST_SIZED_QUERIES: usize = 1 << 17;
 
 /// What a workload does.
 #[derive(Clone, Debug)]
@@ -150,20 +151,28 @@ impl Workload {
     }
 
     /// The model of D1 on the batch that a name such as `8x512x4000` gives: requests, and each one's queries and keys.
-    fn sized(name: &str) -> Option<Self> {
-        let sizes: Vec<usize> = name.split('x').map(|size| size.parse().ok()).collect::<Option<_>>()?;
-        let [requests @ (1..), queries @ (1..), keys] = sizes[..] else { return None };
-        let config = Config::new(DType::BF16, 32, 8, 128).with_causal(true).with_page_size(16);
-        (queries <= keys && requests.checked_mul(keys)? <= MOST_SIZED_KEYS).then(|| Self {
-            name: name.into(),
-            job: Job::Attend {
-                config,
-                lens: vec![(queries, keys); requests],
-                paged: true,
-                bias: None,
-                sinks: false,
-            },
-        })
+    fn sized(name: &str) -> Result<Self> {
+        let sizes: Option<Vec<usize>> = name.split('x').map(|size| size.parse().ok()).collect();
+        match sizes.as_deref() {
+            Some(&[requests @ (1..), queries @ (1..), keys])
+                if queries <= keys
+                    && requests.saturating_mul(keys.div_ceil(16)) <= MOST_SIZED_PAGES
+                    && requests * queries <= MOST_SIZED_QUERIES =>
+            {
+                let config = Config::new(DType::BF16, 32, 8, 128).with_causal(true).with_page_size(16);
+                let lens = vec![(queries, keys); requests];
+                let job = Job::Attend { config, lens, paged: true, bias: None, sinks: false };
+                Ok(Self { name: name.into(), job })
+            }
+            _ => Err(Error::invalid(
+                "workload",
+                format_args!("{name:?}"),
+                format_args!(
+                    "requests x queries x keys, such as 8x512x4000: each at least 1, no more queries than keys, \
+                     and in all at most {MOST_SIZED_QUERIES} queries and {MOST_SIZED_PAGES} pages of 16 keys"
+                ),
+            )),
+        }
     }
 
     /// The workloads that suit a CPU.
@@ -185,7 +194,8 @@ impl Workload {
 
     /// Those that are named, of any device or size.
     pub fn named(names: &[String]) -> Result<Vec<Self>> {
-        let sized = BTreeSet::from_iter(names).into_iter().filter_map(|name| Self::sized(name)).collect();
+        let sizes = BTreeSet::from_iter(names.iter().filter(|name| name.starts_with(char::is_numeric)));
+        let sized = sizes.into_iter().map(|name| Self::sized(name)).collect::<Result<_>>()?;
         Self::select([Self::all(), Self::for_cpu(), sized].concat(), names)
     }
 
@@ -272,7 +282,7 @@ impl Workload {
                 let [latent, rope] =
                     [LATENT, ROPE].map(|size| tensor(&mut buffers, DType::BF16, &[WRITTEN_TOKENS, 1, size]));
                 let write = MlaWrite::new(latent, rope, buffers.indices(&slots), cache);
-                Operation::WriteMla(write.with_layout(*layout))
+                Operation::WriteMla(write.with_cache_layout(*layout))
             }
         };
         Case { buffers, operation }

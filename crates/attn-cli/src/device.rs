@@ -12,9 +12,9 @@ use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-type Open = fn(usize) -> attn_launch::Result<Gpu<Client>>;
+type Open = fn(usize) -> Result<Device>;
 
-const RUNTIMES: [(&str, Open); 3] = [("cuda", Gpu::cuda), ("hip", Gpu::hip), ("wgpu", Gpu::wgpu)];
+const RUNTIMES: [(&str, Open); 3] = [("cuda", cuda_stream), ("hip", hip), ("wgpu", wgpu)];
 
 pub enum Device {
     Client(Box<Gpu<Client>>),
@@ -71,16 +71,17 @@ pub struct Choice {
 
 impl Choice {
     pub fn open(&self) -> Result<Device> {
-        let client = |gpu: attn_launch::Result<Gpu<Client>>| anyhow::Ok(Device::Client(gpu?.into()));
-        let cuda = || if self.client { client(Gpu::cuda(0)) } else { cuda_stream() };
+        let cuda = if self.client { cuda_client } else { cuda_stream };
         let device = match self.device {
-            Kind::Auto => cuda().or_else(|_| client(Gpu::hip(0))).unwrap_or_else(|_| Device::Cpu(Cpu::new())),
-            Kind::Cuda => cuda()?,
-            Kind::Hip => client(Gpu::hip(0))?,
-            Kind::Wgpu => client(Gpu::wgpu(0))?,
+            Kind::Auto => cuda(0).or_else(|_| hip(0)).unwrap_or_else(|_| Device::Cpu(Cpu::new())),
+            Kind::Cuda => cuda(0)?,
+            Kind::Hip => hip(0)?,
+            Kind::Wgpu => wgpu(0)?,
             Kind::Cpu => Device::Cpu(Cpu::new()),
             Kind::Ref => Device::Reference,
         };
+        let is_client = matches!(device, Device::Client(_));
+        ensure!(is_client || !self.client, "--client needs a GPU; `attn devices` lists what was found");
         let Some(target) = &self.target else { return Ok(device) };
         Ok(match device {
             Device::Client(gpu) => Device::Client(gpu.with_target(target.parse()?)?.into()),
@@ -93,11 +94,24 @@ impl Choice {
     }
 }
 
-fn cuda_stream() -> Result<Device> {
+fn cuda_stream(index: usize) -> Result<Device> {
     // SAFETY: it only loads the vendor's library, without which cudarc would panic.
     ensure!(unsafe { cudarc::driver::sys::is_culib_present() }, "no CUDA driver: libcuda.so was not found");
-    let stream = CudaContext::new(0).and_then(|context| context.new_stream()).context("no CUDA device 0")?;
+    let stream = CudaContext::new(index).and_then(|context| context.new_stream());
+    let stream = stream.with_context(|| format!("no CUDA device {index}"))?;
     Ok(Device::Stream(Gpu::new(Driver::from_cudarc(stream.clone())?)?.into(), stream))
+}
+
+fn cuda_client(index: usize) -> Result<Device> {
+    Ok(Device::Client(Gpu::cuda(index)?.into()))
+}
+
+fn hip(index: usize) -> Result<Device> {
+    Ok(Device::Client(Gpu::hip(index)?.into()))
+}
+
+fn wgpu(index: usize) -> Result<Device> {
+    Ok(Device::Client(Gpu::wgpu(index)?.into()))
 }
 
 #[derive(clap::Args)]
@@ -130,10 +144,10 @@ pub fn list() -> Result<Outcome> {
     for (runtime, open) in RUNTIMES {
         for index in 0.. {
             match open(index) {
-                Ok(gpu) => writeln!(stdout(), "{runtime} {index}: {}", Device::Client(gpu.into()))?,
+                Ok(device) => writeln!(stdout(), "{runtime} {index}: {device}")?,
                 Err(cause) => {
                     if index == 0 {
-                        writeln!(stdout(), "{runtime}: {cause}")?;
+                        writeln!(stdout(), "{runtime}: {cause:#}")?;
                     }
                     break;
                 }

@@ -190,6 +190,7 @@ fn bad_files_and_arguments() {
         refusal(&folder, &["run", "case", "--device", "ref", "--target", "sm80"]),
         refusal(&folder, &["run", "case", "--device", "cpu", "--target", "sse"]),
         refusal(&folder, &["run", "case", "--device", "cpu", "--tuning", "case"]),
+        refusal(&folder, &["run", "case", "--device", "cpu", "--client"]),
         refusal(&folder, &["bench", "--workloads", "P1,Z9"]),
         refusal(&folder, &["bench", "--json", "absent/out"]),
         refusal(&folder, &["bench", "--device", "ref"]),
@@ -204,6 +205,31 @@ fn bad_files_and_arguments() {
         messages.push(refusal(&folder, &RUN).split(" at line").next().unwrap().trim_end().to_owned() + "\n");
     }
     insta::assert_snapshot!(messages.concat());
+}
+
+#[test]
+fn a_batch_of_any_size_is_timed() {
+    let folder = File::read(&vector(REL)).save();
+    for name in [
+        "0x1x8",
+        "1x0x8",
+        "1x9x8",
+        "2x1x1048576",
+        "1048576x1x1",
+        "1x1048576x1048576",
+        "4294967296x1x4294967296",
+        "1x8",
+        "1x1x8x8",
+        "1xax8",
+    ] {
+        let complaint = refusal(&folder, &["bench", "--device", "cpu", "--workloads", name]);
+        assert!(complaint.contains("requests x queries x keys"), "{complaint}");
+    }
+    let arguments = ["bench", "--device", "cpu", "--workloads", "3x5x37", "1x1x1", "--json", "times"];
+    assert_eq!(attn(folder.path(), &arguments).0, 0);
+    let times: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(folder.path().join("times")).unwrap()).unwrap();
+    assert_eq!([&times[0]["workload"], &times[1]["workload"]], ["3x5x37", "1x1x1"]);
 }
 
 /// Holds with or without a GPU: the listing says which.

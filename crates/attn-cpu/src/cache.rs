@@ -77,7 +77,7 @@ impl Cpu {
             &write.slots,
             &write.scale,
             &write.cache,
-            write.layout,
+            write.cache_layout,
             bytes,
         );
         Ok(())

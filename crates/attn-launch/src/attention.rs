@@ -2,7 +2,8 @@
 
 use crate::executor::Executor;
 use crate::plan::Plan;
-use crate::strategy::{Choice, Strategy, tiles, tuning::Shape};
+use crate::strategy::tuning::{Shape, Table};
+use crate::strategy::{Choice, Strategy, tiles};
 use crate::{Gpu, score::Score};
 use attn_kernels::Hook;
 use attn_spec::{Batch, Config, Error, Keys, Operands, Queries, Result};
@@ -40,8 +41,7 @@ impl<'g, E: Executor> Attention<'g, E> {
         let Self { gpu, config, .. } = self;
         batch.check(config, |buffer| E::size(buffer))?;
         let shape = Shape::new(gpu.target(), config, batch);
-        // A table would make a batch-invariant result depend on the batch's size.
-        let tuned = gpu.tuning.choose(shape).filter(|_| !config.batch_invariant);
+        let tuned = self.tables().iter().find_map(|table| table.choose(shape));
         let choice = self.forced.or(tuned).map_or_else(|| self.heuristic(shape.class_rows()), Ok)?;
         Strategy::new(gpu.device(), gpu.arch(), choice, config, batch)
     }
@@ -83,10 +83,8 @@ impl<'g, E: Executor> Attention<'g, E> {
         let workspace = gpu.allocate(strategy.workspace_bytes())?;
         let mut plan = Plan::launch(self, &nothing, strategy, &workspace)?;
         plan.batch = batch.clone();
-        let tuned = gpu
-            .tuning
-            .entries_like(Shape::new(gpu.target(), config, batch))
-            .filter(|_| !config.batch_invariant);
+        let shape = Shape::new(gpu.target(), config, batch);
+        let tuned = self.tables().iter().flat_map(|table| table.entries_like(shape));
         for choice in tiles::ROW_CLASSES
             .map(|rows| self.heuristic(rows))
             .into_iter()
@@ -96,6 +94,11 @@ impl<'g, E: Executor> Attention<'g, E> {
             self.run(&plan, operands)?;
         }
         gpu.executor().wait()
+    }
+
+    /// A table would make a batch-invariant result depend on the batch's size.
+    fn tables(&self) -> &[Table] {
+        if self.config.batch_invariant { &[] } else { &self.gpu.tables }
     }
 
     fn heuristic(&self, rows: usize) -> Result<Choice> {

@@ -53,7 +53,7 @@ impl<E: Executor> Gpu<E> {
         self.write(
             [("latent", &write.latent), ("rope", &write.rope)].map(part),
             &write.slots,
-            write.layout,
+            write.cache_layout,
             true,
         )
     }

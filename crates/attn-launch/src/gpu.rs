@@ -12,7 +12,8 @@ pub struct Gpu<E: Executor> {
     executor: E,
     device: DeviceInfo,
     target: Target,
-    pub(crate) tuning: Table,
+    /// The first that has an entry for a batch serves it.
+    pub(crate) tables: Vec<Table>,
     status: E::Buffer,
     spare: E::Buffer,
 }
@@ -28,9 +29,8 @@ impl<E: Executor> Gpu<E> {
     #[doc(hidden)]
     pub fn described_as(executor: E, device: DeviceInfo) -> Result<Self> {
         let (status, spare) = (executor.upload(&[0; 4])?, executor.upload(&[0; SPARE_BYTES])?);
-        let mut tuning = Table::embedded(&device).unwrap_or_else(|| Table::new(device.clone()));
-        tuning.remove_stale();
-        Ok(Self { target: device.best_target(), executor, device, tuning, status, spare })
+        let tables = Vec::from_iter(Table::embedded(&device));
+        Ok(Self { target: device.best_target(), executor, device, tables, status, spare })
     }
 
     /// Forces another target that the chip supports.
@@ -42,12 +42,12 @@ impl<E: Executor> Gpu<E> {
         Ok(Self { target, ..self })
     }
 
-    /// Uses the contents of a table that `attn tune` wrote for this kind of GPU, ahead of the built-in one.
+    /// Uses the contents of a table that `attn tune` wrote for this kind of GPU, ahead of any earlier one.
     /// Gives a warning for each entry that the kernels no longer accept, and that is therefore left out.
     pub fn load_tuning(&mut self, table: &[u8]) -> Result<Vec<String>> {
         let mut table = Table::parse(table, &self.device)?;
         let warnings = table.remove_stale();
-        self.tuning.entries.splice(..0, table.entries);
+        self.tables.insert(0, table);
         Ok(warnings)
     }
 

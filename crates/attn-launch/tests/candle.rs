@@ -1,7 +1,9 @@
 //! The candle ops against the same arithmetic in candle's own, on the CPU.
 
 use attn_launch::candle::{Ops, view};
-use attn_launch::{Append, Batch, Config, DType, Keys, LseBase, Merge, MlaWrite, Operands, Partial, Queries};
+use attn_launch::{
+    Append, Batch, Config, DType, Keys, LseBase, Merge, MlaWrite, Operands, PageCopy, Partial, Queries,
+};
 use candle_core::{DType as Candle, Device, Tensor};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -73,6 +75,17 @@ fn an_mla_cache_is_written(device: &Device) -> Result {
     Ok(())
 }
 
+fn pages_are_copied(device: &Device) -> Result {
+    let (ops, pages) = (Ops::new(device)?, numbers(&[3, 4, 1, 8], device)?);
+    let (other, page) = (pages.zeros_like()?, |id: u32| Tensor::new(&[id], device));
+    for target in [&other, &pages] {
+        ops.copy_pages(&PageCopy::new(view(&pages)?, view(target)?, view(&page(2)?)?, view(&page(0)?)?))?;
+        assert_eq!(distance(&target.get(0)?, &pages.get(2)?)?, 0.0);
+    }
+    assert!(distance(&other.get(1)?, &pages.get(1)?)? > 0.0, "other pages are left alone");
+    Ok(())
+}
+
 fn mistakes_are_errors(device: &Device) -> Result {
     let (ops, config, x) =
         (Ops::new(device)?, Config::new(DType::F32, 1, 1, 8), numbers(&[1, 2, 1, 8], device)?);
@@ -91,10 +104,11 @@ fn mistakes_are_errors(device: &Device) -> Result {
     Ok(())
 }
 
-const CHECKS: [fn(&Device) -> Result; 4] = [
+const CHECKS: [fn(&Device) -> Result; 5] = [
     dense_reads_views_of_one_storage,
     a_pool_is_appended_to_and_attended,
     an_mla_cache_is_written,
+    pages_are_copied,
     mistakes_are_errors,
 ];
 

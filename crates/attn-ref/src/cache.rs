@@ -110,7 +110,7 @@ pub fn write_mla_cache(write: &MlaWrite<&[u8]>) -> Result<Vec<u8>> {
     write_rows(
         &mut after,
         &write.cache,
-        write.layout,
+        write.cache_layout,
         &[&write.latent, &write.rope],
         &write.slots,
         &write.scale,

@@ -24,7 +24,8 @@ pub enum LseBase {
 pub struct Config {
     /// The type of the queries: bf16, f16 or fp8; or f32, on the CPU and the portable target.
     pub query_type: DType,
-    /// The type of the keys and values: that of the queries or, unless that is f32, fp8 or NVFP4.
+    /// The type of the keys and values: that of the queries or, unless that is f32, fp8 or NVFP4. fp8 queries also take
+    /// bf16 and f16.
     pub cache_type: DType,
     /// How the cache arranges a page's tokens.
     pub cache_layout: CacheLayout,
@@ -135,7 +136,7 @@ impl Config {
     }
 
     /// Sets [`Self::batch_invariant`].
-    pub fn with_batch_invariance(self, batch_invariant: bool) -> Self {
+    pub fn with_batch_invariant(self, batch_invariant: bool) -> Self {
         Self { batch_invariant, ..self }
     }
 

@@ -1,4 +1,5 @@
 use std::fmt::{self, Display};
+use std::ops::BitOr;
 
 /// The result of every fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -78,6 +79,7 @@ impl Status {
     }
 
     /// The device's word.
+    #[doc(hidden)]
     pub const fn bits(self) -> u32 {
         self.0
     }
@@ -90,6 +92,14 @@ impl Status {
     /// Whether every fault in `other` was reported.
     pub const fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
+    }
+}
+
+impl BitOr for Status {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
     }
 }
 

@@ -40,7 +40,7 @@ pub struct MlaWrite<B> {
     /// See [`DType::row_len`].
     pub cache: Tensor<B>,
     /// How the cache arranges a page's tokens.
-    pub layout: CacheLayout,
+    pub cache_layout: CacheLayout,
     /// The factor that dequantises the cache: inputs are multiplied by its reciprocal.
     pub scale: Scale<B>,
 }
@@ -114,12 +114,12 @@ impl<B> Append<B> {
 impl<B> MlaWrite<B> {
     /// An unscaled write in the plain layout.
     pub fn new(latent: Tensor<B>, rope: Tensor<B>, slots: Tensor<B>, cache: Tensor<B>) -> Self {
-        Self { latent, rope, slots, cache, layout: CacheLayout::Plain, scale: 1.0.into() }
+        Self { latent, rope, slots, cache, cache_layout: CacheLayout::Plain, scale: 1.0.into() }
     }
 
-    /// Sets [`Self::layout`].
-    pub fn with_layout(self, layout: CacheLayout) -> Self {
-        Self { layout, ..self }
+    /// Sets [`Self::cache_layout`].
+    pub fn with_cache_layout(self, cache_layout: CacheLayout) -> Self {
+        Self { cache_layout, ..self }
     }
 
     /// Sets [`Self::scale`].
@@ -131,7 +131,14 @@ impl<B> MlaWrite<B> {
     pub fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> MlaWrite<C> {
         let [latent, rope, slots, cache] =
             [&self.latent, &self.rope, &self.slots, &self.cache].map(|tensor| tensor.map(&buffer));
-        MlaWrite { latent, rope, slots, cache, layout: self.layout, scale: self.scale.map(&buffer) }
+        MlaWrite {
+            latent,
+            rope,
+            slots,
+            cache,
+            cache_layout: self.cache_layout,
+            scale: self.scale.map(&buffer),
+        }
     }
 
     /// Checks types and shapes, reading no element. `bytes` gives a buffer's size.
@@ -143,8 +150,8 @@ impl<B> MlaWrite<B> {
         require_part_size("rope size", rope.shape[2])?;
         let row = cache.dtype.row_len(latent.shape[2] + rope.shape[2]);
         cache.check("cache", DType::CACHES, &[None, None, Some(heads), Some(row)], &bytes)?;
-        self.layout.check("layout", cache.dtype, cache.shape[1])?;
-        self.layout.check_strides("cache", cache)?;
+        self.cache_layout.check("cache_layout", cache.dtype, cache.shape[1])?;
+        self.cache_layout.check_strides("cache", cache)?;
         check_cache("cache", cache, latent.dtype)?;
         self.scale.check("scale", heads, require_positive, &bytes)
     }

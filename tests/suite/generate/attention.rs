@@ -75,7 +75,7 @@ impl Generator {
         config.window_right = recipe.has("right window").then(|| self.pick(&[0, 1, 40, 300]));
         config.soft_cap = recipe.has("cap").then(|| self.pick(&[0.5, 5.0, 50.0]));
         config.lse_base = self.pick(&[LseBase::E, LseBase::Two]);
-        config.with_batch_invariance(recipe.has("invariant"))
+        config.with_batch_invariant(recipe.has("invariant"))
     }
 
     /// The table or lists of `kv_lens` keys, the pages in the cache, and the (page, slot) of each key from
@@ -150,7 +150,7 @@ impl Generator {
             part
         });
         let slots = self.list(&Vec::from_iter(slots.iter().map(|[page, slot]| page * pages[1] + slot)));
-        let write = MlaWrite::new(latent, rope, slots, cache.clone()).with_layout(config.cache_layout);
+        let write = MlaWrite::new(latent, rope, slots, cache.clone()).with_cache_layout(config.cache_layout);
         self.buffers.0[cache.buffer] =
             attn_ref::write_mla_cache(&write.map(|id| &self.buffers.0[*id][..])).unwrap();
         cache

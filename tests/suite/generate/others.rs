@@ -66,7 +66,9 @@ impl Generator {
         let [latent, rope] = sizes.map(|size| self.new_tokens(dtype, [tokens, heads, size]));
         let cache = self.used_cache(cache_type, layout, [pages, page_size, heads, sizes[0] + sizes[1]]);
         Operation::WriteMla(
-            MlaWrite::new(latent, rope, slots, cache).with_layout(layout).with_scale(self.write_scale(heads)),
+            MlaWrite::new(latent, rope, slots, cache)
+                .with_cache_layout(layout)
+                .with_scale(self.write_scale(heads)),
         )
     }
 

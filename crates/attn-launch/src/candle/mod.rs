@@ -18,7 +18,8 @@ mod storages;
 
 use attn_cpu::Cpu;
 use attn_spec::{
-    Append, Batch, Config, DType, Error, Keys, Merge, MlaWrite, Operands, Queries, Result, Status, Tensor,
+    Append, Batch, Config, DType, Error, Keys, Merge, MlaWrite, Operands, PageCopy, Queries, Result, Status,
+    Tensor,
 };
 use candle_core::{DType as Candle, Device};
 use storages::Storages;
@@ -160,6 +161,28 @@ impl Ops {
         }
     }
 
+    /// Copies whole pages, within one tensor or between two.
+    pub fn copy_pages(&self, copy: &PageCopy<candle_core::Tensor>) -> Result<()> {
+        let storages = Storages::new(&self.device);
+        let PageCopy { source, target, from, to, .. } = &copy.map(storages.number());
+        let outputs =
+            Vec::from_iter([target, source].into_iter().filter(|pages| pages.buffer == target.buffer));
+        match &self.engine {
+            Engine::Cpu(cpu) => storages.on_cpu(&outputs, |memory| {
+                // The first to ask for a storage may write it.
+                let [target, source, from, to] =
+                    [target, source, from, to].map(|tensor| tensor.map(|id| memory.slice(*id)));
+                cpu.copy_pages(PageCopy::new(source, target, from, to))
+            }),
+            #[cfg(feature = "candle-cuda")]
+            Engine::Cuda(gpus) => storages.on_cuda(&outputs, gpus[0].executor(), |loans| {
+                let [source, target, from, to] =
+                    [source, target, from, to].map(|tensor| tensor.map(|id| &*loans[*id]));
+                gpus[0].copy_pages(&PageCopy::new(source, target, from, to))
+            }),
+        }
+    }
+
     /// Merges results over separate keys.
     pub fn merge(&self, merge: &Merge<candle_core::Tensor>) -> Result<()> {
         let storages = Storages::new(&self.device);
@@ -180,9 +203,7 @@ impl Ops {
         match &self.engine {
             Engine::Cpu(_) => Ok(Status::default()),
             #[cfg(feature = "candle-cuda")]
-            Engine::Cuda(gpus) => {
-                Ok(Status::from_bits(gpus[0].take_status()?.bits() | gpus[1].take_status()?.bits()))
-            }
+            Engine::Cuda(gpus) => Ok(gpus[0].take_status()? | gpus[1].take_status()?),
         }
     }
 }

@@ -18,14 +18,21 @@ const GRID_AXIS: u32 = 65535;
 const MAX_PIECES: usize = 1 << 31;
 
 /// Owns device memory and launches kernels: a CubeCL `Client`, or a `Driver`. It cannot be
-/// implemented outside this crate.
+/// implemented outside this crate, and is used only through a [`Gpu`](crate::Gpu):
+///
+/// ```compile_fail,E0624
+/// fn clear<E: attn_launch::Executor>(executor: &E, buffer: &E::Buffer) {
+///     executor.clear(buffer);
+/// }
+/// ```
+#[expect(private_bounds, reason = "its methods trust their callers")]
 pub trait Executor: Backend<Self::Buffer> {
     /// A piece of device memory.
     type Buffer;
 }
 
 /// The private half of [`Executor`].
-pub trait Backend<B> {
+pub(crate) trait Backend<B> {
     fn describe(&self) -> Result<DeviceInfo>;
     fn allocate(&self, bytes: usize) -> Result<B>;
     fn upload(&self, bytes: &[u8]) -> Result<B>;

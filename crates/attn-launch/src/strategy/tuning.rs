@@ -196,7 +196,9 @@ impl Table {
 
     /// The checked-in table for `device`, if there is one.
     pub(crate) fn embedded(device: &DeviceInfo) -> Option<Self> {
-        EMBEDDED.iter().find_map(|bytes| Self::parse(bytes, device).ok())
+        let mut table = EMBEDDED.iter().find_map(|bytes| Self::parse(bytes, device).ok())?;
+        table.remove_stale();
+        Some(table)
     }
 
     /// Removes what the kernels do not accept, and gives a warning for each such entry.
