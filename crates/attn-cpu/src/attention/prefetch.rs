@@ -1,12 +1,12 @@
 //! Asks memory for the next tile, evenly over the arithmetic of this one: a burst of requests would stall it.
 
-use crate::isa::prefetch;
+use crate::isa::CacheLevel;
 use std::ops::Range;
 
 const CACHE_LINE: usize = 64;
 
-#[derive(Default)]
 pub struct Prefetcher {
+    level: CacheLevel,
     /// Runs of cache lines by number, the last first.
     waiting: Vec<Range<usize>>,
     current: Range<usize>,
@@ -15,6 +15,11 @@ pub struct Prefetcher {
 }
 
 impl Prefetcher {
+    #[inline(always)]
+    pub fn new() -> Self {
+        Self { level: CacheLevel::fastest(), waiting: Vec::new(), current: 0..0, lines_per_tick: 0, ticks: 0 }
+    }
+
     /// Starts on the addresses of a tile, at the pace that would have suited the last.
     #[inline(always)]
     pub fn restart(&mut self, wanted: impl Iterator<Item = Range<usize>>) {
@@ -33,7 +38,7 @@ impl Prefetcher {
         loop {
             let lines = self.current.start..self.current.end.min(self.current.start + owed);
             (self.current.start, owed) = (lines.end, owed - (lines.end - lines.start));
-            lines.for_each(|line| prefetch(std::ptr::without_provenance(line * CACHE_LINE)));
+            lines.for_each(|line| self.level.prefetch(std::ptr::without_provenance(line * CACHE_LINE)));
             let Some(next) = self.waiting.pop_if(|_| owed > 0) else { return };
             self.current = next;
         }

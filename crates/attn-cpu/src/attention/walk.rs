@@ -3,6 +3,7 @@
 use super::layout::{Layout, Step};
 use super::matrix::{BLOCK, Matrix};
 use super::narrow::Narrow;
+use super::prefetch::Prefetcher;
 use super::request::Rows;
 use super::softmax::Softmax;
 use super::source::Source;
@@ -67,7 +68,7 @@ impl Walk<'_> {
         let values = operands.v.as_ref().or((L::VALUES != L::KEYS).then_some(&operands.k));
         let mut values = values.map(|tensor| source(tensor, config.value_size, L::VALUES));
         let (mut scores, mut places) = (L::score_matrix(self.rows.len), Vec::with_capacity(L::TILE_KEYS));
-        let mut step = Step { kernels, rows: self.rows.len, prefetcher: Default::default() };
+        let mut step = Step { kernels, rows: self.rows.len, prefetcher: Prefetcher::new() };
 
         // The sources look a tile ahead, so the walk starts with an empty one.
         let mut tile = self.keys.start..self.keys.start;

@@ -1,7 +1,10 @@
 //! The instruction sets, and the little that the products need of each.
 
+mod level;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+
+pub use level::CacheLevel;
 
 use attn_spec::{Error, Result};
 use pulp::Simd;
@@ -113,29 +116,15 @@ impl Kernels for Scalar {
     }
 }
 
-/// Asks for a byte's cache line in the second level, which can await more lines than the first.
-#[inline(always)]
-pub fn prefetch(_byte: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has SSE, and a prefetch of any address has no effect that a program can see.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_byte.cast());
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch of any address has no effect that a program can see.
-    unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _byte, options(nostack, readonly, preserves_flags));
-    }
-}
-
 impl Isa {
     const WIDEST_FIRST: [Self; 5] = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Neon, Self::Scalar];
 
     /// The fastest that this machine's processor has.
     pub(crate) fn fastest() -> Self {
         match Self::WIDEST_FIRST.into_iter().find(|isa| isa.is_available()) {
+            // Intel's processors are reported to multiply bf16 pairs at half the speed of widened numbers.
             #[cfg(target_arch = "x86_64")]
-            Some(Self::Avx512Bf16) if !x86::has_fast_pairs() => Self::Avx512,
+            Some(Self::Avx512Bf16) if x86::is_intel() => Self::Avx512,
             widest => widest.unwrap_or(Self::Scalar),
         }
     }

@@ -29,11 +29,19 @@ impl Vectors for V4 {
     }
 }
 
-/// Intel's processors are reported to multiply bf16 pairs at half the speed of widened numbers.
-pub fn has_fast_pairs() -> bool {
+pub fn is_intel() -> bool {
     // In a virtual machine each `cpuid` is a trip to the hypervisor.
     static IS_INTEL: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Genu");
-    !*IS_INTEL
+    *IS_INTEL
+}
+
+pub fn is_zen5_or_later() -> bool {
+    const ZEN5: u32 = 0x1a;
+    static FAMILY: LazyLock<u32> = LazyLock::new(|| {
+        let signature = __cpuid(1).eax;
+        (signature >> 8 & 0xf) + (signature >> 20 & 0xff)
+    });
+    !is_intel() && *FAMILY >= ZEN5
 }
 
 /// Exists only on a processor that has AVX-512 BF16.
