@@ -120,9 +120,9 @@ impl<K: Kernels, const IN_PLACE: bool, const PAIRS: bool> Layout<K> for Narrow<I
                         }
                     }
                 }
+                let sums = kernels.simd().sum_each(sums);
                 for key in 0..2 {
-                    scores.row_mut(first + key)[block..][..BLOCK]
-                        .copy_from_slice(&kernels.simd().sum_each(sums[key]));
+                    scores.row_mut(first + key)[block..][..BLOCK].copy_from_slice(&sums[key]);
                 }
             }
         }

@@ -1,10 +1,10 @@
 //! The instruction sets, and the little that the products need of each.
 
-mod level;
+mod prefetching;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use level::CacheLevel;
+pub use prefetching::Prefetching;
 
 use attn_spec::{Error, Result};
 use pulp::Simd;
@@ -54,8 +54,12 @@ pub trait Kernels: Copy {
 pub trait Vectors: Simd {
     /// The sum of each vector's lanes.
     #[inline(always)]
-    fn sum_each(self, [a, b, c, d]: [Self::f32s; 4]) -> [f32; 4] {
-        [self.reduce_sum_f32s(a), self.reduce_sum_f32s(b), self.reduce_sum_f32s(c), self.reduce_sum_f32s(d)]
+    fn sum_each(self, vectors: [[Self::f32s; 4]; 2]) -> [[f32; 4]; 2] {
+        let mut sums = [[0.0; 4]; 2];
+        for (sum, vector) in sums.as_flattened_mut().iter_mut().zip(vectors.as_flattened()) {
+            *sum = self.reduce_sum_f32s(*vector);
+        }
+        sums
     }
 }
 
@@ -122,7 +126,7 @@ impl Isa {
     /// The fastest that this machine's processor has.
     pub(crate) fn fastest() -> Self {
         match Self::WIDEST_FIRST.into_iter().find(|isa| isa.is_available()) {
-            // Intel's processors are reported to multiply bf16 pairs at half the speed of widened numbers.
+            // Intel's processors multiply widened numbers faster than bf16 pairs.
             #[cfg(target_arch = "x86_64")]
             Some(Self::Avx512Bf16) if x86::is_intel() => Self::Avx512,
             widest => widest.unwrap_or(Self::Scalar),

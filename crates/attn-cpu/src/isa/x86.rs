@@ -2,30 +2,45 @@
 
 use super::{Kernels, Task, Vectors};
 use pulp::x86::{V3, V4};
-use pulp::{Simd, cast, f32x8, f32x16};
+use pulp::{cast, f32x8, f32x16};
 use std::arch::x86_64::{__cpuid, __m512, __m512bh, _mm512_dpbf16_ps};
 use std::mem::transmute;
 use std::sync::LazyLock;
 
 impl Vectors for V3 {
     #[inline(always)]
-    fn sum_each(self, [a, b, c, d]: [f32x8; 4]) -> [f32; 4] {
-        let (ab, cd) = (self.avx._mm256_hadd_ps(cast(a), cast(b)), self.avx._mm256_hadd_ps(cast(c), cast(d)));
-        let [low, high] = cast(self.avx._mm256_hadd_ps(ab, cd));
-        cast(self.sse._mm_add_ps(low, high))
+    fn sum_each(self, vectors: [[f32x8; 4]; 2]) -> [[f32; 4]; 2] {
+        let (avx, [a, b, c, d, e, f, g, h]) = (self.avx, cast(vectors));
+        let first = avx._mm256_hadd_ps(avx._mm256_hadd_ps(a, b), avx._mm256_hadd_ps(c, d));
+        let second = avx._mm256_hadd_ps(avx._mm256_hadd_ps(e, f), avx._mm256_hadd_ps(g, h));
+        let lows = avx._mm256_permute2f128_ps::<0x20>(first, second);
+        cast(avx._mm256_add_ps(lows, avx._mm256_permute2f128_ps::<0x31>(first, second)))
     }
 }
 
+/// A vector with half as many quarters of each of two: the sums of those that `A` picks and those that `B` does.
+#[inline(always)]
+fn add_quarters<const A: i32, const B: i32>(V4 { avx512f, .. }: V4, a: __m512, b: __m512) -> __m512 {
+    avx512f._mm512_add_ps(avx512f._mm512_shuffle_f32x4::<A>(a, b), avx512f._mm512_shuffle_f32x4::<B>(a, b))
+}
+
+/// A quarter for each of four vectors, with the same sum.
+#[inline(always)]
+fn to_quarters(simd: V4, vectors: [f32x16; 4]) -> __m512 {
+    let [a, b, c, d] = cast(vectors);
+    let (ab, cd) = (add_quarters::<0x44, 0xee>(simd, a, b), add_quarters::<0x44, 0xee>(simd, c, d));
+    add_quarters::<0x88, 0xdd>(simd, ab, cd)
+}
+
 impl Vectors for V4 {
+    /// Shuffles are the limit, so each serves two vectors.
     #[inline(always)]
-    fn sum_each(self, vectors: [f32x16; 4]) -> [f32; 4] {
-        let (half, [a, b, c, d]): (V3, [[f32x8; 2]; 4]) = (*self, cast(vectors));
-        half.sum_each([
-            half.add_f32s(a[0], a[1]),
-            half.add_f32s(b[0], b[1]),
-            half.add_f32s(c[0], c[1]),
-            half.add_f32s(d[0], d[1]),
-        ])
+    fn sum_each(self, [first, second]: [[f32x16; 4]; 2]) -> [[f32; 4]; 2] {
+        let (avx, a, b) = (self.avx512f, to_quarters(self, first), to_quarters(self, second));
+        let halves = avx._mm512_add_ps(avx._mm512_unpacklo_ps(a, b), avx._mm512_unpackhi_ps(a, b));
+        let sums = avx._mm512_add_ps(halves, avx._mm512_permute_ps::<0x4e>(halves));
+        let order = cast([0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0]);
+        cast(avx._mm512_castps512_ps256(avx._mm512_permutexvar_ps(order, sums)))
     }
 }
 
