@@ -34,6 +34,15 @@ fn a_last_wave_shares_the_idle_blocks(on: On) {
     assert!(2 * kv_heads < items && items <= 5 * blocks, "{items} items on {blocks} blocks");
 }
 
+/// In proportion to its work, the long request would spill into a second wave.
+fn a_long_request_among_short_ones_takes_one_wave(on: On) {
+    let (blocks, _) = run(&generate::plain(model(1), 1, 48), 3, on);
+    let shorts = 2 * blocks - 1;
+    let lens = [vec![(1, 1500 * blocks as usize)], vec![(1, 20); shorts as usize]].concat();
+    let (_, items) = run(&generate::with_lens(model(1), &lens), 3, on);
+    assert_eq!(items, blocks + shorts);
+}
+
 /// Either class may be the larger, and requests are ranked 256 at a time.
 fn decodes_and_prefills_alternate(on: On) {
     let gpu = on.open_with(|device| device.multiprocessors = 3);
@@ -50,5 +59,6 @@ fn decodes_and_prefills_alternate(on: On) {
 on_every_target! {
     [gpus]
     last_wave = a_last_wave_shares_the_idle_blocks;
+    skewed = a_long_request_among_short_ones_takes_one_wave;
     mixed = decodes_and_prefills_alternate;
 }

@@ -4,6 +4,7 @@ use super::item::Item;
 use super::plan::PlanScalars;
 use super::range::{TileRange, div_ceil};
 use super::request::Request;
+use super::work::Work;
 use cubecl::prelude::*;
 
 /// The least length, in merges, of a split beyond those that fill the device once.
@@ -17,20 +18,24 @@ pub fn worthwhile_splits(wanted: f32, tiles: u32, scalars: &PlanScalars) -> u32 
 
 /// (the items that share a row tile's keys, the partial results that they leave for each row).
 #[cube]
-pub fn count_splits(request: &Request, work: f32, scalars: &PlanScalars) -> (u32, u32) {
+pub fn count_splits(request: &Request, work: &Work, scalars: &PlanScalars) -> (u32, u32) {
     let longest = request.longest(scalars);
     // Splits that only even out later waves pay for a merge in each, so they must stay long.
-    let evening = (longest as f32 * scalars.target_items as f32 / work)
+    let evening = (longest as f32 * scalars.target_items as f32 / work.all)
         .min(longest as f32 / (LEAST_MERGES * scalars.merge_cost));
-    let fair = evening.max(longest as f32 * scalars.blocks.min(scalars.target_items) as f32 / work);
-    let mut splits = worthwhile_splits(fair, longest, scalars);
+    let once = longest as f32 * scalars.blocks.min(scalars.target_items) as f32;
+    let fair = once / work.all;
+    // If long requests fit one wave, with none over its fair length, short ones fill the rest and hide the merges.
+    let one_wave = (once / work.long).min(scalars.max_splits as f32) as u32 as f32;
+    let wanted = select(one_wave >= fair, evening.min(one_wave), evening).max(fair);
+    let mut splits = worthwhile_splits(wanted, longest, scalars);
     let mut partials = splits;
     if scalars.segment_tiles > 0 {
         // Every segment leaves a result, and a request may take the share of the room that it has of the work.
         partials = div_ceil(longest, scalars.segment_tiles) + 1;
         let room =
             0.99 * scalars.partial_capacity as f32 * request.row_tiles(scalars) as f32 * longest as f32
-                / work;
+                / work.all;
         splits = select(request.rows as f32 * partials as f32 <= room, splits.min(partials - 1).max(1), 1u32);
     }
     (splits, select(splits > 1, partials, 0u32))

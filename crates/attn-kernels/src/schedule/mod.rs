@@ -7,6 +7,7 @@ pub mod plan;
 pub mod queue;
 mod range;
 mod request;
+mod work;
 
 pub use item::{ITEM_BYTES, Item};
 pub use plan::{PLAN_THREADS, PlanBuffers, PlanScalars};

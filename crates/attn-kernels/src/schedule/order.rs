@@ -4,12 +4,14 @@
 //! and tensor cores are busy together. In each class long items come first, and short ones fill the last gaps.
 
 use super::divide::count_splits;
-use super::plan::{PLAN_THREADS, PlanScalars, SCAN};
+use super::plan::{PLAN_THREADS, PlanScalars};
 use super::range::div_ceil;
 use super::request::Request;
-use crate::signature::{Chunk, chunk};
+use super::work::Work;
 use cubecl::prelude::*;
 
+/// The requests that a thread looks at together, to hide the latency of shared memory.
+const SCAN: u32 = 8;
 /// Items this long all count as the longest, which leaves a priority room for a class and a thread's number.
 const LONGEST: u32 = (1 << 23) - 1;
 
@@ -23,18 +25,31 @@ pub struct Placement {
 
 #[derive(CubeType)]
 pub struct Order {
-    /// Each thread's request: its priority, items and rows of partial results.
-    demands: Shared<[Chunk]>,
-    /// By rank: a [`Placement`], and 1 for a request that computes. After the last, where everything ends.
-    placements: Shared<[Chunk]>,
+    /// By thread.
+    priorities: Shared<[u32]>,
+    /// By rank: 1 for a request that computes.
+    computes: Shared<[u32]>,
+    /// By rank: each [`Placement`], and after the last, where everything ends.
+    requests: Shared<[u32]>,
+    first_items: Shared<[u32]>,
+    first_partials: Shared<[u32]>,
+}
+
+/// Aligned, so that one load reads several words.
+#[cube]
+fn list() -> Shared<[u32]> {
+    Shared::<[u32]>::new_aligned_slice(PLAN_THREADS as usize + 1, 16usize)
 }
 
 #[cube]
 impl Order {
     pub fn new() -> Order {
         Order {
-            demands: Shared::<[Chunk]>::new_slice(PLAN_THREADS as usize),
-            placements: Shared::<[Chunk]>::new_slice(PLAN_THREADS as usize + 1),
+            priorities: list(),
+            computes: list(),
+            requests: list(),
+            first_items: list(),
+            first_partials: list(),
         }
     }
 
@@ -44,7 +59,7 @@ impl Order {
         request: &Request,
         start: &Placement,
         count: u32,
-        work: f32,
+        work: &Work,
         scalars: &PlanScalars,
     ) {
         let (me, streams) = (UNIT_POS_X, request.streams(scalars) as u32);
@@ -53,66 +68,81 @@ impl Order {
         let priority = (streams * (LONGEST + 1) + tiles) * PLAN_THREADS + (PLAN_THREADS - 1 - me);
         let items = (request.row_tiles(scalars) * scalars.kv_heads * splits).min(scalars.item_capacity);
         let partials = request.rows * scalars.kv_heads * row_partials;
-        self.demands[me as usize] = chunk(select(me < count, priority, 0u32), items, partials, 0u32);
+        self.priorities[me as usize] = select(me < count, priority, 0u32);
         sync_cube();
 
-        if me < count {
-            let mut rank = 0u32;
-            let mut first_item = start.first_item;
-            let mut first_partial = start.first_partial;
-            for others in range_stepped(0u32, count, SCAN) {
-                #[unroll]
-                for i in 0..SCAN {
-                    let other = self.demands[(others + i) as usize];
-                    let ahead = (other.extract(0usize) > priority) as u32;
-                    rank += ahead;
-                    first_item += ahead * other.extract(1usize);
-                    first_partial += ahead * other.extract(2usize);
-                }
-                first_item = first_item.min(scalars.item_capacity);
-            }
-            self.placements[rank as usize] =
-                chunk(start.request + me, first_item, first_partial, 1 - streams);
-            if rank == count - 1 {
-                let end = (first_item + items).min(scalars.item_capacity);
-                self.placements[count as usize] =
-                    chunk(start.request + count, end, first_partial + partials, 1u32);
+        let mut rank = 0u32;
+        for others in range_stepped(0u32, count, SCAN) {
+            #[unroll]
+            for i in 0..SCAN {
+                rank += (self.priorities[(others + i) as usize] > priority) as u32;
             }
         }
+        // Each leaves its demands at the next rank, so that running totals make them starts.
+        if me < count {
+            self.requests[rank as usize] = start.request + me;
+            self.computes[rank as usize] = 1 - streams;
+            self.first_items[rank as usize + 1] = items;
+            self.first_partials[rank as usize + 1] = partials;
+        }
+        if me == 0 {
+            self.requests[count as usize] = start.request + count;
+            self.first_items[0] = start.first_item;
+            self.first_partials[0] = start.first_partial;
+        }
         sync_cube();
+        self.total_up(count, scalars);
+    }
+
+    /// Adds to each rank's items and partial results those of all before it, over distances that double.
+    fn total_up(&mut self, count: u32, scalars: &PlanScalars) {
+        let own = UNIT_POS_X as usize + 1;
+        let mut distance = 1usize;
+        while distance <= count as usize {
+            let (adds, before) = (distance <= own && own <= count as usize, own.max(distance) - distance);
+            let items = (self.first_items[before] + self.first_items[own]).min(scalars.item_capacity);
+            let partials = self.first_partials[before] + self.first_partials[own];
+            sync_cube();
+            if adds {
+                self.first_items[own] = items;
+                self.first_partials[own] = partials;
+            }
+            sync_cube();
+            distance *= 2;
+        }
     }
 
     pub fn at(&self, rank: u32) -> Placement {
-        let words = self.placements[rank as usize];
         Placement {
-            request: words.extract(0usize),
-            first_item: words.extract(1usize),
-            first_partial: words.extract(2usize),
+            request: self.requests[rank as usize],
+            first_item: self.first_items[rank as usize],
+            first_partial: self.first_partials[rank as usize],
         }
     }
 
     /// The request that an item belongs to.
     pub fn owner(&self, item: u32, count: u32) -> Placement {
-        self.at(self.count_up_to(item, 1usize, count) - 1)
+        self.at(count_up_to(item, &self.first_items, count) - 1)
     }
 
     pub fn classes(&self, count: u32) -> Classes {
-        let computing = self.at(self.count_up_to(0u32, 3usize, count)).first_item;
+        let computing = self.at(count_up_to(0u32, &self.computes, count)).first_item;
         Classes { first: self.at(0u32).first_item, computing, end: self.at(count).first_item }
     }
+}
 
-    /// How many of `count` placements have a `word`, which rises with rank, of at most `limit`.
-    fn count_up_to(&self, limit: u32, #[comptime] word: usize, count: u32) -> u32 {
-        let mut low = 0u32;
-        let mut high = count;
-        while low < high {
-            let middle = (low + high) / 2;
-            let is_within = self.placements[middle as usize].extract(word) <= limit;
-            low = select(is_within, middle + 1, low);
-            high = select(is_within, high, middle);
-        }
-        low
+/// How many of the first `count` of `rising` are at most `limit`.
+#[cube]
+fn count_up_to(limit: u32, rising: &Shared<[u32]>, count: u32) -> u32 {
+    let mut low = 0u32;
+    let mut high = count;
+    while low < high {
+        let middle = (low + high) / 2;
+        let is_within = rising[middle as usize] <= limit;
+        low = select(is_within, middle + 1, low);
+        high = select(is_within, high, middle);
     }
+    low
 }
 
 /// The items of one round, by number: those that stream from `first`, and those that compute from `computing`.

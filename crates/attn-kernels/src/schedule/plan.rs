@@ -8,14 +8,13 @@ use super::item::ITEM_CHUNKS;
 use super::order::{Classes, Order, Placement};
 use super::range::Window;
 use super::request::{Offsets, Request};
+use super::work::Work;
 use crate::arch::{self, Arch};
 use crate::signature::{Chunk, IndexList, buffers, reborrow, scalars};
 use cubecl::prelude::*;
 
 /// The threads in a block of the planning kernel.
 pub const PLAN_THREADS: u32 = 256;
-/// The requests that a thread looks at together, to hide the latency of shared memory.
-pub const SCAN: u32 = 8;
 
 buffers! {
     /// The buffers of the planning kernel.
@@ -103,32 +102,6 @@ scalars! {
     }
 }
 
-/// The key tiles that the batch visits, as a float because they can pass 2^32.
-#[cube]
-fn total_work(slices: &PlanSlices, scalars: &PlanScalars) -> f32 {
-    let mut shares = Shared::<[f32]>::new_slice(PLAN_THREADS as usize);
-    let mut share = 0.0f32;
-    for index in range_stepped(UNIT_POS_X, scalars.requests, PLAN_THREADS) {
-        let request = Request::read(index, slices, scalars);
-        share += (request.row_tiles(scalars) * scalars.kv_heads) as f32 * request.longest(scalars) as f32;
-    }
-    shares[UNIT_POS_X as usize] = share;
-    sync_cube();
-    let mut totals = Array::<f32>::new(SCAN as usize);
-    for first in range_stepped(0u32, scalars.requests.min(PLAN_THREADS), SCAN) {
-        #[unroll]
-        for i in 0..SCAN {
-            totals[i as usize] += shares[(first + i) as usize];
-        }
-    }
-    let mut total = 0.0f32;
-    #[unroll]
-    for i in 0..SCAN as usize {
-        total += totals[i];
-    }
-    total.max(1.0)
-}
-
 /// Where nothing else is split, the units of a last wave that is at most half full share out the idle blocks.
 #[derive(CubeType)]
 struct Tail {
@@ -181,7 +154,7 @@ fn locate(
     item: u32,
     placement: &Placement,
     request: &Request,
-    work: f32,
+    work: &Work,
     scalars: &PlanScalars,
 ) -> (Unit, Share) {
     let (splits, partials) = count_splits(request, work, scalars);
@@ -194,7 +167,7 @@ fn locate(
 #[cube]
 pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Arch) {
     arch::allow_all_registers(arch);
-    let work = total_work(slices, scalars);
+    let work = Work::new(slices, scalars);
     let mut order = Order::new();
     let mut items = 0u32;
     let mut partials = 0u32;
@@ -203,7 +176,7 @@ pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Ar
         let count = (all_requests - first).min(PLAN_THREADS);
         let request = Request::read(first + UNIT_POS_X.min(count - 1), slices, scalars);
         let start = Placement { request: first, first_item: items, first_partial: partials };
-        order.arrange(&request, &start, count, work, scalars);
+        order.arrange(&request, &start, count, &work, scalars);
 
         let classes = order.classes(count);
         let tail = Tail::new(&order, &classes, count, slices, scalars);
@@ -213,7 +186,7 @@ pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Ar
             let number = classes.item_at(tail.unsplit(place));
             let placement = order.owner(number, count);
             let request = Request::read(placement.request, slices, scalars);
-            let (unit, share) = locate(number, &placement, &request, work, scalars);
+            let (unit, share) = locate(number, &placement, &request, &work, scalars);
             let item = unit.item(&tail.share(place, &share, scalars), &request, scalars);
             item.write(&mut slices.items, (place as usize + 1) * ITEM_CHUNKS as usize);
             slices.counters[place as usize + 1] = 0;

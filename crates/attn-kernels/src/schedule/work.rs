@@ -1,0 +1,56 @@
+//! How much work a batch is, in key tiles: as floats, because they can pass 2^32.
+
+use super::plan::{PLAN_THREADS, PlanScalars, PlanSlices};
+use super::request::Request;
+use cubecl::prelude::*;
+
+/// A request is short if its row tiles are each less than this part of a block's share. Those can fill any gap.
+const SHORT: f32 = 0.25;
+/// The threads' sums are added up in so many groups of so many.
+const GROUP: u32 = PLAN_THREADS.isqrt();
+
+#[derive(CubeType)]
+pub struct Work {
+    pub all: f32,
+    /// That of the requests that are not short.
+    pub long: f32,
+}
+
+#[cube]
+impl Work {
+    pub fn new(slices: &PlanSlices, scalars: &PlanScalars) -> Work {
+        let all = total(0.0f32, slices, scalars);
+        Work { all, long: total(SHORT * all / scalars.blocks as f32, slices, scalars) }
+    }
+}
+
+/// The work of the requests whose row tiles visit at least `least` key tiles, or 1 if there is none.
+#[cube]
+fn total(least: f32, slices: &PlanSlices, scalars: &PlanScalars) -> f32 {
+    let mut sums = Shared::<[f32]>::new_aligned_slice((PLAN_THREADS + GROUP) as usize, 16usize);
+    let mut own = 0.0f32;
+    for index in range_stepped(UNIT_POS_X, scalars.requests, PLAN_THREADS) {
+        let request = Request::read(index, slices, scalars);
+        let (units, longest) =
+            (request.row_tiles(scalars) * scalars.kv_heads, request.longest(scalars) as f32);
+        own += select(longest >= least, units as f32 * longest, 0.0f32);
+    }
+    sums[UNIT_POS_X as usize] = own;
+    sync_cube();
+    if UNIT_POS_X < GROUP {
+        let group = add_group(&sums, UNIT_POS_X * GROUP);
+        sums[(PLAN_THREADS + UNIT_POS_X) as usize] = group;
+    }
+    sync_cube();
+    add_group(&sums, PLAN_THREADS).max(1.0)
+}
+
+#[cube]
+fn add_group(sums: &Shared<[f32]>, first: u32) -> f32 {
+    let mut sum = 0.0f32;
+    #[unroll]
+    for i in 0..GROUP {
+        sum += sums[(first + i) as usize];
+    }
+    sum
+}
