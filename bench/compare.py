@@ -15,15 +15,16 @@ import torch
 from torch import Tensor
 
 from paced import Ours
-from peers import PEERS
+from peers import PEERS, WINDOWED
 from workloads import WORKLOADS, Batch, Call, Inputs, find
 
 # The method, which `attn bench` shares.
 ROTATED_BYTES, LEAST_LAUNCHES, BURST_US, REST_S = 512 << 20, 4, 60e3, 0.1
+LEAST_DECODE_SETS, MOST_DECODE_QUERIES = 8, 16
 # Some peers round fp8 queries and weights to fp8.
 TOLERANCE, FP8_TOLERANCE = 1e-2, 8e-2
-# The workloads that are prepared together, while nothing is timed.
-GROUP = 12
+# The workloads that are prepared together, while nothing is timed. Most decodes take 8 GiB each.
+GROUP = 6
 
 
 class Graph:
@@ -69,8 +70,11 @@ def prepare_peers(peers: list[str], name: str) -> dict[str, Graph]:
     if (work := find(name)) is None:
         return {}
     batch, graphs = Batch(work), {}
-    sets = [Inputs(batch) for _ in range(math.ceil(ROTATED_BYTES / work.input_bytes))]
+    least_sets = LEAST_DECODE_SETS if max(work.q_lens) <= MOST_DECODE_QUERIES else 1
+    sets = [Inputs(batch) for _ in range(max(math.ceil(ROTATED_BYTES / work.input_bytes), least_sets))]
     for peer in peers:
+        if (work.window_left >= 0 or work.sinks) and peer not in WINDOWED:
+            continue
         try:
             if call := PEERS[peer](batch):
                 graphs[peer] = checked_graph(call, sets)

@@ -24,6 +24,8 @@ class Workload:
     causal: bool = True
     fp8: bool = False
     bias: int = 0  # the extent of a relative bias
+    window_left: int = -1  # -1: no window
+    sinks: bool = False
 
     @property
     def scale(self) -> float:
@@ -61,7 +63,9 @@ class Workload:
     @property
     def input_bytes(self) -> int:
         key_bytes = self.kv_heads * (self.size + (0 if self.mla else self.values)) * (1 if self.fp8 else 2)
-        return sum(self.kv_lens) * key_bytes + 2 * sum(self.q_lens) * self.heads * self.size
+        reach = self.window_left if self.window_left >= 0 else max(self.kv_lens)
+        keys = sum(min(kv, q + reach) for q, kv in zip(self.q_lens, self.kv_lens, strict=True))
+        return keys * key_bytes + 2 * sum(self.q_lens) * self.heads * self.size
 
 
 RAMP = [128 * i for i in range(1, 17)]
@@ -92,6 +96,8 @@ WORKLOADS = {
     "G7-decode": Workload([1] * 53, UNEVEN, heads=28, kv_heads=4, page=16),
     "G8-prefill": Workload(*CHUNKS, heads=64, page=16),
     "G8-decode": Workload([1] * 53, UNEVEN, heads=64, page=16),
+    "K1-prefill": Workload(*CHUNKS, heads=64, size=64, page=16, window_left=127, sinks=True),
+    "K1-decode": Workload([1] * 53, UNEVEN, heads=64, size=64, page=16, window_left=127, sinks=True),
     "H1-prefill": Workload(*CHUNKS, heads=16, kv_heads=16, size=192, value_size=128, page=16),
 }
 
@@ -143,6 +149,7 @@ class Inputs:
 
         self.q = normal(sum(work.q_lens), work.heads)
         self.bias = normal(len(self.q), work.heads, work.bias)
+        self.sinks = normal(1, 1, work.heads).flatten() if work.sinks else None
         self.stored_q = self.q.to(stored)
         self.k = normal(sum(work.slots), work.kv_heads).to(stored)
         self.v = (
@@ -172,7 +179,12 @@ class Inputs:
                 scores += bias.gather(3, near) * (distance < work.bias)
             if work.causal:
                 scores.masked_fill_(distance < 0, -math.inf)
-            exact = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), v).flatten(1)
+            if work.window_left >= 0:
+                scores.masked_fill_(distance > work.window_left, -math.inf)
+            lse = scores.logsumexp(-1, keepdim=True)
+            if self.sinks is not None:
+                lse = lse.logaddexp(self.sinks.float().view(work.kv_heads, -1, 1))
+            exact = torch.einsum("qhgk,khd->qhgd", (scores - lse).exp(), v).flatten(1)
             worst = max(worst, ((out[q_at[r] + rows] - exact).norm(dim=1) / exact.norm(dim=1)).max().item())
         return worst
 

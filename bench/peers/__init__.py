@@ -22,3 +22,5 @@ PEERS: dict[str, Callable[[Batch], Call | None]] = {
     "flashinfer_batch": infer.persistent,
     "flashinfer_xqa": infer.xqa,
 }
+# The peers whose calls pass on a window and sinks.
+WINDOWED = {"fa3_vllm"}

@@ -19,6 +19,7 @@ def fa3_vllm(batch: Batch) -> Call | None:
         max_seqlen_k=max(work.kv_lens),
         softmax_scale=work.scale,
         causal=work.causal,
+        window_size=(work.window_left, -1),
         fa_version=3,
     )
     if not work.page:
@@ -36,13 +37,14 @@ def fa3_vllm(batch: Batch) -> Call | None:
         cu_seqlens_q=batch.q_starts,
         page_size=work.page,
         causal=work.causal,
+        window_size=(work.window_left, -1),
     )
     paged = functools.partial(
         attend, seqused_k=batch.kv_lens, block_table=batch.table, scheduler_metadata=plan
     )
     if work.mla:
         return lambda x: paged(x.q[..., LATENT:], x.k_pages[..., LATENT:], x.v_pages, q_v=x.q[..., :LATENT])
-    return lambda x: paged(x.stored_q, x.k_pages, x.v_pages)
+    return lambda x: paged(x.stored_q, x.k_pages, x.v_pages, s_aux=x.sinks)
 
 
 def fa3_fwd(batch: Batch) -> Call | None:

@@ -13,10 +13,15 @@ use attn_launch::{Attention, Gpu};
 use std::time::{Duration, Instant};
 use stream::Stream;
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 const PLANS: u32 = 2000;
 /// Few enough calls that the driver's queue never fills.
 const QUEUED: u32 = 100;
+
+fn median_time(round: impl Fn() -> attn_launch::Result<Duration>) -> Result<Duration> {
+    let times = (0..ROUNDS).map(|_| round().map(|time| time.as_secs_f64())).collect::<Result<_, _>>()?;
+    Ok(Duration::from_secs_f64(median(times)))
+}
 
 fn main() -> Result<()> {
     let arguments = Vec::from_iter(std::env::args().skip(1));
@@ -47,21 +52,20 @@ fn main() -> Result<()> {
         let start = Instant::now();
         attention.run(&plan, &operands)?;
         let count = BURST.div_duration_f64(finish(start)?).ceil() as u32;
-        let start = Instant::now();
-        (0..QUEUED).try_for_each(|_| attention.run(&plan, &operands))?;
-        let on_host = start.elapsed() / QUEUED;
-        finish(start)?;
+        let on_host = median_time(|| {
+            let start = Instant::now();
+            (0..QUEUED).try_for_each(|_| attention.run(&plan, &operands))?;
+            let queued = start.elapsed();
+            finish(start).map(|_| queued / QUEUED)
+        })?;
 
         let on_device = |replay: Box<dyn Fn()>, calls: u32| {
-            let burst = |_| {
+            median_time(|| {
                 std::thread::sleep(REST);
                 let start = Instant::now();
                 replay();
-                finish(start).map(|time| time.as_secs_f64())
-            };
-            anyhow::Ok(
-                Duration::from_secs_f64(median((0..ROUNDS).map(burst).collect::<Result<_, _>>()?)) / calls,
-            )
+                finish(start).map(|time| time / calls)
+            })
         };
         let runs = stream.capture(|| (0..count).for_each(|_| attention.run(&plan, &operands).unwrap()));
         let time = on_device(runs, count)?;

@@ -7,19 +7,24 @@
 #[path = "serve/device.rs"]
 mod device;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use attn_burn::{Config, DType, PagedCache, Requests};
 use attn_cases::method::{BURST, REST, median};
 use burn::prelude::*;
-use burn::tensor::{self, Distribution, module, ops::AttentionModuleOptions};
+use burn::tensor::{
+    self, Distribution, ProfileDuration, ProfileOptions, module, ops::AttentionModuleOptions,
+};
+use burn_cubecl::cubecl::future::block_on;
 use clap::Parser;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 const HEADS: usize = 32;
 const KV_HEADS: usize = 8;
 const GROUP: usize = HEADS / KV_HEADS;
 const SIZE: usize = 128;
 const PAGE_SIZE: usize = 16;
+/// The calls that are timed together, as the launches of a graph are in `attn bench`.
+const CALLS: u32 = 4;
 /// Both sides round to bf16.
 const TOLERANCE: f32 = 2e-2;
 
@@ -36,19 +41,28 @@ struct Bench {
     rounds: std::num::NonZeroU16,
 }
 
-type Call<'a> = &'a dyn Fn() -> Result<Tensor<4>>;
+type Call<'a> = &'a (dyn Fn() -> Result<Tensor<4>> + Sync);
 
 fn random<const D: usize>(shape: [usize; D], dtype: DType, device: &Device) -> Tensor<D> {
     let dtype = if dtype == DType::F32 { tensor::DType::F32 } else { tensor::DType::BF16 };
     Tensor::<D>::random(shape, Distribution::Normal(0.0, 1.0), device).cast(dtype)
 }
 
-/// The time of one call, on the host's clock, when `calls` are queued together.
-fn time(call: Call, calls: u32, device: &Device) -> Result<Duration> {
-    let start = Instant::now();
-    (0..calls).try_for_each(|_| call().map(drop))?;
+/// The median µs of a call, on the device's clock and on the host's, over `groups` that are queued together.
+fn time(call: Call, groups: u32, device: &Device) -> Result<[f64; 2]> {
+    let (mut windows, mut on_host) = (Vec::new(), Vec::new());
+    for _ in 0..groups {
+        let start = Instant::now();
+        let calls = || (0..CALLS).try_for_each(|_| call().map(drop));
+        let (called, window) = device.profile_with(ProfileOptions::default().flush(), calls)?;
+        called?;
+        on_host.push(start.elapsed().as_secs_f64());
+        windows.push(window);
+    }
     device.sync()?;
-    Ok(start.elapsed() / calls)
+    let seconds = |window: ProfileDuration| Some(block_on(window.resolve())?.duration().as_secs_f64());
+    let on_device = windows.into_iter().map(seconds).collect::<Option<_>>().context("no timestamps")?;
+    Ok([on_device, on_host].map(|groups| 1e6 * median(groups) / f64::from(CALLS)))
 }
 
 impl Bench {
@@ -61,13 +75,16 @@ impl Bench {
         let mut bursts = [Vec::new(), Vec::new()];
         for _ in 0..self.rounds.get() {
             for (call, bursts) in calls.into_iter().zip(&mut bursts) {
-                let count = BURST.div_duration_f64(time(call, 1, device)?).ceil() as u32;
+                let [once, _] = time(call, 1, device)?;
+                let groups = (1e6 * BURST.as_secs_f64() / (once * f64::from(CALLS))).ceil() as u32;
                 std::thread::sleep(REST);
-                bursts.push(1e6 * time(call, count, device)?.as_secs_f64());
+                bursts.push(time(call, groups.min(100), device)?);
             }
         }
-        let [ours, theirs] = bursts.map(median);
-        println!("| {name} | {ours:.1} | {theirs:.1} | {:.2} |", theirs / ours);
+        let medians =
+            |bursts: Vec<[f64; 2]>| [0, 1].map(|i| median(bursts.iter().map(|burst| burst[i]).collect()));
+        let [[ours, on_host], [theirs, _]] = bursts.map(medians);
+        println!("| {name} | {ours:.1} | {theirs:.1} | {:.2} | {on_host:.0} |", theirs / ours);
         Ok(())
     }
 
@@ -115,7 +132,9 @@ impl Bench {
 fn main() -> Result<()> {
     let bench = Bench::parse();
     let (device, dtype) = device::open(&bench.device)?;
-    println!("| Workload | attn-burn, µs | Burn, µs | Ratio |\n| --- | --: | --: | --: |");
+    println!(
+        "| Workload | attn-burn, µs | Burn, µs | Ratio | attn-burn on the host, µs |\n| --- | --: | --: | --: | --: |"
+    );
     bench.prefill(dtype, &device)?;
     bench.decode(dtype, &device)
 }
