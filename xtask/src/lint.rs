@@ -1,10 +1,19 @@
 //! `cargo xtask lint`.
 
 use crate::{target_dir, tools};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
+/// CubeCL silently drops all but the last of several casts in a row.
+fn refuse_chained_casts(sh: &Shell) -> Result<()> {
+    let chain = " as ([fiu][0-9]+|[iu]size) as ";
+    let found = cmd!(sh, "grep -rnE {chain} crates/attn-kernels/src").ignore_status().read()?;
+    ensure!(found.is_empty(), "a kernel would lose one of these casts:\n{found}");
+    Ok(())
+}
+
 pub fn lint(sh: &Shell) -> Result<()> {
+    refuse_chained_casts(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
     let dependent = sh.read_dir("tests/dependent/src")?;
     cmd!(sh, "rustfmt --check --edition 2024 {dependent...} patches/cubecl-llvm/src/lib.rs").run()?;

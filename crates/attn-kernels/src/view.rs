@@ -94,7 +94,7 @@ impl View {
     pub(crate) fn number(&self, row: usize, d: u32) -> f32 {
         let dtype = comptime![self.dtype];
         if comptime![matches!(dtype, DType::I32 | DType::I64 | DType::Bool)] {
-            self.bits(row, d) as i32 as f32
+            f32::cast_from(self.bits(row, d) as i32)
         } else {
             element(self.bits(row, d), 0u32, dtype)
         }

@@ -287,6 +287,9 @@ impl Generator {
             let tokens = token_axes.iter().product();
             let periods = Vec::from_iter((0..lengths.keys.len()).map(|_| self.rng.usize(2..9)));
             operands.extras = vec![self.floats(&[tokens, heads], 2, 1.0), self.list(&periods)];
+            for (request, period) in periods.iter().enumerate() {
+                self.set(&operands.extras[1], &[request], -(*period as f64));
+            }
         }
     }
 
