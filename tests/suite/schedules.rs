@@ -43,6 +43,14 @@ fn a_long_request_among_short_ones_takes_one_wave(on: On) {
     assert_eq!(items, blocks + shorts);
 }
 
+/// Units that leave nearly half the device idle are split over several waves. A few too many are left to the tail.
+fn splits_take_several_waves_only_if_that_ends_sooner(on: On) {
+    let (blocks, _) = run(&generate::plain(model(1), 1, 48), 7, on);
+    let items = |kv_heads: u32| run(&generate::with_lens(model(kv_heads as usize), &[(1, 1800)]), 7, on).1;
+    let (of_half, of_all) = (items(blocks / 2 + 1), items(blocks + 1));
+    assert!(of_half > blocks && of_all <= 2 * blocks, "{of_half} and {of_all} items on {blocks} blocks");
+}
+
 /// Either class may be the larger, and requests are ranked 256 at a time.
 fn decodes_and_prefills_alternate(on: On) {
     let gpu = on.open_with(|device| device.multiprocessors = 3);
@@ -60,5 +68,6 @@ on_every_target! {
     [gpus]
     last_wave = a_last_wave_shares_the_idle_blocks;
     skewed = a_long_request_among_short_ones_takes_one_wave;
+    waves = splits_take_several_waves_only_if_that_ends_sooner;
     mixed = decodes_and_prefills_alternate;
 }

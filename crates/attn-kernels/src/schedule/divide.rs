@@ -16,19 +16,32 @@ pub fn worthwhile_splits(wanted: f32, tiles: u32, scalars: &PlanScalars) -> u32 
     (wanted.min((tiles as f32 / scalars.merge_cost).sqrt()) as u32).min(tiles).clamp(1, scalars.max_splits)
 }
 
+/// The time of one wave of `splits`, in key tiles.
+#[cube]
+fn duration(tiles: u32, splits: u32, scalars: &PlanScalars) -> f32 {
+    tiles as f32 / splits as f32 + splits as f32 * scalars.merge_cost
+}
+
+/// The splits of a row tile of `tiles`: as many as fit one wave, unless several waves of shorter ones end sooner.
+#[cube]
+fn choose_splits(tiles: u32, work: &Work, scalars: &PlanScalars) -> u32 {
+    let (length, wave) = (tiles as f32, scalars.blocks.min(scalars.target_items) as f32);
+    let fair = length * wave / work.all;
+    // Each wave pays for a merge, so splits beyond the fair number must stay long.
+    let most =
+        (length * scalars.target_items as f32 / work.all).min(length / (LEAST_MERGES * scalars.merge_cost));
+    // Short requests need no part of the wave: they follow it, and hide its merges.
+    let few = worthwhile_splits((length * wave / work.long).min(most).max(fair), tiles, scalars);
+    let many = worthwhile_splits(most, tiles, scalars).max(few);
+    let waves = ((many as f32 - 0.01) / fair).min(scalars.target_items as f32) as u32 + 1;
+    select(waves as f32 * duration(tiles, many, scalars) < duration(tiles, few, scalars), many, few)
+}
+
 /// (the items that share a row tile's keys, the partial results that they leave for each row).
 #[cube]
 pub fn count_splits(request: &Request, work: &Work, scalars: &PlanScalars) -> (u32, u32) {
     let longest = request.longest(scalars);
-    // Splits that only even out later waves pay for a merge in each, so they must stay long.
-    let evening = (longest as f32 * scalars.target_items as f32 / work.all)
-        .min(longest as f32 / (LEAST_MERGES * scalars.merge_cost));
-    let once = longest as f32 * scalars.blocks.min(scalars.target_items) as f32;
-    let fair = once / work.all;
-    // If long requests fit one wave, with none over its fair length, short ones fill the rest and hide the merges.
-    let one_wave = (once / work.long).min(scalars.max_splits as f32) as u32 as f32;
-    let wanted = select(one_wave >= fair, evening.min(one_wave), evening).max(fair);
-    let mut splits = worthwhile_splits(wanted, longest, scalars);
+    let mut splits = choose_splits(longest, work, scalars);
     let mut partials = splits;
     if scalars.segment_tiles > 0 {
         // Every segment leaves a result, and a request may take the share of the room that it has of the work.
