@@ -9,7 +9,7 @@ mod device;
 
 use anyhow::{Context, Result, ensure};
 use attn_burn::{Config, DType, PagedCache, Requests};
-use attn_cases::method::{BURST, REST, median};
+use attn_cases::method::{BURST, LEAST_LAUNCHES, REST, median};
 use burn::prelude::*;
 use burn::tensor::{
     self, Distribution, ProfileDuration, ProfileOptions, module, ops::AttentionModuleOptions,
@@ -23,8 +23,6 @@ const KV_HEADS: usize = 8;
 const GROUP: usize = HEADS / KV_HEADS;
 const SIZE: usize = 128;
 const PAGE_SIZE: usize = 16;
-/// The calls that are timed together, as the launches of a graph are in `attn bench`.
-const CALLS: u32 = 4;
 /// Both sides round to bf16.
 const TOLERANCE: f32 = 2e-2;
 
@@ -53,7 +51,7 @@ fn time(call: Call, groups: u32, device: &Device) -> Result<[f64; 2]> {
     let (mut windows, mut on_host) = (Vec::new(), Vec::new());
     for _ in 0..groups {
         let start = Instant::now();
-        let calls = || (0..CALLS).try_for_each(|_| call().map(drop));
+        let calls = || (0..LEAST_LAUNCHES).try_for_each(|_| call().map(drop));
         let (called, window) = device.profile_with(ProfileOptions::default().flush(), calls)?;
         called?;
         on_host.push(start.elapsed().as_secs_f64());
@@ -62,7 +60,7 @@ fn time(call: Call, groups: u32, device: &Device) -> Result<[f64; 2]> {
     device.sync()?;
     let seconds = |window: ProfileDuration| Some(block_on(window.resolve())?.duration().as_secs_f64());
     let on_device = windows.into_iter().map(seconds).collect::<Option<_>>().context("no timestamps")?;
-    Ok([on_device, on_host].map(|groups| 1e6 * median(groups) / f64::from(CALLS)))
+    Ok([on_device, on_host].map(|groups| 1e6 * median(groups) / LEAST_LAUNCHES as f64))
 }
 
 impl Bench {
@@ -76,7 +74,7 @@ impl Bench {
         for _ in 0..self.rounds.get() {
             for (call, bursts) in calls.into_iter().zip(&mut bursts) {
                 let [once, _] = time(call, 1, device)?;
-                let groups = (1e6 * BURST.as_secs_f64() / (once * f64::from(CALLS))).ceil() as u32;
+                let groups = (1e6 * BURST.as_secs_f64() / (once * LEAST_LAUNCHES as f64)).ceil() as u32;
                 std::thread::sleep(REST);
                 bursts.push(time(call, groups.min(100), device)?);
             }

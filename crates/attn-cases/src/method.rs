@@ -6,6 +6,8 @@ use std::time::Duration;
 pub const BURST: Duration = Duration::from_millis(60);
 /// The pause before a burst.
 pub const REST: Duration = Duration::from_millis(100);
+/// The fewest launches that are timed together.
+pub const LEAST_LAUNCHES: usize = 4;
 /// The relative error of bf16 attention is about 2e-3.
 pub const TOLERANCE: f64 = 5e-3;
 

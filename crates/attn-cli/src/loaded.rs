@@ -2,7 +2,7 @@
 
 use crate::timing::Queue;
 use anyhow::{Result, ensure};
-use attn_cases::method::{TOLERANCE, median};
+use attn_cases::method::{LEAST_LAUNCHES, TOLERANCE, median};
 use attn_cases::{Case, Job, Operation, Sample, Workload};
 use attn_launch::strategy::Choice;
 use attn_launch::{Attention, Executor, Gpu, Target};
@@ -13,7 +13,6 @@ const ROTATED_BYTES: usize = 512 << 20;
 /// On Hopper a decode's keys leave that cache first, but for the 8 MiB that it prefetches. Those must overflow it too.
 const LEAST_DECODE_SETS: usize = 8;
 const MOST_DECODE_QUERIES: usize = 16;
-const LEAST_LAUNCHES: usize = 4;
 /// Launches that together take this long gain nothing from a cache, and lose nothing to starting a graph.
 const LONG_ENOUGH: Duration = Duration::from_millis(50);
 
