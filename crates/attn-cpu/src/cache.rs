@@ -31,7 +31,7 @@ fn write_rows<B>(
             }
             let factor = scale_at(scale, head).recip();
             values.iter_mut().for_each(|value| *value *= factor);
-            format.write(bytes, format.row(cache, slot / page_size, slot % page_size, head), &values);
+            format.write(bytes, format.row(slot / page_size, slot % page_size, head), &values);
         }
     }
 }

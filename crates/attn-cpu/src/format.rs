@@ -1,7 +1,6 @@
 //! A token's row in a cache, for the writer and the reader alike.
 
 use crate::number::{decode, decode_one, encode, from_e2m1, to_e2m1};
-use crate::slice::byte_at;
 use attn_spec::{CacheLayout, DType, Tensor};
 
 /// A piece of a shuffled row, and the most values that it holds.
@@ -13,6 +12,9 @@ const NVFP4_PIECE_VALUES: usize = 32;
 pub struct Format {
     dtype: DType,
     page_size: usize,
+    origin: usize,
+    /// The bytes from one page, slot or head to the next.
+    steps: [usize; 3],
     /// In the shuffled layout, the values in a row's latent part.
     latent_size: Option<usize>,
 }
@@ -27,16 +29,31 @@ pub struct Row {
 impl Format {
     pub fn new<B>(cache: &Tensor<B>, layout: CacheLayout, latent_size: usize) -> Self {
         let latent_size = (layout == CacheLayout::Shuffled).then_some(latent_size);
-        Self { dtype: cache.dtype, page_size: cache.shape[1], latent_size }
+        // Only what a cache's rows use was checked against its buffer, and an empty cache has none.
+        let bytes = |elements: usize| elements.wrapping_mul(cache.dtype.bytes());
+        let steps = [0, 1, 2].map(|axis| if cache.shape[axis] > 1 { bytes(cache.strides[axis]) } else { 0 });
+        Self {
+            dtype: cache.dtype,
+            page_size: cache.shape[1],
+            origin: bytes(cache.offset),
+            steps,
+            latent_size,
+        }
     }
 
     pub fn is_plain(self) -> bool {
         self.latent_size.is_none()
     }
 
+    pub fn head_bytes(self) -> usize {
+        self.steps[2]
+    }
+
     #[inline(always)]
-    pub fn row<B>(self, cache: &Tensor<B>, page: usize, slot: usize, head: usize) -> Row {
-        Row { start: byte_at(cache, &[page, if self.is_plain() { slot } else { 0 }, head]), slot }
+    pub fn row(self, page: usize, slot: usize, head: usize) -> Row {
+        let [page_bytes, slot_bytes, head_bytes] = self.steps;
+        let in_page = if self.is_plain() { slot * slot_bytes } else { 0 };
+        Row { start: self.origin + page * page_bytes + in_page + head * head_bytes, slot }
     }
 
     fn piece_values(self) -> usize {

@@ -16,13 +16,11 @@ pub trait Layout<K: Kernels> {
     /// Zeros, for `rows` of queries or sums of `size` words.
     fn matrix(rows: usize, size: usize) -> Matrix;
 
-    /// Where a word of a row lies in such a matrix.
-    fn place(matrix: &Matrix, row: usize, word: usize) -> usize;
+    /// Puts one row of queries in such a matrix.
+    fn set_query(queries: &mut Matrix, row: usize, words: &[f32]);
 
-    /// The same, for the queries.
-    fn query_place(matrix: &Matrix, row: usize, word: usize) -> usize {
-        Self::place(matrix, row, word)
-    }
+    /// Takes one row of sums from such a matrix.
+    fn read_sums(sums: &Matrix, row: usize, numbers: &mut [f32]);
 
     /// Zeros, for a tile's scores with `rows` of queries.
     fn score_matrix(rows: usize) -> Matrix;

@@ -1,66 +1,71 @@
 //! Asks memory for the next tile, evenly over the arithmetic of this one: a burst of requests would stall it.
 
-use crate::isa::Prefetching;
-use std::ops::Range;
+use crate::isa::CacheLevel;
 
 const CACHE_LINE: usize = 64;
+/// A processor's own prefetcher runs only a little ahead in each page of memory, so several pages take turns.
+const STREAMS: usize = 4;
 
-/// A place in the tile from which lines are asked for in order.
-#[derive(Clone, Default)]
-struct Stream {
-    lines: Range<usize>,
-    /// Its runs after those lines.
-    runs: Range<usize>,
+/// A run of bytes for each stream. A step asks for one line of each.
+#[derive(Clone, Copy, Default)]
+struct Runs {
+    starts: [usize; STREAMS],
+    lines: usize,
 }
 
+#[derive(Default)]
 pub struct Prefetcher {
-    how: Prefetching,
-    /// Runs of cache lines by number.
-    runs: Vec<Range<usize>>,
-    /// They take the ticks in turn.
-    streams: Vec<Stream>,
-    lines_per_tick: usize,
-    ticks: usize,
+    level: CacheLevel,
+    wanted: Vec<Runs>,
+    /// How many of those were begun, the latest of them, and its next line.
+    begun: usize,
+    current: Runs,
+    line: usize,
+    /// This tile's steps are spread over as many ticks as the last tile had.
+    steps: isize,
+    expected_ticks: isize,
+    ticks: isize,
+    /// The steps that are due, times `expected_ticks`.
+    due: isize,
 }
 
 impl Prefetcher {
+    /// Starts on a new tile, with nothing wanted.
     #[inline(always)]
-    pub fn new() -> Self {
-        let how = Prefetching::fastest();
-        Self {
-            how,
-            runs: Vec::new(),
-            streams: vec![Stream::default(); how.streams],
-            lines_per_tick: 0,
-            ticks: 0,
+    pub fn restart(&mut self) {
+        let mut wanted = std::mem::take(&mut self.wanted);
+        wanted.clear();
+        *self = Self { level: self.level, wanted, expected_ticks: self.ticks.max(1), ..Self::default() };
+    }
+
+    /// Adds `count` runs of `bytes`, whose addresses `start` gives.
+    #[inline(always)]
+    pub fn want(&mut self, count: usize, bytes: usize, start: impl Fn(usize) -> usize) {
+        let per_stream = count.div_ceil(STREAMS);
+        for first in 0..per_stream {
+            let mut runs = Runs::default();
+            for (stream, own) in runs.starts.iter_mut().enumerate() {
+                *own = start((stream * per_stream + first).min(count - 1));
+                runs.lines = runs.lines.max((*own % CACHE_LINE + bytes).div_ceil(CACHE_LINE));
+            }
+            self.steps += runs.lines as isize;
+            self.wanted.push(runs);
         }
     }
 
-    /// Starts on the addresses of a tile, at the pace that would have suited the last.
-    #[inline(always)]
-    pub fn restart(&mut self, wanted: impl Iterator<Item = Range<usize>>) {
-        self.runs.clear();
-        wanted.for_each(|run| self.runs.push(run.start / CACHE_LINE..run.end.div_ceil(CACHE_LINE)));
-        let first_run = |stream: usize| stream * self.runs.len() / self.how.streams;
-        for (n, stream) in self.streams.iter_mut().enumerate() {
-            *stream = Stream { lines: 0..0, runs: first_run(n)..first_run(n + 1) };
-        }
-        let lines: usize = self.runs.iter().map(Range::len).sum();
-        (self.lines_per_tick, self.ticks) = (lines.div_ceil(self.ticks.max(1)), 0);
-    }
-
-    /// Marks one block of arithmetic.
+    /// Marks a block of arithmetic. Blocks should take about equal times.
     #[inline(always)]
     pub fn tick(&mut self) {
-        let Stream { lines, runs } = &mut self.streams[self.ticks & (self.how.streams - 1)];
         self.ticks += 1;
-        let mut owed = self.lines_per_tick;
-        loop {
-            let asked = lines.start..lines.end.min(lines.start + owed);
-            (lines.start, owed) = (asked.end, owed - (asked.end - asked.start));
-            asked.for_each(|line| self.how.prefetch(std::ptr::without_provenance(line * CACHE_LINE)));
-            let Some(next) = (owed > 0).then(|| runs.next()).flatten() else { return };
-            *lines = self.runs[next].clone();
+        self.due += self.steps;
+        while self.due > 0 {
+            self.due -= self.expected_ticks;
+            if self.line == self.current.lines {
+                let Some(next) = self.wanted.get(self.begun) else { return };
+                (self.begun, self.current, self.line) = (self.begun + 1, *next, 0);
+            }
+            self.level.prefetch(self.current.starts, self.line * CACHE_LINE);
+            self.line += 1;
         }
     }
 }

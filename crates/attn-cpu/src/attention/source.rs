@@ -2,6 +2,7 @@
 
 use super::Problem;
 use super::matrix::Matrix;
+use super::prefetch::Prefetcher;
 use crate::format::{Format, Row};
 use crate::isa::Kernels;
 use crate::number::decode;
@@ -27,7 +28,6 @@ pub struct Source<'a> {
     tensor: &'a Host<'a>,
     format: Format,
     reading: Reading,
-    head_bytes: usize,
     /// The rows of head 0 in this tile, and in the next.
     rows: [Vec<Row>; 2],
     furthest_start: usize,
@@ -49,11 +49,6 @@ impl<'a> Source<'a> {
             tensor,
             format: Format::new(tensor, problem.config.cache_layout, problem.config.value_size),
             reading,
-            head_bytes: if tensor.shape[2] > 1 {
-                tensor.strides[2].wrapping_mul(tensor.dtype.bytes())
-            } else {
-                0
-            },
             rows: [(); 2].map(|()| Vec::with_capacity(keys)),
             furthest_start: 0,
             head: 0,
@@ -73,27 +68,31 @@ impl<'a> Source<'a> {
     pub fn advance(&mut self, next: &[(usize, usize)]) {
         self.rows.swap(0, 1);
         self.rows[1].clear();
-        self.rows[1].extend(next.iter().map(|(page, slot)| self.format.row(self.tensor, *page, *slot, 0)));
+        self.rows[1].extend(next.iter().map(|(page, slot)| self.format.row(*page, *slot, 0)));
         self.furthest_start = self.rows[0].iter().map(|row| row.start).max().unwrap_or(0);
     }
 
-    /// The addresses of the next tile.
+    /// Tells the prefetcher of the next tile's rows.
     #[inline(always)]
-    pub fn upcoming(&self, heads: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let row_bytes = self.tensor.shape[3] * self.tensor.dtype.bytes();
-        let neighbours = if self.head_bytes == row_bytes { heads.len() } else { 1 };
-        self.rows[1].iter().filter(|_| self.format.is_plain()).flat_map(move |row| {
-            heads.clone().step_by(neighbours).map(move |head| {
-                let start = self.tensor.buffer.as_ptr().addr() + row.start + head * self.head_bytes;
-                start..start + neighbours * row_bytes
-            })
-        })
+    pub fn announce(&self, heads: Range<usize>, prefetcher: &mut Prefetcher) {
+        let (row_bytes, rows) = (self.tensor.shape[3] * self.tensor.dtype.bytes(), &self.rows[1]);
+        let head_bytes = self.format.head_bytes();
+        // A token's heads make one run, also where its keys and values alternate.
+        let in_run = if head_bytes <= 2 * row_bytes { heads.len() } else { 1 };
+        for head in heads.step_by(in_run).filter(|_| self.format.is_plain()) {
+            let origin = self.tensor.buffer.as_ptr().addr() + head * head_bytes;
+            prefetcher
+                .want(rows.len(), (in_run - 1) * head_bytes + row_bytes, |key| origin + rows[key].start);
+        }
     }
 
     /// The cache from the loaded head on, and this tile's rows, which each have `bytes` there.
     #[inline(always)]
     pub fn in_place(&self, bytes: usize) -> (&[u8], &[Row]) {
-        (&self.tensor.buffer[self.head * self.head_bytes..][..self.furthest_start + bytes], &self.rows[0])
+        (
+            &self.tensor.buffer[self.head * self.format.head_bytes()..][..self.furthest_start + bytes],
+            &self.rows[0],
+        )
     }
 
     /// Makes a head's rows ready for the products.
@@ -102,7 +101,7 @@ impl<'a> Source<'a> {
         self.head = head;
         let (cache, rows) = (self.tensor.buffer, &self.rows[0]);
         let of_head = |mut row: Row| {
-            row.start += head * self.head_bytes;
+            row.start += head * self.format.head_bytes();
             row
         };
         match self.reading {

@@ -68,7 +68,7 @@ impl Walk<'_> {
         let values = operands.v.as_ref().or((L::VALUES != L::KEYS).then_some(&operands.k));
         let mut values = values.map(|tensor| source(tensor, config.value_size, L::VALUES));
         let (mut scores, mut places) = (L::score_matrix(self.rows.len), Vec::with_capacity(L::TILE_KEYS));
-        let mut step = Step { kernels, rows: self.rows.len, prefetcher: Prefetcher::new() };
+        let mut step = Step { kernels, rows: self.rows.len, prefetcher: Prefetcher::default() };
 
         // The sources look a tile ahead, so the walk starts with an empty one.
         let mut tile = self.keys.start..self.keys.start;
@@ -78,14 +78,19 @@ impl Walk<'_> {
             self.rows.request.places(next.clone(), config, batch, &mut places);
             keys.advance(&places);
             values.iter_mut().for_each(|values| values.advance(&places));
-            let in_memory = [&keys].into_iter().chain(values.as_ref().filter(|_| operands.v.is_some()));
-            step.prefetcher.restart(in_memory.flat_map(|source| source.upcoming(self.kv_heads.clone())));
+            step.prefetcher.restart();
+            keys.announce(self.kv_heads.clone(), &mut step.prefetcher);
+            if let Some(values) = values.as_ref().filter(|_| operands.v.is_some()) {
+                values.announce(self.kv_heads.clone(), &mut step.prefetcher);
+            }
 
             for head in heads.iter_mut().filter(|_| !tile.is_empty()) {
                 keys.load(head.rows.kv_head);
                 L::scores(&mut step, &mut scores, &keys, &head.queries);
                 score::apply(&mut scores, head.scale, tile.clone(), head.rows, problem);
+                step.prefetcher.tick();
                 head.softmax.absorb(kernels, &mut scores, tile.len());
+                step.prefetcher.tick();
                 if let Some(values) = &mut values {
                     values.load(head.rows.kv_head);
                 }
@@ -128,10 +133,7 @@ impl<'a> Head<'a> {
                 let start = token_byte_at(part, 2, rows.request.first_token + query, [head, 0]);
                 decode(if L::QUERY_PAIRS { DType::F32 } else { part.dtype }, &part.buffer[start..], own);
             }
-            for (index, word) in words.iter().enumerate() {
-                let place = L::query_place(&queries, row, index);
-                queries.numbers_mut()[place] = *word;
-            }
+            L::set_query(&mut queries, row, &words);
         }
         let scale = config.scale
             * scale_at(&operands.q_scale, rows.kv_head)
@@ -146,13 +148,16 @@ impl<'a> Head<'a> {
     }
 
     fn finish<K: Kernels, L: Layout<K>>(&self, problem: &Problem, partial: &mut Partial) {
-        let (v_scale, sums) = (scale_at(&problem.operands.v_scale, self.rows.kv_head), &self.sums);
-        for row in 0..self.rows.len {
+        let (v_scale, size) =
+            (scale_at(&problem.operands.v_scale, self.rows.kv_head), problem.config.value_size);
+        let first = partial.out.len();
+        partial.out.resize(first + self.rows.len * size, 0.0);
+        for (row, out) in partial.out[first..].chunks_exact_mut(size).enumerate() {
             let (total, peak) = (self.softmax.total.row(0)[row], self.softmax.peak.row(0)[row]);
             let total = if total == 0.0 { 1.0 } else { total };
-            let own = (0..problem.config.value_size).map(|word| sums.numbers()[L::place(sums, row, word)]);
+            L::read_sums(&self.sums, row, out);
             // Adding zero drops a zero's sign, which hidden keys could otherwise change.
-            partial.out.extend(own.map(|sum| sum * (v_scale / total) + 0.0));
+            out.iter_mut().for_each(|sum| *sum = *sum * (v_scale / total) + 0.0);
             partial.lse.push(peak + total.log2());
         }
     }

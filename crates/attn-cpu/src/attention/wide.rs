@@ -29,9 +29,17 @@ impl<K: Kernels, const PAIRS: bool> Layout<K> for Wide<PAIRS> {
         Matrix::new::<K>(<Self as Layout<K>>::TILE_KEYS, rows)
     }
 
-    #[inline(always)]
-    fn place(matrix: &Matrix, row: usize, word: usize) -> usize {
-        word * matrix.stride + row
+    fn set_query(queries: &mut Matrix, row: usize, words: &[f32]) {
+        let stride = queries.stride;
+        for (own, word) in queries.numbers_mut().chunks_exact_mut(stride).zip(words) {
+            own[row] = *word;
+        }
+    }
+
+    fn read_sums(sums: &Matrix, row: usize, numbers: &mut [f32]) {
+        for (number, own) in numbers.iter_mut().zip(sums.numbers().chunks_exact(sums.stride)) {
+            *number = own[row];
+        }
     }
 
     /// The products of the keys that round the tile up to whole blocks are never read.

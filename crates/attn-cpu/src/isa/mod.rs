@@ -4,7 +4,7 @@ mod prefetching;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use prefetching::Prefetching;
+pub use prefetching::CacheLevel;
 
 use attn_spec::{Error, Result};
 use pulp::Simd;
