@@ -1,6 +1,7 @@
 //! A token's row in a cache, for the writer and the reader alike.
 
-use crate::number::{decode, decode_one, encode, from_e2m1, to_e2m1};
+use crate::isa::Kernels;
+use crate::number::{decode_one, decode_row, encode, from_e2m1, to_e2m1};
 use attn_spec::{CacheLayout, DType, Tensor};
 
 /// A piece of a shuffled row, and the most values that it holds.
@@ -75,16 +76,16 @@ impl Format {
 
     /// Reads a whole row.
     #[inline(always)]
-    pub fn read(self, cache: &[u8], row: Row, values: &mut [f32]) {
+    pub fn read(self, kernels: impl Kernels, cache: &[u8], row: Row, values: &mut [f32]) {
         if self.is_plain() {
-            return decode(self.dtype, &cache[row.start..], values);
+            return decode_row(kernels, self.dtype, &cache[row.start..], values);
         }
         let size = values.len();
         for (piece, values) in values.chunks_exact_mut(self.piece_values()).enumerate() {
             let (data, scales) = self.piece(row, piece * self.piece_values(), size);
             let data = &cache[data..][..PIECE_BYTES];
             if self.dtype != DType::Nvfp4 {
-                decode(self.dtype, data, values);
+                decode_row(kernels, self.dtype, data, values);
                 continue;
             }
             let scales = [0, 1].map(|group| decode_one(DType::E4M3, &cache[scales + group..]));

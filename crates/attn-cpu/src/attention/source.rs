@@ -97,7 +97,7 @@ impl<'a> Source<'a> {
 
     /// Makes a head's rows ready for the products.
     #[inline(always)]
-    pub fn load(&mut self, head: usize) {
+    pub fn load(&mut self, kernels: impl Kernels, head: usize) {
         self.head = head;
         let (cache, rows) = (self.tensor.buffer, &self.rows[0]);
         let of_head = |mut row: Row| {
@@ -130,7 +130,12 @@ impl<'a> Source<'a> {
             }
             Reading::Widened => {
                 for (key, row) in rows.iter().enumerate() {
-                    self.format.read(cache, of_head(*row), &mut self.tile.row_mut(key)[..self.words]);
+                    self.format.read(
+                        kernels,
+                        cache,
+                        of_head(*row),
+                        &mut self.tile.row_mut(key)[..self.words],
+                    );
                 }
             }
         }

@@ -85,14 +85,14 @@ impl Walk<'_> {
             }
 
             for head in heads.iter_mut().filter(|_| !tile.is_empty()) {
-                keys.load(head.rows.kv_head);
+                keys.load(kernels, head.rows.kv_head);
                 L::scores(&mut step, &mut scores, &keys, &head.queries);
                 score::apply(&mut scores, head.scale, tile.clone(), head.rows, problem);
                 step.prefetcher.tick();
                 head.softmax.absorb(kernels, &mut scores, tile.len());
                 step.prefetcher.tick();
                 if let Some(values) = &mut values {
-                    values.load(head.rows.kv_head);
+                    values.load(kernels, head.rows.kv_head);
                 }
                 L::accumulate(
                     &mut step,

@@ -1,11 +1,14 @@
 //! The instruction sets, and the little that the products need of each.
 
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod prefetching;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 pub use prefetching::CacheLevel;
 
+use crate::number::from_f16;
 use attn_spec::{Error, Result};
 use pulp::Simd;
 use std::{fmt, str::FromStr};
@@ -18,7 +21,7 @@ pub enum Isa {
     Avx512Bf16,
     /// AVX-512 F, BW, CD, DQ and VL.
     Avx512,
-    /// AVX2 with FMA.
+    /// AVX2 with FMA and F16C.
     Avx2,
     /// 64-bit Arm's.
     Neon,
@@ -26,9 +29,10 @@ pub enum Isa {
     Scalar,
 }
 
-/// Vectors of f32, and perhaps a product of words that each hold two bf16.
+/// Vectors of f32, and what an instruction set may do better than portable vectors can.
 pub trait Kernels: Copy {
-    type Simd: Vectors;
+    type Simd: Simd;
+    /// Whether it has a product of words that each hold two bf16.
     const HAS_PAIRS: bool = false;
 
     fn simd(self) -> Self::Simd;
@@ -48,24 +52,23 @@ pub trait Kernels: Copy {
     ) -> Lanes<Self> {
         if PAIRS { self.add_pair_products(a, b, sum) } else { self.simd().mul_add_e_f32s(a, b, sum) }
     }
-}
 
-/// An instruction set's vectors.
-pub trait Vectors: Simd {
     /// The sum of each vector's lanes.
     #[inline(always)]
-    fn sum_each(self, vectors: [[Self::f32s; 4]; 2]) -> [[f32; 4]; 2] {
+    fn sum_each(self, vectors: [[Lanes<Self>; 4]; 2]) -> [[f32; 4]; 2] {
         let mut sums = [[0.0; 4]; 2];
         for (sum, vector) in sums.as_flattened_mut().iter_mut().zip(vectors.as_flattened()) {
-            *sum = self.reduce_sum_f32s(*vector);
+            *sum = self.simd().reduce_sum_f32s(*vector);
         }
         sums
     }
-}
 
-impl Vectors for pulp::Scalar {}
-#[cfg(target_arch = "aarch64")]
-impl Vectors for pulp::aarch64::Neon {}
+    /// The numbers that f16 codes stand for.
+    #[inline(always)]
+    fn widen_f16(self, codes: [u16; 16]) -> [f32; 16] {
+        codes.map(from_f16)
+    }
+}
 
 pub type Lanes<K> = <<K as Kernels>::Simd as Simd>::f32s;
 
@@ -79,25 +82,13 @@ pub trait Task {
     fn run<K: Kernels>(self, kernels: K) -> Self::Output;
 }
 
-#[derive(Clone, Copy)]
-struct Plain<S>(S);
-
-impl<S: Vectors> Kernels for Plain<S> {
-    type Simd = S;
-
-    #[inline(always)]
-    fn simd(self) -> S {
-        self.0
-    }
-}
-
-impl<S: Vectors> Plain<S> {
-    fn run<T: Task>(self, task: T) -> T::Output {
-        self.0.vectorize(
-            #[inline(always)]
-            || task.run(self),
-        )
-    }
+/// Runs a task that needs no instructions beyond those of its vectors.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn vectorized<K: Kernels, T: Task>(kernels: K, task: T) -> T::Output {
+    kernels.simd().vectorize(
+        #[inline(always)]
+        || task.run(kernels),
+    )
 }
 
 #[derive(Clone, Copy)]
@@ -121,7 +112,8 @@ impl Kernels for Scalar {
 }
 
 impl Isa {
-    const WIDEST_FIRST: [Self; 5] = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Neon, Self::Scalar];
+    pub(crate) const WIDEST_FIRST: [Self; 5] =
+        [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Neon, Self::Scalar];
 
     /// The fastest that this machine's processor has.
     pub(crate) fn fastest() -> Self {
@@ -149,11 +141,11 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512Bf16 => Some(x86::Bf16::try_new()?.run(task)),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => Some(Plain(pulp::x86::V4::try_new()?).run(task)),
+            Self::Avx512 => Some(vectorized(pulp::x86::V4::try_new()?, task)),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => Some(Plain(pulp::x86::V3::try_new()?).run(task)),
+            Self::Avx2 => Some(x86::Avx2::try_new()?.run(task)),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon => Some(Plain(pulp::aarch64::Neon::try_new()?).run(task)),
+            Self::Neon => Some(vectorized(pulp::aarch64::Neon::try_new()?, task)),
             Self::Scalar => Some(task.run(Scalar)),
             _ => None,
         }

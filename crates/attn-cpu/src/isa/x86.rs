@@ -1,16 +1,49 @@
 //! What x86 has beyond portable vectors.
 
-use super::{Kernels, Task, Vectors};
+use super::{Kernels, Task};
 use pulp::x86::{V3, V4};
 use pulp::{cast, f32x8, f32x16};
-use std::arch::x86_64::{__cpuid, __m512, __m512bh, _mm512_dpbf16_ps};
+use std::arch::x86_64::{__cpuid, __m512, __m512bh, _mm256_cvtph_ps, _mm512_dpbf16_ps};
 use std::mem::transmute;
 use std::sync::LazyLock;
 
-impl Vectors for V3 {
+/// Exists only on a processor that has AVX2, FMA and F16C.
+#[derive(Clone, Copy)]
+pub struct Avx2(V3);
+
+impl Avx2 {
+    pub fn try_new() -> Option<Self> {
+        V3::try_new().filter(|_| is_x86_feature_detected!("f16c")).map(Self)
+    }
+
+    pub fn run<T: Task>(self, task: T) -> T::Output {
+        #[target_feature(enable = "avx2,fma,f16c,bmi1,bmi2,lzcnt")]
+        fn compiled<T: Task>(kernels: Avx2, task: T) -> T::Output {
+            task.run(kernels)
+        }
+        // SAFETY: `try_new` found these features.
+        unsafe { compiled(self, task) }
+    }
+}
+
+impl Kernels for Avx2 {
+    type Simd = V3;
+
+    #[inline(always)]
+    fn simd(self) -> V3 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, codes: [u16; 16]) -> [f32; 16] {
+        let [low, high] = cast(codes);
+        // SAFETY: `try_new` found the instruction.
+        cast(unsafe { [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)] })
+    }
+
     #[inline(always)]
     fn sum_each(self, vectors: [[f32x8; 4]; 2]) -> [[f32; 4]; 2] {
-        let (avx, [a, b, c, d, e, f, g, h]) = (self.avx, cast(vectors));
+        let (avx, [a, b, c, d, e, f, g, h]) = (self.0.avx, cast(vectors));
         let first = avx._mm256_hadd_ps(avx._mm256_hadd_ps(a, b), avx._mm256_hadd_ps(c, d));
         let second = avx._mm256_hadd_ps(avx._mm256_hadd_ps(e, f), avx._mm256_hadd_ps(g, h));
         let lows = avx._mm256_permute2f128_ps::<0x20>(first, second);
@@ -32,7 +65,19 @@ fn to_quarters(simd: V4, vectors: [f32x16; 4]) -> __m512 {
     add_quarters::<0x88, 0xdd>(simd, ab, cd)
 }
 
-impl Vectors for V4 {
+impl Kernels for V4 {
+    type Simd = Self;
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, codes: [u16; 16]) -> [f32; 16] {
+        cast(self.avx512f._mm512_cvtph_ps(cast(codes)))
+    }
+
     /// Shuffles are the limit, so each serves two vectors.
     #[inline(always)]
     fn sum_each(self, [first, second]: [[f32x16; 4]; 2]) -> [[f32; 4]; 2] {
@@ -42,21 +87,6 @@ impl Vectors for V4 {
         let order = cast([0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0]);
         cast(avx._mm512_castps512_ps256(avx._mm512_permutexvar_ps(order, sums)))
     }
-}
-
-pub fn is_intel() -> bool {
-    // In a virtual machine each `cpuid` is a trip to the hypervisor.
-    static IS_INTEL: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Genu");
-    *IS_INTEL
-}
-
-pub fn is_zen5_or_later() -> bool {
-    const ZEN5: u32 = 0x1a;
-    static FAMILY: LazyLock<u32> = LazyLock::new(|| {
-        let signature = __cpuid(1).eax;
-        (signature >> 8 & 0xf) + (signature >> 20 & 0xff)
-    });
-    !is_intel() && *FAMILY >= ZEN5
 }
 
 /// Exists only on a processor that has AVX-512 BF16.
@@ -88,6 +118,16 @@ impl Kernels for Bf16 {
     }
 
     #[inline(always)]
+    fn widen_f16(self, codes: [u16; 16]) -> [f32; 16] {
+        self.0.widen_f16(codes)
+    }
+
+    #[inline(always)]
+    fn sum_each(self, vectors: [[f32x16; 4]; 2]) -> [[f32; 4]; 2] {
+        self.0.sum_each(vectors)
+    }
+
+    #[inline(always)]
     fn add_pair_products(self, a: f32x16, b: f32x16, sum: f32x16) -> f32x16 {
         // SAFETY: `try_new` found the instruction, and these types are all 64 bytes of any bits.
         let sum: __m512 = unsafe {
@@ -95,4 +135,19 @@ impl Kernels for Bf16 {
         };
         cast(sum)
     }
+}
+
+pub fn is_intel() -> bool {
+    // In a virtual machine each `cpuid` is a trip to the hypervisor.
+    static IS_INTEL: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Genu");
+    *IS_INTEL
+}
+
+pub fn is_zen5_or_later() -> bool {
+    const ZEN5: u32 = 0x1a;
+    static FAMILY: LazyLock<u32> = LazyLock::new(|| {
+        let signature = __cpuid(1).eax;
+        (signature >> 8 & 0xf) + (signature >> 20 & 0xff)
+    });
+    !is_intel() && *FAMILY >= ZEN5
 }

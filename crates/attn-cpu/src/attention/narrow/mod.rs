@@ -7,7 +7,7 @@ mod tile;
 use super::layout::{Layout, Step};
 use super::matrix::{BLOCK, Matrix};
 use super::source::{Reading, Source};
-use crate::isa::{Kernels, Lanes, Vectors, lanes};
+use crate::isa::{Kernels, Lanes, lanes};
 use bytemuck::{Zeroable, cast_slice};
 use pulp::Simd;
 use std::ops::Range;
@@ -143,7 +143,7 @@ impl<const IN_PLACE: bool, const PAIRS: bool> Narrow<IN_PLACE, PAIRS> {
                 }
             }
             for two in 0..KEYS / 2 {
-                let sums = kernels.simd().sum_each([sums[2 * two], sums[2 * two + 1]]);
+                let sums = kernels.sum_each([sums[2 * two], sums[2 * two + 1]]);
                 for n in 0..2 {
                     scores.row_mut(first + 2 * two + n)[block..][..BLOCK].copy_from_slice(&sums[n]);
                 }
