@@ -27,6 +27,9 @@ pub struct Placement {
 pub struct Order {
     /// By thread.
     priorities: Shared<[u32]>,
+    /// By thread: what [`count_splits`] gave.
+    splits: Shared<[u32]>,
+    row_partials: Shared<[u32]>,
     /// By rank: 1 for a request that computes.
     computes: Shared<[u32]>,
     /// By rank: each [`Placement`], and after the last, where everything ends.
@@ -46,6 +49,8 @@ impl Order {
     pub fn new() -> Order {
         Order {
             priorities: list(),
+            splits: list(),
+            row_partials: list(),
             computes: list(),
             requests: list(),
             first_items: list(),
@@ -78,6 +83,8 @@ impl Order {
                 rank += (self.priorities[(others + i) as usize] > priority) as u32;
             }
         }
+        self.splits[me as usize] = splits;
+        self.row_partials[me as usize] = row_partials;
         // Each leaves its demands at the next rank, so that running totals make them starts.
         if me < count {
             self.requests[rank as usize] = start.request + me;
@@ -123,6 +130,12 @@ impl Order {
     /// The request that an item belongs to.
     pub fn owner(&self, item: u32, count: u32) -> Placement {
         self.at(count_up_to(item, &self.first_items, count) - 1)
+    }
+
+    /// The [`count_splits`] of a request of this round.
+    pub fn splits_of(&self, request: u32) -> (u32, u32) {
+        let thread = (request % PLAN_THREADS) as usize;
+        (self.splits[thread], self.row_partials[thread])
     }
 
     pub fn classes(&self, count: u32) -> Classes {

@@ -3,7 +3,7 @@
 //! A request's keys are split in proportion to its share of the batch's work. Requests are taken
 //! [`PLAN_THREADS`] at a time. Every block works out the same order, and writes its own share of the items.
 
-use super::divide::{Share, Unit, count_splits, worthwhile_splits};
+use super::divide::{Share, Unit, worthwhile_splits};
 use super::item::ITEM_CHUNKS;
 use super::order::{Classes, Order, Placement};
 use super::range::Window;
@@ -154,10 +154,10 @@ fn locate(
     item: u32,
     placement: &Placement,
     request: &Request,
-    work: &Work,
+    order: &Order,
     scalars: &PlanScalars,
 ) -> (Unit, Share) {
-    let (splits, partials) = count_splits(request, work, scalars);
+    let (splits, partials) = order.splits_of(placement.request);
     let split = (item - placement.first_item) % splits;
     let unit = Unit::new((item - placement.first_item) / splits, request, scalars);
     let partial_row = placement.first_partial + partials * (unit.kv_head * request.rows + unit.first_row);
@@ -186,7 +186,7 @@ pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Ar
             let number = classes.item_at(tail.unsplit(place));
             let placement = order.owner(number, count);
             let request = Request::read(placement.request, slices, scalars);
-            let (unit, share) = locate(number, &placement, &request, &work, scalars);
+            let (unit, share) = locate(number, &placement, &request, &order, scalars);
             let item = unit.item(&tail.share(place, &share, scalars), &request, scalars);
             item.write(&mut slices.items, (place as usize + 1) * ITEM_CHUNKS as usize);
             slices.counters[place as usize + 1] = 0;

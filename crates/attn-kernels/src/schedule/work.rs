@@ -19,22 +19,25 @@ pub struct Work {
 #[cube]
 impl Work {
     pub fn new(slices: &PlanSlices, scalars: &PlanScalars) -> Work {
-        let all = total(0.0f32, slices, scalars);
-        Work { all, long: total(SHORT * all / scalars.blocks as f32, slices, scalars) }
+        let mut own = 0.0f32;
+        let mut longest = 0.0f32;
+        for index in range_stepped(UNIT_POS_X, scalars.requests, PLAN_THREADS) {
+            let request = Request::read(index, slices, scalars);
+            let tiles = request.longest(scalars) as f32;
+            own += (request.row_tiles(scalars) * scalars.kv_heads) as f32 * tiles;
+            longest = longest.max(tiles);
+        }
+        let all = total(own);
+        // A thread's requests are short only if all are, which errs towards fewer splits.
+        let is_long = longest >= SHORT * all / scalars.blocks as f32;
+        Work { all, long: total(select(is_long, own, 0.0f32)) }
     }
 }
 
-/// The work of the requests whose row tiles visit at least `least` key tiles, or 1 if there is none.
+/// The sum over the block's threads, or at least 1.
 #[cube]
-fn total(least: f32, slices: &PlanSlices, scalars: &PlanScalars) -> f32 {
+fn total(own: f32) -> f32 {
     let mut sums = Shared::<[f32]>::new_aligned_slice((PLAN_THREADS + GROUP) as usize, 16usize);
-    let mut own = 0.0f32;
-    for index in range_stepped(UNIT_POS_X, scalars.requests, PLAN_THREADS) {
-        let request = Request::read(index, slices, scalars);
-        let (units, longest) =
-            (request.row_tiles(scalars) * scalars.kv_heads, request.longest(scalars) as f32);
-        own += select(longest >= least, units as f32 * longest, 0.0f32);
-    }
     sums[UNIT_POS_X as usize] = own;
     sync_cube();
     if UNIT_POS_X < GROUP {
