@@ -117,8 +117,8 @@ fn splits(config: &Config, rows: Rows) -> usize {
 fn work<'a>(config: &Config, requests: &'a [Request]) -> Vec<(Rows<'a>, Range<usize>)> {
     let tiles = Vec::from_iter(requests.iter().flat_map(|request| request.row_tiles(config, TILE_ROWS)));
     let walks = config.kv_heads * tiles.iter().map(|rows| splits(config, *rows)).sum::<usize>();
-    // Heads walk together only as far as that leaves each thread several walks.
-    let most_heads = (walks / (4 * rayon::current_num_threads())).clamp(1, MOST_HEADS);
+    // Reading part of a token's heads wastes bandwidth, so they are parted only to leave each thread two walks.
+    let most_heads = (walks / (2 * rayon::current_num_threads())).clamp(1, MOST_HEADS);
     let mut work = Vec::new();
     for rows in tiles {
         let together = (TILE_ROWS / rows.len).clamp(1, most_heads);
