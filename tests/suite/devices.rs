@@ -35,7 +35,10 @@ impl On {
     /// Opens a GPU as `edit` describes it, to reach the plans of other GPUs.
     pub fn open_with(self, edit: impl FnOnce(&mut DeviceInfo)) -> Gpu<Client> {
         let (gpu, target) = match self {
+            #[cfg(target_arch = "x86_64")]
             Self::Hip(target) => (Gpu::hip(0).unwrap(), target),
+            #[cfg(not(target_arch = "x86_64"))]
+            Self::Hip(target) => panic!("{target} on HIP needs an x86-64 host"),
             Self::Cuda(target) => (Gpu::cuda(0).unwrap(), target),
             Self::Wgpu(target) => (Gpu::wgpu(0).unwrap(), target),
             Self::Cpu(_) => panic!("this test is for GPUs only"),

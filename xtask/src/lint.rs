@@ -1,5 +1,6 @@
 //! `cargo xtask lint`.
 
+use crate::qemu::ARM;
 use crate::{target_dir, tools};
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
@@ -12,8 +13,16 @@ fn refuse_chained_casts(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
+/// CubeCL's HIP runtime does not compile for Arm, so the command and the tests must do without it there.
+fn refuse_hip_on_arm(sh: &Shell) -> Result<()> {
+    let crates = cmd!(sh, "cargo tree --locked --target {ARM} -p attn-cli -p attn-tests").read()?;
+    ensure!(!crates.contains("cubecl-hip v"), "a build for {ARM} would need cubecl-hip");
+    Ok(())
+}
+
 pub fn lint(sh: &Shell) -> Result<()> {
     refuse_chained_casts(sh)?;
+    refuse_hip_on_arm(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
     let dependent = sh.read_dir("tests/dependent/src")?;
     cmd!(sh, "rustfmt --check --edition 2024 {dependent...} patches/cubecl-llvm/src/lib.rs").run()?;

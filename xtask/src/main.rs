@@ -4,6 +4,7 @@ mod device;
 mod install;
 mod lint;
 mod pack;
+mod qemu;
 mod test;
 mod tools;
 
@@ -28,6 +29,8 @@ enum Task {
         /// Run only the tests whose names contain one of these.
         filters: Vec<String>,
     },
+    /// Test the CPU back end on an emulated Arm, and on an x86 that has only AVX2.
+    Qemu,
     /// Check formatting, lints, types and docs.
     Lint,
     /// Pack the tests and the `attn` binary for a GPU host that has no Rust.
@@ -65,6 +68,7 @@ fn main() -> Result<()> {
     sh.change_dir(root());
     match task {
         Task::Test { full, filters } => test::test(&sh, full, &filters),
+        Task::Qemu => qemu::test(&sh),
         Task::Lint => lint::lint(&sh),
         Task::Gfx950 { arguments } => device::emulate(&sh, &arguments),
         Task::AmdCard => device::card(&sh),

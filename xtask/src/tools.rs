@@ -1,4 +1,4 @@
-//! The tools that tests need beyond Rust. All but clang and Mesa are kept in `target/tools`.
+//! The tools that tests need beyond Rust. All but those from apt are kept in `target/tools`.
 
 use crate::target_dir;
 use anyhow::{Context, Result};
@@ -51,13 +51,24 @@ fn apt_install(sh: &Shell, packages: &[&str]) -> Result<()> {
     Ok(cmd!(sh, "env {sudo...} apt-get install -qq -y --no-install-recommends {packages...}").run()?)
 }
 
+fn are_present(sh: &Shell, tools: &[&str]) -> bool {
+    tools.iter().all(|tool| cmd!(sh, "{tool} --version").quiet().read().is_ok())
+}
+
 fn require_clang(sh: &Shell) -> Result<()> {
-    let present = |tool: &&str| cmd!(sh, "{tool} --version").quiet().read().is_ok();
-    if ["clang++-22", "ld.lld-22", "llvm-objdump-22"].iter().all(present) {
+    if are_present(sh, &["clang++-22", "ld.lld-22", "llvm-objdump-22"]) {
         return Ok(());
     }
     apt_install(sh, &["clang-22", "lld-22", "llvm-22"])
         .context("the gfx950 tests need clang, lld and llvm 22 on the PATH, and apt could not install them")
+}
+
+pub fn require_qemu(sh: &Shell) -> Result<()> {
+    if are_present(sh, &["qemu-x86_64", "qemu-aarch64", "aarch64-linux-gnu-gcc"]) {
+        return Ok(());
+    }
+    apt_install(sh, &["qemu-user", "gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])
+        .context("this needs qemu-user and a gcc for aarch64, and apt could not install them")
 }
 
 /// The environment of Mesa's software Vulkan.

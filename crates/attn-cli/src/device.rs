@@ -106,8 +106,14 @@ fn cuda_client(index: usize) -> Result<Device> {
     Ok(Device::Client(Gpu::cuda(index)?.into()))
 }
 
+#[cfg(target_arch = "x86_64")]
 fn hip(index: usize) -> Result<Device> {
     Ok(Device::Client(Gpu::hip(index)?.into()))
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn hip(_: usize) -> Result<Device> {
+    bail!("AMD GPUs need an x86-64 host")
 }
 
 fn wgpu(index: usize) -> Result<Device> {
