@@ -3,7 +3,7 @@
 use super::{Kernels, Task};
 use pulp::x86::{V3, V4};
 use pulp::{cast, f32x8, f32x16};
-use std::arch::x86_64::{__cpuid, __m512, __m512bh, _mm256_cvtph_ps, _mm512_dpbf16_ps};
+use std::arch::x86_64::{__cpuid, __m256, __m512, __m512bh, _mm256_cvtph_ps, _mm512_dpbf16_ps};
 use std::mem::transmute;
 use std::sync::LazyLock;
 
@@ -26,6 +26,15 @@ impl Avx2 {
     }
 }
 
+/// In each half, the sums of that half of four vectors.
+#[inline(always)]
+fn sum_halves(V3 { avx, .. }: V3, vectors: [f32x8; 4]) -> __m256 {
+    let [a, b, c, d] = cast(vectors);
+    let ab = avx._mm256_add_ps(avx._mm256_unpacklo_ps(a, b), avx._mm256_unpackhi_ps(a, b));
+    let cd = avx._mm256_add_ps(avx._mm256_unpacklo_ps(c, d), avx._mm256_unpackhi_ps(c, d));
+    avx._mm256_add_ps(avx._mm256_shuffle_ps::<0x44>(ab, cd), avx._mm256_shuffle_ps::<0xee>(ab, cd))
+}
+
 impl Kernels for Avx2 {
     type Simd = V3;
 
@@ -41,11 +50,10 @@ impl Kernels for Avx2 {
         cast(unsafe { [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)] })
     }
 
+    /// The horizontal addition is slow on AMD's processors.
     #[inline(always)]
-    fn sum_each(self, vectors: [[f32x8; 4]; 2]) -> [[f32; 4]; 2] {
-        let (avx, [a, b, c, d, e, f, g, h]) = (self.0.avx, cast(vectors));
-        let first = avx._mm256_hadd_ps(avx._mm256_hadd_ps(a, b), avx._mm256_hadd_ps(c, d));
-        let second = avx._mm256_hadd_ps(avx._mm256_hadd_ps(e, f), avx._mm256_hadd_ps(g, h));
+    fn sum_each(self, [first, second]: [[f32x8; 4]; 2]) -> [[f32; 4]; 2] {
+        let (avx, first, second) = (self.0.avx, sum_halves(self.0, first), sum_halves(self.0, second));
         let lows = avx._mm256_permute2f128_ps::<0x20>(first, second);
         cast(avx._mm256_add_ps(lows, avx._mm256_permute2f128_ps::<0x31>(first, second)))
     }
