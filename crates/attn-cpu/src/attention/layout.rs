@@ -4,14 +4,17 @@ use super::matrix::Matrix;
 use super::prefetch::Prefetcher;
 use super::source::{Reading, Source};
 use crate::isa::Kernels;
+use attn_spec::Config;
 
 /// How queries and sums lie in vectors, and the two products on them. Scores always have a row for each key.
 pub trait Layout<K: Kernels> {
-    const TILE_KEYS: usize;
     const KEYS: Reading;
     const VALUES: Reading;
     /// Whether a word of the queries holds two bf16.
     const QUERY_PAIRS: bool;
+
+    /// The keys in a tile. They decide the rounding, so they must not depend on how work is shared.
+    fn tile_keys(config: &Config) -> usize;
 
     /// Zeros, for `rows` of queries or sums of `size` words.
     fn matrix(rows: usize, size: usize) -> Matrix;
@@ -22,8 +25,8 @@ pub trait Layout<K: Kernels> {
     /// Takes one row of sums from such a matrix.
     fn read_sums(sums: &Matrix, row: usize, numbers: &mut [f32]);
 
-    /// Zeros, for a tile's scores with `rows` of queries.
-    fn score_matrix(rows: usize) -> Matrix;
+    /// Zeros, for the scores of `keys` with `rows` of queries.
+    fn score_matrix(keys: usize, rows: usize) -> Matrix;
 
     /// Sets `scores` to the products of the keys with `rows` of queries.
     fn scores(step: &mut Step<K>, scores: &mut Matrix, keys: &Source, queries: &Matrix);

@@ -62,19 +62,21 @@ impl Walk<'_> {
         let problem @ Problem { config, batch, operands } = self.problem;
         let head = |kv_head| Head::new::<K, L>(Rows { kv_head, ..self.rows }, problem);
         let mut heads = Vec::from_iter(self.kv_heads.clone().map(head));
-        let source = |tensor, size, reading| Source::new::<K>(tensor, [L::TILE_KEYS, size], reading, problem);
+        let tile_keys = L::tile_keys(config);
+        let source = |tensor, size, reading| Source::new::<K>(tensor, [tile_keys, size], reading, problem);
         let mut keys = source(&operands.k, config.head_size, L::KEYS);
         // Values that lie in the keys share their tile, if both are read alike.
         let values = operands.v.as_ref().or((L::VALUES != L::KEYS).then_some(&operands.k));
         let mut values = values.map(|tensor| source(tensor, config.value_size, L::VALUES));
-        let (mut scores, mut places) = (L::score_matrix(self.rows.len), Vec::with_capacity(L::TILE_KEYS));
+        let (mut scores, mut places) =
+            (L::score_matrix(tile_keys, self.rows.len), Vec::with_capacity(tile_keys));
         let mut step = Step { kernels, rows: self.rows.len, prefetcher: Prefetcher::default() };
 
         // The sources look a tile ahead, so the walk starts with an empty one.
         let mut tile = self.keys.start..self.keys.start;
         while tile.start < self.keys.end {
             // Tiles end at fixed places, which batch invariance needs.
-            let next = tile.end..self.keys.end.min((tile.end / L::TILE_KEYS + 1) * L::TILE_KEYS);
+            let next = tile.end..self.keys.end.min((tile.end + 1).next_multiple_of(tile_keys));
             self.rows.request.places(next.clone(), config, batch, &mut places);
             keys.advance(&places);
             values.iter_mut().for_each(|values| values.advance(&places));

@@ -8,6 +8,7 @@ use super::layout::{Layout, Step};
 use super::matrix::{BLOCK, Matrix};
 use super::source::{Reading, Source};
 use crate::isa::{Kernels, Lanes, lanes};
+use attn_spec::Config;
 use bytemuck::Zeroable;
 use pulp::Simd;
 use std::ops::Range;
@@ -16,17 +17,20 @@ use std::ops::Range;
 pub struct Wide<const PAIRS: bool>;
 
 impl<K: Kernels, const PAIRS: bool> Layout<K> for Wide<PAIRS> {
-    const TILE_KEYS: usize = 64;
     const KEYS: Reading = if PAIRS { Reading::ColumnPairs } else { Reading::Widened };
     const VALUES: Reading = if PAIRS { Reading::KeyPairs } else { Reading::Widened };
     const QUERY_PAIRS: bool = PAIRS;
+
+    fn tile_keys(_: &Config) -> usize {
+        64
+    }
 
     fn matrix(rows: usize, size: usize) -> Matrix {
         Matrix::new::<K>(size, rows)
     }
 
-    fn score_matrix(rows: usize) -> Matrix {
-        Matrix::new::<K>(<Self as Layout<K>>::TILE_KEYS, rows)
+    fn score_matrix(keys: usize, rows: usize) -> Matrix {
+        Matrix::new::<K>(keys, rows)
     }
 
     fn set_query(queries: &mut Matrix, row: usize, words: &[f32]) {

@@ -8,13 +8,17 @@ use super::layout::{Layout, Step};
 use super::matrix::{BLOCK, Matrix};
 use super::source::{Reading, Source};
 use crate::isa::{Kernels, Lanes, lanes};
+use attn_spec::Config;
 use bytemuck::{Zeroable, cast_slice};
 use pulp::Simd;
 use std::ops::Range;
 use tile::Tile;
 
-/// Memory is the limit, and two tiles of all the heads that walk together must stay in a core's own cache.
-const TILE_KEYS: usize = 16;
+/// The keys whose values are added at once, and the fewest in a tile.
+const PART_KEYS: usize = 16;
+/// The elements of all KV heads' keys that a tile should have. Fewer leave its prefetches too little time, and more
+/// crowd a core's own cache.
+const TILE_ELEMENTS: usize = 8192;
 
 /// With `IN_PLACE`, the products read a bf16 cache where it lies. A vector of it widens to one of its even
 /// elements and one of its odd ones, so queries and sums are kept in that order.
@@ -22,17 +26,21 @@ const TILE_KEYS: usize = 16;
 pub struct Narrow<const IN_PLACE: bool, const PAIRS: bool>;
 
 impl<K: Kernels, const IN_PLACE: bool, const PAIRS: bool> Layout<K> for Narrow<IN_PLACE, PAIRS> {
-    const TILE_KEYS: usize = TILE_KEYS;
     const KEYS: Reading = if IN_PLACE { Reading::InPlace } else { Reading::Widened };
     const VALUES: Reading = <Self as Layout<K>>::KEYS;
     const QUERY_PAIRS: bool = PAIRS;
+
+    fn tile_keys(config: &Config) -> usize {
+        let token_elements = (config.kv_heads * config.head_size).next_power_of_two();
+        (TILE_ELEMENTS / token_elements).clamp(PART_KEYS, 4 * PART_KEYS)
+    }
 
     fn matrix(rows: usize, size: usize) -> Matrix {
         Matrix::in_pairs::<K>(rows, size)
     }
 
-    fn score_matrix(rows: usize) -> Matrix {
-        Matrix::packed::<K>(TILE_KEYS, rows)
+    fn score_matrix(keys: usize, rows: usize) -> Matrix {
+        Matrix::packed::<K>(keys, rows)
     }
 
     fn set_query(queries: &mut Matrix, row: usize, words: &[f32]) {
@@ -82,13 +90,17 @@ impl<K: Kernels, const IN_PLACE: bool, const PAIRS: bool> Layout<K> for Narrow<I
         let values = Tile::new::<K>(values, sums.width);
         let doubled = if fits_sixteen_sums::<K>() { values.pairs / 2 * 2 } else { 0 };
         for first in (0..step.rows).step_by(BLOCK) {
-            let mut block = Block { first, decay: [0.0; BLOCK], weights: [[0.0; BLOCK]; TILE_KEYS] };
+            let mut block = Block { first, decay: [0.0; BLOCK], weights: [[0.0; BLOCK]; PART_KEYS] };
             block.decay.copy_from_slice(&decay.row(0)[first..][..BLOCK]);
-            for (own, all) in block.weights.iter_mut().zip(weights.numbers().chunks_exact(weights.stride)) {
-                own.copy_from_slice(&all[first..][..BLOCK]);
+            let mut weights = weights.numbers().chunks_exact(weights.stride);
+            for values in values.parts(PART_KEYS) {
+                for (own, all) in block.weights.iter_mut().zip(&mut weights) {
+                    own.copy_from_slice(&all[first..][..BLOCK]);
+                }
+                Self::add_block::<K, 2>(step, sums, &block, &values, 0..doubled);
+                Self::add_block::<K, 1>(step, sums, &block, &values, doubled..values.pairs);
+                block.decay = [1.0; BLOCK];
             }
-            Self::add_block::<K, 2>(step, sums, &block, &values, 0..doubled);
-            Self::add_block::<K, 1>(step, sums, &block, &values, doubled..values.pairs);
         }
     }
 }
@@ -98,11 +110,11 @@ const fn fits_sixteen_sums<K: Kernels>() -> bool {
     K::Simd::REGISTER_COUNT >= 32
 }
 
-/// The softmax's results for the block of rows from `first`.
+/// The softmax's results for the block of rows from `first`, and a part of the keys.
 struct Block {
     first: usize,
     decay: [f32; BLOCK],
-    weights: [[f32; BLOCK]; TILE_KEYS],
+    weights: [[f32; BLOCK]; PART_KEYS],
 }
 
 impl<const IN_PLACE: bool, const PAIRS: bool> Narrow<IN_PLACE, PAIRS> {
@@ -161,7 +173,7 @@ impl<const IN_PLACE: bool, const PAIRS: bool> Narrow<IN_PLACE, PAIRS> {
         pairs: Range<usize>,
     ) {
         assert!(pairs.end <= tile.pairs && pairs.len().is_multiple_of(WIDTH));
-        let (simd, keys) = (step.kernels.simd(), tile.keys().min(TILE_KEYS));
+        let (simd, keys) = (step.kernels.simd(), tile.keys().min(PART_KEYS));
         let (stride, sums) = (sums.stride / lanes::<K>(), sums.vectors_mut::<K>());
         for pair in pairs.step_by(WIDTH) {
             let place = |i: usize| (block.first + i) * stride + 2 * pair;
@@ -173,9 +185,9 @@ impl<const IN_PLACE: bool, const PAIRS: bool> Narrow<IN_PLACE, PAIRS> {
                 }
             }
             // Ticks are then about as far apart as in the scores.
-            for first in (0..keys).step_by(TILE_KEYS / WIDTH) {
+            for first in (0..keys).step_by(PART_KEYS / WIDTH) {
                 step.prefetcher.tick();
-                for key in first..keys.min(first + TILE_KEYS / WIDTH) {
+                for key in first..keys.min(first + PART_KEYS / WIDTH) {
                     for n in 0..WIDTH {
                         // SAFETY: the key is in range, and the pairs were checked above.
                         let value = unsafe { tile.read(step.kernels, key, pair + n) };

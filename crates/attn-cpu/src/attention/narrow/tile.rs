@@ -29,6 +29,15 @@ impl<'a, const IN_PLACE: bool> Tile<'a, IN_PLACE> {
         self.rows.len()
     }
 
+    /// Its rows, so many at a time.
+    #[inline(always)]
+    pub fn parts(&self, keys: usize) -> impl Iterator<Item = Self> {
+        self.rows.chunks(keys).enumerate().map(move |(part, rows)| {
+            let before = if IN_PLACE { 0 } else { part * keys * self.row_bytes };
+            Self { bytes: &self.bytes[before..], rows, ..*self }
+        })
+    }
+
     /// `key` and `pair` must be in range, and `K` that of `new`. `T` is a vector if `IN_PLACE`, or else two.
     #[inline(always)]
     pub unsafe fn stored<T: Pod>(&self, key: usize, pair: usize) -> T {
