@@ -21,6 +21,8 @@ SHAPES = {
     "C3": (16, 1, 4096, 16, 1, 576, 512),
     "C4": (1, 2048, 2048, 32, 8, 128, 128),
 }
+# A burst is as `attn bench` makes it: untimed calls for so long, then so many timed ones.
+WARM_UP_S = 0.05
 CALLS = 3
 # OpenMP's threads spin for up to 0.2 s after their last work.
 REST_S = 0.3
@@ -32,6 +34,9 @@ def burst(call: Callable[[], object]) -> float:
         call()
         return 1e6 * (time.perf_counter() - start)
 
+    warm = time.perf_counter() + WARM_UP_S
+    while time.perf_counter() < warm:
+        call()
     return statistics.median(once() for _ in range(CALLS))
 
 

@@ -9,10 +9,12 @@ use attn_cases::method::median;
 use serde::Serialize;
 use std::io::{IsTerminal, Write, stderr, stdin, stdout};
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-/// The calls in a burst on the CPU.
+/// The timed calls in a burst on the CPU.
 const CPU_CALLS: usize = 3;
+/// How long untimed calls come before them: after a pause, threads take about 20 ms to reach their speed.
+const CPU_WARM_UP: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -95,6 +97,10 @@ fn measure(device: &Device, workload: &Workload, args: &Args) -> Result<(f64, Ch
             };
             let burst = |_| {
                 before()?;
+                let start = Instant::now();
+                while start.elapsed() < CPU_WARM_UP {
+                    call()?;
+                }
                 Ok(median((0..CPU_CALLS).map(|_| call()).collect::<Result<_, _>>()?))
             };
             Ok((median((0..rounds).map(burst).collect::<Result<_>>()?), checked))
