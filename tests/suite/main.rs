@@ -15,6 +15,7 @@ mod driver;
 mod emulator;
 mod generate;
 mod hard_cases;
+mod hosts;
 mod invariance;
 mod machine_code;
 mod plans;

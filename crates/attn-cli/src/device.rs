@@ -3,14 +3,12 @@
 use crate::Outcome;
 use anyhow::{Context, Result, bail, ensure};
 use attn_cpu::Cpu;
-use attn_launch::{Driver, Executor, Gpu, Target};
+use attn_launch::{Driver, Executor, Gpu, OwnStream, Target};
 use clap::ValueEnum;
 use cubecl::client::Client;
-use cudarc::driver::{CudaContext, CudaStream};
 use std::fmt;
 use std::io::{Write, stdout};
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 
 type Open = fn(usize) -> Result<Device>;
 
@@ -18,7 +16,7 @@ const RUNTIMES: [(&str, Open); 3] = [("cuda", cuda_stream), ("hip", hip), ("wgpu
 
 pub enum Device {
     Client(Box<Gpu<Client>>),
-    Stream(Box<Gpu<Driver>>, Arc<CudaStream>),
+    Stream(Box<Gpu<Driver>>, OwnStream),
     Cpu(Cpu),
     Reference,
 }
@@ -73,15 +71,15 @@ impl Choice {
     pub fn open(&self) -> Result<Device> {
         let cuda = if self.client { cuda_client } else { cuda_stream };
         let device = match self.device {
-            Kind::Auto => cuda(0).or_else(|_| hip(0)).unwrap_or_else(|_| Device::Cpu(Cpu::new())),
+            Kind::Auto => first_usable(cuda),
             Kind::Cuda => cuda(0)?,
             Kind::Hip => hip(0)?,
             Kind::Wgpu => wgpu(0)?,
             Kind::Cpu => Device::Cpu(Cpu::new()),
             Kind::Ref => Device::Reference,
         };
-        let is_client = matches!(device, Device::Client(_));
-        ensure!(is_client || !self.client, "--client needs a GPU; `attn devices` lists what was found");
+        let is_gpu = matches!(device, Device::Client(_) | Device::Stream(..));
+        ensure!(is_gpu || !self.client, "--client needs a GPU; `attn devices` lists what was found");
         let Some(target) = &self.target else { return Ok(device) };
         Ok(match device {
             Device::Client(gpu) => Device::Client(gpu.with_target(target.parse()?)?.into()),
@@ -94,26 +92,35 @@ impl Choice {
     }
 }
 
+/// Says why it passes over a vendor whose library or device file is there.
+fn first_usable(cuda: Open) -> Device {
+    let attempt = |vendor: &str, open: Open, is_installed: fn() -> bool, device_file: &str| {
+        let warn = |cause: &anyhow::Error| {
+            if is_installed() || Path::new(device_file).exists() {
+                eprintln!("attn: warning: not using an {vendor} GPU: {cause:#}");
+            }
+        };
+        open(0).inspect_err(warn).ok()
+    };
+    attempt("NVIDIA", cuda, OwnStream::has_cuda, "/dev/nvidiactl")
+        .or_else(|| attempt("AMD", hip, OwnStream::has_hip, "/dev/kfd"))
+        .unwrap_or_else(|| Device::Cpu(Cpu::new()))
+}
+
+fn on_stream((driver, stream): (Driver, OwnStream)) -> Result<Device> {
+    Ok(Device::Stream(Gpu::new(driver)?.into(), stream))
+}
+
 fn cuda_stream(index: usize) -> Result<Device> {
-    // SAFETY: it only loads the vendor's library, without which cudarc would panic.
-    ensure!(unsafe { cudarc::driver::sys::is_culib_present() }, "no CUDA driver: libcuda.so was not found");
-    let stream = CudaContext::new(index).and_then(|context| context.new_stream());
-    let stream = stream.with_context(|| format!("no CUDA device {index}"))?;
-    Ok(Device::Stream(Gpu::new(Driver::from_cudarc(stream.clone())?)?.into(), stream))
+    on_stream(OwnStream::cuda(index)?)
 }
 
 fn cuda_client(index: usize) -> Result<Device> {
     Ok(Device::Client(Gpu::cuda(index)?.into()))
 }
 
-#[cfg(target_arch = "x86_64")]
 fn hip(index: usize) -> Result<Device> {
-    Ok(Device::Client(Gpu::hip(index)?.into()))
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn hip(_: usize) -> Result<Device> {
-    bail!("AMD GPUs need an x86-64 host")
+    on_stream(OwnStream::hip(index)?)
 }
 
 fn wgpu(index: usize) -> Result<Device> {

@@ -1,12 +1,10 @@
 //! Times launches by replaying them as a graph.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use attn_cases::method::{BURST, REST, median};
+use attn_launch::OwnStream;
 use cubecl::client::Client;
 use cubecl::future::block_on;
-use cudarc::driver::CudaStream;
-use cudarc::driver::sys::{CUevent_flags, CUgraphInstantiate_flags, CUstreamCaptureMode};
-use std::sync::Arc;
 
 type Launch<'a> = &'a dyn Fn() -> attn_launch::Result<()>;
 
@@ -29,12 +27,24 @@ pub trait Queue {
     fn capture<'a>(&'a self, launch: Launch<'a>) -> Result<Timer<'a>>;
 }
 
+/// On NVIDIA a client reads its events with a function that older drivers lack, and would panic.
+fn require_timestamps(client: &Client) -> Result<()> {
+    if client.properties().identity.fingerprint.starts_with("ptx_") {
+        let mut version = 0;
+        // SAFETY: the client has opened the driver, and the number outlives the call.
+        unsafe { cudarc::driver::sys::cuDriverGetVersion(&mut version) }.result()?;
+        ensure!(version >= 12080, "timing with --client needs a driver for CUDA 12.8 or later");
+    }
+    Ok(())
+}
+
 impl Queue for Client {
     fn wait(&self) -> Result<()> {
         Ok(block_on(self.sync())?)
     }
 
     fn capture<'a>(&'a self, launch: Launch<'a>) -> Result<Timer<'a>> {
+        require_timestamps(self)?;
         self.graph_prepare()?;
         launch()?;
         self.wait()?;
@@ -60,29 +70,15 @@ impl Queue for Client {
     }
 }
 
-impl Queue for Arc<CudaStream> {
+impl Queue for OwnStream {
     fn wait(&self) -> Result<()> {
-        Ok(self.synchronize()?)
+        Ok(Self::wait(self)?)
     }
 
     fn capture<'a>(&'a self, launch: Launch<'a>) -> Result<Timer<'a>> {
         launch()?;
-        self.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        let launched = launch();
-        let graph =
-            self.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)?;
-        launched?;
-        let graph = graph.context("nothing was captured")?;
-        Ok(Timer(Box::new(move |count| {
-            let mark = || self.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
-            graph.launch()?;
-            let mut windows = Vec::new();
-            for _ in 0..count {
-                let start = mark()?;
-                graph.launch()?;
-                windows.push((start, mark()?));
-            }
-            windows.iter().map(|(start, end)| Ok(f64::from(start.elapsed_ms(end)?) / 1e3)).collect()
-        })))
+        let graph = Self::capture(self, launch)?;
+        // SAFETY: the closure that borrows the captured buffers and their driver is itself still borrowed.
+        Ok(Timer(Box::new(move |count| Ok(unsafe { graph.time(count) }?))))
     }
 }

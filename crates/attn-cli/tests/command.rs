@@ -128,16 +128,6 @@ fn refusal(folder: &TempDir, arguments: &[&str]) -> String {
     complaint
 }
 
-#[test]
-#[ignore = "needs the emulator: cargo xtask test"]
-fn unpatched_build_names_the_command_for_gfx950() {
-    let folder = File::read(&vector(WRITE)).save();
-    assert!(
-        refusal(&folder, &["run", "case", "--device", "hip"])
-            .contains("`scripts/cargo-gfx950 build --release`")
-    );
-}
-
 const RUN: [&str; 6] = ["run", "case", "--device", "ref", "--out", "out"];
 
 #[test]

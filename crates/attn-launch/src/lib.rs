@@ -4,7 +4,8 @@
 //! [`run`](Attention::run) once a layer. [`Gpu::attend`] does all three in one call.
 //!
 //! No runtime is on by default. The features `cuda`, `hip` and `wgpu` launch through a CubeCL client;
-//! `cudarc` and `hiprtc` on a stream and pointers of your own; `candle` and `candle-cuda` on candle's tensors.
+//! `nvrtc`, `cudarc` and `hiprtc` on a stream and pointers of your own; `candle` and `candle-cuda` on candle's
+//! tensors.
 
 mod arguments;
 mod attention;
@@ -24,7 +25,10 @@ pub use attn_spec::*;
 pub use executor::Executor;
 #[cfg(feature = "cudarc")]
 pub use executor::driver::Loan;
-#[cfg(any(feature = "cudarc", feature = "hiprtc"))]
+#[cfg(any(feature = "nvrtc", feature = "hiprtc"))]
+#[doc(hidden)]
+pub use executor::driver::OwnStream;
+#[cfg(any(feature = "nvrtc", feature = "hiprtc"))]
 pub use executor::driver::{DeviceBuffer, Driver};
 #[doc(hidden)]
 pub use executor::dry::DryRun;

@@ -1,21 +1,28 @@
-//! The device, its memory, the streams that have nothing to order, and events that read the host's clock.
+//! Two devices, their memory, the streams that have nothing to order, and events that read the host's clock.
 
 use crate::SUCCESS;
 use cubecl_hip_sys::hipDeviceProp_tR0600;
+use std::cell::Cell;
 use std::ffi::{c_char, c_void};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 use std::time::Instant;
 
 const MEMORY: usize = 4 << 30;
 const OUT_OF_MEMORY: i32 = 2;
 const NOT_SUPPORTED: i32 = 801;
 
+static DEVICE_WAITS: AtomicI32 = AtomicI32::new(0);
+
+thread_local! {
+    static DEVICE: Cell<i32> = const { Cell::new(0) };
+}
+
 unsafe extern "C" {
     fn aligned_alloc(alignment: usize, bytes: usize) -> *mut c_void;
     fn free(memory: *mut c_void);
 }
 
-fn set_text(field: &mut [c_char], text: &str) {
+pub fn set_text(field: &mut [c_char], text: &str) {
     field.iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
 }
 
@@ -66,16 +73,8 @@ pub unsafe extern "C" fn hipMemcpy2DAsync(
     SUCCESS
 }
 
-/// Exports one body under several names. C callers may pass further arguments, which are ignored.
-macro_rules! export {
-    ($([$($name:ident),*] $parameters:tt $body:block)*) => {$($(
-        #[unsafe(no_mangle)]
-        pub unsafe extern "C" fn $name $parameters -> i32 $body
-    )*)*};
-}
-
 export! {
-    [hipMalloc, hipMallocAsync, hipHostMalloc](out: *mut *mut c_void, bytes: usize) {
+    [hipMalloc, hipMallocAsync, hipHostMalloc, cuMemAllocAsync](out: *mut *mut c_void, bytes: usize) {
         // SAFETY: the size is a multiple of the alignment, and the caller passes room for the address.
         let memory = unsafe {
             out.write(aligned_alloc(4096, bytes.next_multiple_of(4096)));
@@ -83,41 +82,57 @@ export! {
         };
         if memory.is_null() { OUT_OF_MEMORY } else { SUCCESS }
     }
-    [hipFree, hipFreeAsync, hipFreeHost](memory: *mut c_void) {
+    [hipFree, hipFreeAsync, hipFreeHost, hipHostFree, cuMemFreeAsync](memory: *mut c_void) {
         // SAFETY: the caller passes what `hipMalloc` gave it.
         unsafe { free(memory) };
         SUCCESS
     }
-    [hipMemcpyHtoDAsync, hipMemcpyDtoHAsync, hipMemcpyDtoDAsync](to: *mut u8, from: *const u8, bytes: usize) {
+    [
+        hipMemcpyHtoDAsync, hipMemcpyDtoHAsync, hipMemcpyDtoDAsync, cuMemcpyHtoDAsync_v2, cuMemcpyDtoHAsync_v2
+    ](to: *mut u8, from: *const u8, bytes: usize) {
         // SAFETY: the caller passes `bytes` bytes on each side.
         unsafe { to.copy_from(from, bytes) };
         SUCCESS
     }
-    [hipMemsetAsync](to: *mut u8, byte: i32, bytes: usize) {
+    [hipMemsetAsync, hipMemsetD8Async, cuMemsetD8Async](to: *mut u8, byte: i32, bytes: usize) {
         // SAFETY: the caller passes `bytes` bytes.
         unsafe { to.write_bytes(byte as u8, bytes) };
         SUCCESS
     }
-    [hipGetDevice, hipRuntimeGetVersion](out: &mut i32) {
-        *out = 0;
+    [hipRuntimeGetVersion](out: &mut i32) {
+        *out = 70_051_831;
         SUCCESS
     }
-    [hipGetDeviceCount](out: *mut i32) {
+    [hipGetDevice](out: &mut i32) {
+        *out = DEVICE.get();
+        SUCCESS
+    }
+    [hipSetDevice](device: i32) {
+        DEVICE.set(device);
+        SUCCESS
+    }
+    [hipDeviceSynchronize, cuCtxSynchronize]() {
+        DEVICE_WAITS.fetch_add(1, Ordering::Relaxed);
+        SUCCESS
+    }
+    [emulator_device_waits]() { DEVICE_WAITS.load(Ordering::Relaxed) }
+    [hipGetDeviceCount, cuDeviceGetCount](out: *mut i32) {
         // SAFETY: the caller passes room for the count.
-        unsafe { out.write(1) };
+        unsafe { out.write(2) };
         SUCCESS
     }
-    [hipStreamCreateWithFlags](out: *mut *mut c_void) {
-        static HANDLES: AtomicUsize = AtomicUsize::new(1);
+    [hipStreamCreateWithFlags, cuStreamCreate](out: *mut *mut c_void) {
+        // The first few name the default streams.
+        static HANDLES: AtomicUsize = AtomicUsize::new(16);
         // SAFETY: the caller passes room for a handle, which nothing ever follows.
         unsafe { out.write(std::ptr::without_provenance_mut(HANDLES.fetch_add(1, Ordering::Relaxed))) };
         SUCCESS
     }
-    [hipEventCreateWithFlags](out: &mut *mut Instant) {
+    [hipEventCreateWithFlags, cuEventCreate](out: &mut *mut Instant) {
         *out = Box::into_raw(Box::new(Instant::now()));
         SUCCESS
     }
-    [hipEventRecord](event: &mut Instant) {
+    [hipEventRecord, cuEventRecord](event: &mut Instant) {
         *event = Instant::now();
         SUCCESS
     }
@@ -125,9 +140,9 @@ export! {
         *milliseconds = 1e3 * end.duration_since(*start).as_secs_f32();
         SUCCESS
     }
-    [hipEventDestroy](_event: Box<Instant>) { SUCCESS }
+    [hipEventDestroy, cuEventDestroy_v2](_event: Box<Instant>) { SUCCESS }
     [
-        hipSetDevice, hipSetDeviceFlags, hipMemPoolTrimTo, hipStreamDestroy, hipStreamSynchronize,
+        hipSetDeviceFlags, hipMemPoolTrimTo, hipStreamDestroy, hipStreamSynchronize,
         hipStreamWaitEvent, hipEventSynchronize, hipGraphUpload, hipGraphDestroy, hipModuleUnload
     ]() { SUCCESS }
 }

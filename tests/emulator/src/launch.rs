@@ -94,11 +94,12 @@ pub extern "C" fn hipGraphGetNodes(_graph: *mut Graph, _nodes: *mut c_void, coun
     SUCCESS
 }
 
-/// The executable graph takes over the captured one.
-#[unsafe(no_mangle)]
-pub extern "C" fn hipGraphInstantiate(out: &mut *mut Graph, graph: *mut Graph) -> i32 {
-    *out = graph;
-    SUCCESS
+// The executable graph takes over the captured one.
+export! {
+    [hipGraphInstantiate, hipGraphInstantiateWithFlags](out: &mut *mut Graph, graph: *mut Graph) {
+        *out = graph;
+        SUCCESS
+    }
 }
 
 #[unsafe(no_mangle)]

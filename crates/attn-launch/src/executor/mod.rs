@@ -3,11 +3,11 @@
 mod client;
 #[cfg(any(feature = "cuda", feature = "hip", feature = "wgpu"))]
 mod discovery;
-#[cfg(any(feature = "cudarc", feature = "hiprtc"))]
+#[cfg(any(feature = "nvrtc", feature = "hiprtc"))]
 pub mod driver;
 pub mod dry;
-#[cfg(any(feature = "cuda", feature = "cudarc", feature = "hip", feature = "hiprtc", feature = "wgpu"))]
-mod vendor;
+#[cfg(any(feature = "cuda", feature = "nvrtc", feature = "hiprtc"))]
+mod versions;
 
 use attn_kernels::{FLAT_THREADS, Kernel};
 use attn_spec::{DeviceInfo, Error, Result};

@@ -1,6 +1,6 @@
 //! Device memory as an address.
 
-use super::Stream;
+use super::stream::Stream;
 use attn_spec::Result;
 use std::sync::Arc;
 
@@ -11,9 +11,12 @@ pub struct DeviceBuffer {
     pub(super) writable: bool,
     /// The one stream that may use it, if that is known.
     pub(super) stream: Option<[usize; 2]>,
-    /// What frees it.
-    owner: Option<Arc<dyn Stream>>,
+    /// What keeps the memory, if it is ours.
+    pub(super) allocation: Option<Arc<Allocation>>,
 }
+
+/// An address, and the stream that frees it.
+pub(super) struct Allocation(u64, Arc<Stream>);
 
 impl DeviceBuffer {
     /// Stands for `bytes` of your memory at the device address `address`. It copies and frees nothing.
@@ -24,7 +27,7 @@ impl DeviceBuffer {
     /// this buffer, and every graph that captured one. Meanwhile no other stream may write it, nor read it if
     /// it is an output.
     pub unsafe fn from_raw(address: u64, bytes: usize) -> Self {
-        Self { address, bytes, writable: true, stream: None, owner: None }
+        Self { address, bytes, writable: true, stream: None, allocation: None }
     }
 
     /// The device address.
@@ -32,7 +35,7 @@ impl DeviceBuffer {
         self.address
     }
 
-    pub(super) fn allocate(stream: &Arc<dyn Stream>, bytes: usize) -> Result<Self> {
+    pub(super) fn allocate(stream: &Arc<Stream>, bytes: usize) -> Result<Self> {
         // Kernels read narrow elements a whole word at a time.
         let address = stream.allocate(bytes.max(1).checked_next_multiple_of(16).unwrap_or(bytes))?;
         Ok(Self {
@@ -40,17 +43,15 @@ impl DeviceBuffer {
             bytes,
             writable: true,
             stream: Some(stream.identity()),
-            owner: Some(stream.clone()),
+            allocation: Some(Arc::new(Allocation(address, stream.clone()))),
         })
     }
 }
 
-impl Drop for DeviceBuffer {
+impl Drop for Allocation {
     fn drop(&mut self) {
-        if let Some(stream) = &self.owner {
-            // SAFETY: this stream allocated it, and frees it after the calls that are queued.
-            drop(unsafe { stream.free(self.address) });
-        }
+        // SAFETY: this stream allocated it, and frees it after the calls that are queued.
+        drop(unsafe { self.1.free(self.0) });
     }
 }
 

@@ -19,10 +19,10 @@ const FORMAT: &[u8] = b"attn code 1";
 
 type Key = [u8; 32];
 
-pub trait Compiler {
+pub trait Compiler: Send + Sync {
     fn dialect(&self) -> Dialect;
     /// The compiler's version, its options and the chip.
-    fn identity(&self) -> Result<String>;
+    fn identity(&self) -> String;
     fn compile(&self, source: &str) -> Result<Vec<u8>>;
 }
 
@@ -82,7 +82,7 @@ impl CodeCache {
 
     pub fn code(&self, kernel: &Kernel, compiler: &dyn Compiler) -> Result<Code> {
         static BINARY: LazyLock<Option<String>> = LazyLock::new(binary_identity);
-        let identity = compiler.identity()?;
+        let identity = compiler.identity();
         // Two score functions may print alike, but do not hash alike.
         let description =
             format!("{kernel:?} {}", BuildHasherDefault::<DefaultHasher>::new().hash_one(kernel));
@@ -128,7 +128,8 @@ impl CodeCache {
     fn write(&self, key: &Key, contents: &[u8]) -> Option<()> {
         let folder = self.folder.as_ref()?;
         fs::create_dir_all(folder).ok()?;
-        let mut file = tempfile::NamedTempFile::new_in(folder).ok()?;
+        // A temporary file is otherwise for its owner alone, whatever the umask.
+        let mut file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path)).ok()?;
         file.write_all(&[contents, &hash(&[key, contents])].concat()).ok()?;
         file.persist(self.path(key)?).ok().map(drop)
     }
@@ -151,8 +152,8 @@ mod tests {
             Dialect::Cuda
         }
 
-        fn identity(&self) -> Result<String> {
-            Ok(self.0.into())
+        fn identity(&self) -> String {
+            self.0.into()
         }
 
         fn compile(&self, source: &str) -> Result<Vec<u8>> {
@@ -176,6 +177,16 @@ mod tests {
         assert_eq!(work("b", KERNEL), [1, 1], "another compiler or chip");
         assert_eq!(work("a", Kernel::CopyPages(Arch::Sm80, 8)), [1, 1], "another source");
         assert_eq!(work("a", Kernel::CopyPages(Arch::Sm89, 16)), [1, 0], "the same source");
+    }
+
+    #[test]
+    fn files_have_the_permissions_of_any_new_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let usual = fs::File::create(folder.path().join("plain")).unwrap().metadata().unwrap().permissions();
+        fetch(Some(folder.path()), "a", KERNEL);
+        let all = fs::read_dir(&folder).unwrap().map(|file| file.unwrap().metadata().unwrap().permissions());
+        let all = Vec::from_iter(all);
+        assert!(all.len() > 1 && all.iter().all(|permissions| *permissions == usual), "{all:?}");
     }
 
     #[test]

@@ -1,326 +1,269 @@
-//! A CUDA stream, NVRTC, and the safe way to them from cudarc.
+//! What is particular to CUDA: contexts, early starts and tensor maps.
 
-use super::{Compiler, DeviceBuffer, Driver, EncodedMap, Loaded, Stream};
-use crate::executor::{TensorMap, device_error, vendor};
-use attn_kernels::{Dialect, Kernel};
+use super::Driver;
+use super::library::{Library, Toolkit, text};
+use super::rtc::Nvrtc;
+use super::stream::{EncodedMap, Entered, Loaded, Owner, Stream, Vendor};
+use crate::executor::TensorMap;
+use crate::executor::versions::Version;
+use attn_kernels::Kernel;
 use attn_spec::{Chip, DeviceInfo, Error, Result};
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DriverError, SyncOnDrop, result as cuda};
-use cudarc::nvrtc;
-use std::ffi::{CStr, CString, c_void};
-use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, ThreadId};
+use std::ffi::c_void;
 
-/// `CU_STREAM_PER_THREAD`, which names another stream on each thread. It is candle's default.
-const PER_THREAD: usize = 2;
+/// It comes with the GPU's driver. A toolkit has only a stub.
+pub static LIBRARY: Library = Library {
+    title: "CUDA driver",
+    stem: "libcuda",
+    prefix: "cu",
+    error_name: Some("cuGetErrorName"),
+    files: &["libcuda.so.1", "libcuda.so", "nvcuda.dll"],
+    toolkit: &Toolkit { oldest: "CUDA 12", runtime: None, variables: &[], usual_folder: None },
+};
 
-/// NVRTC for a compute capability.
-struct Nvrtc(u32);
-
-impl Nvrtc {
-    fn architecture(&self) -> String {
-        format!("--gpu-architecture=sm_{}{}", self.0, if self.0 == 90 { "a" } else { "" })
+functions! {
+    struct Cuda {
+        fn version(number: &mut i32) = cuDriverGetVersion;
+        fn initialise(flags: u32) = cuInit;
+        fn count(devices: &mut i32) = cuDeviceGetCount;
+        fn device_at(device: &mut i32, index: i32) = cuDeviceGet;
+        fn retain_primary(context: &mut usize, device: i32) = cuDevicePrimaryCtxRetain;
+        fn current(context: &mut usize) = cuCtxGetCurrent;
+        fn set_current(context: usize) = cuCtxSetCurrent;
+        fn current_device(device: &mut i32) = cuCtxGetDevice;
+        fn name(name: *mut u8, bytes: i32, device: i32) = cuDeviceGetName;
+        fn attribute(value: &mut i32, which: u32, device: i32) = cuDeviceGetAttribute;
+        fn set_attribute(function: usize, which: u32, value: i32) = cuFuncSetAttribute;
+        fn launch_with(
+            config: &LaunchConfig, function: usize, arguments: *mut *mut c_void, extra: usize
+        ) = cuLaunchKernelEx;
+        fn encode_tiled(
+            map: &mut EncodedMap, element: u32, rank: u32, address: u64, shape: &[u64; 4], strides: &[u64; 3],
+            size: &[u32; 4], steps: &[u32; 4], interleave: u32, swizzle: u32, promotion: u32, fill: u32
+        ) = cuTensorMapEncodeTiled;
     }
 }
 
-impl Compiler for Nvrtc {
-    fn dialect(&self) -> Dialect {
-        Dialect::Cuda
-    }
+// The members that we use of CUDA's enums.
+const MULTIPROCESSOR_COUNT: u32 = 16;
+const COMPUTE_CAPABILITY_MAJOR: u32 = 75;
+const COMPUTE_CAPABILITY_MINOR: u32 = 76;
+const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: u32 = 97;
+const MEMORY_POOLS_SUPPORTED: u32 = 115;
+const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
+const PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
+const DATA_TYPE_UINT16: u32 = 1;
+const INTERLEAVE_NONE: u32 = 0;
+const SWIZZLE_128B: u32 = 3;
+const L2_PROMOTION_128B: u32 = 2;
+const OOB_FILL_NONE: u32 = 0;
 
-    fn identity(&self) -> Result<String> {
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: both numbers outlive the call.
-        unsafe { nvrtc::sys::nvrtcVersion(&mut major, &mut minor) }.result().map_err(device_error)?;
-        Ok(format!("NVRTC {major}.{minor} {}", self.architecture()))
-    }
-
-    /// Gives machine code, which unlike PTX leaves the driver nothing to compile.
-    fn compile(&self, source: &str) -> Result<Vec<u8>> {
-        let source = CString::new(source).map_err(device_error)?;
-        let program = nvrtc::result::create_program(&source, None).map_err(device_error)?;
-        // SAFETY: the program lives until the end of this block, and the image has the size that it reports.
-        unsafe {
-            let image = nvrtc::result::compile_program(program, &[self.architecture()]).and_then(|()| {
-                let mut size = 0;
-                nvrtc::sys::nvrtcGetCUBINSize(program, &mut size).result()?;
-                let mut image = vec![0u8; size];
-                nvrtc::sys::nvrtcGetCUBIN(program, image.as_mut_ptr().cast()).result().map(|()| image)
-            });
-            let log = nvrtc::result::get_program_log(program).unwrap_or_default();
-            _ = nvrtc::result::destroy_program(program);
-            image.map_err(|error| {
-                device_error(format!("{error}: {}", String::from_utf8_lossy(bytemuck::cast_slice(&log))))
-            })
-        }
-    }
+/// `CUlaunchAttribute`.
+#[repr(C, align(8))]
+struct LaunchAttribute {
+    id: u32,
+    padding: u32,
+    value: [i32; 16],
 }
 
-struct Cuda {
-    context: usize,
+/// `CUlaunchConfig`.
+#[repr(C)]
+struct LaunchConfig {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
     stream: usize,
-    device: sys::CUdevice,
-    nvrtc: Nvrtc,
-    /// Whether memory can be allocated and freed in stream order.
-    has_pools: bool,
-    last_thread: Mutex<ThreadId>,
-    /// Keeps the stream and the context alive, if they are cudarc's.
-    owner: Option<Arc<CudaStream>>,
+    attributes: *mut LaunchAttribute,
+    attribute_count: u32,
 }
 
-fn attribute(device: sys::CUdevice, which: Attribute) -> Result<u32> {
-    // SAFETY: the driver checks a device's number.
-    unsafe { cuda::device::get_attribute(device, which) }.map(|value| value as u32).map_err(device_error)
-}
-
-impl Cuda {
-    /// A stream of the current context.
-    fn new(stream: sys::CUstream, owner: Option<Arc<CudaStream>>) -> Result<Self> {
-        vendor::require_nvrtc()?;
-        let context = cuda::ctx::get_current().map_err(device_error)?;
-        let context =
-            context.ok_or_else(|| Error::Unsupported("this thread has no current CUDA context".into()))?;
-        let mut device = 0;
-        // SAFETY: the number outlives the call.
-        unsafe { sys::cuCtxGetDevice(&mut device) }.result().map_err(device_error)?;
-        let major = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        Ok(Self {
-            context: context as usize,
-            stream: stream as usize,
-            device,
-            nvrtc: Nvrtc(10 * major + minor),
-            has_pools: attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
-            last_thread: Mutex::new(thread::current().id()),
-            owner,
-        })
+impl Vendor for Cuda {
+    fn context(&self) -> Result<usize> {
+        let mut context = 0;
+        // SAFETY: it only writes the handle.
+        unsafe { self.current(&mut context) }.map(|()| context)
     }
 
-    /// Makes the context current, on whatever thread this is, for a call on the stream.
-    fn with<T>(&self, call: impl FnOnce(sys::CUstream) -> Result<T, DriverError>) -> Result<T> {
-        // SAFETY: the context outlives `self`, by `owner` or by the contract of `Driver::from_cuda`.
-        unsafe { cuda::ctx::set_current(self.context as _) }.map_err(device_error)?;
-        if self.stream != PER_THREAD {
-            return call(self.stream as _).map_err(device_error);
-        }
-        // Calls must stay in order when they move to another thread's stream.
-        let mut last_thread = self.last_thread.lock().unwrap_or_else(PoisonError::into_inner);
-        if *last_thread != thread::current().id() {
-            cuda::ctx::synchronize().map_err(device_error)?;
-            *last_thread = thread::current().id();
-        }
-        call(self.stream as _).map_err(device_error)
-    }
-}
-
-impl Stream for Cuda {
-    fn identity(&self) -> [usize; 2] {
-        [self.context, self.stream]
-    }
-
-    fn describe(&self) -> Result<DeviceInfo> {
-        Ok(DeviceInfo::new(
-            cuda::device::get_name(self.device).map_err(device_error)?,
-            Chip::Nvidia(self.nvrtc.0),
-            attribute(self.device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            attribute(self.device, Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-        ))
-    }
-
-    fn compiler(&self) -> &dyn Compiler {
-        &self.nvrtc
-    }
-
-    fn allocate(&self, bytes: usize) -> Result<u64> {
-        // SAFETY: the stream is alive, and the host sees the memory only through copies.
-        self.with(|stream| unsafe {
-            if self.has_pools { cuda::malloc_async(stream, bytes) } else { cuda::malloc_sync(bytes) }
-        })
-    }
-
-    unsafe fn free(&self, address: u64) -> Result<()> {
-        // SAFETY: the caller vouches for the address.
-        self.with(|stream| unsafe {
-            if self.has_pools {
-                cuda::free_async(address, stream)
-            } else {
-                cuda::stream::synchronize(stream).and_then(|()| cuda::free_sync(address))
-            }
-        })
-    }
-
-    unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        // SAFETY: the caller vouches for both ranges.
-        self.with(|stream| unsafe { cuda::memcpy_htod_async(address, bytes, stream) })
-    }
-
-    unsafe fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller vouches for both ranges.
-        self.with(|stream| unsafe { cuda::memcpy_dtoh_async(bytes, address, stream) })
-    }
-
-    unsafe fn clear(&self, address: u64, bytes: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the range.
-        self.with(|stream| unsafe { cuda::memset_d8_async(address, 0, bytes, stream) })
-    }
-
-    fn wait(&self) -> Result<()> {
-        // SAFETY: the stream is alive.
-        self.with(|stream| unsafe { cuda::stream::synchronize(stream) })
-    }
-
-    unsafe fn load(&self, code: &[u8], name: &CStr, shared_bytes: u32) -> Result<Loaded> {
-        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        // SAFETY: the caller vouches for the code, and each handle comes from the call before.
-        self.with(|_| unsafe {
-            let module = cuda::module::load_data(code.as_ptr().cast())?;
-            let function = cuda::module::get_function(module, name.into())?;
-            cuda::function::set_function_attribute(function, limit, shared_bytes as i32)?;
-            Ok(Loaded { module: module as usize, function: function as usize, shared_bytes })
-        })
-    }
-
-    unsafe fn unload(&self, kernel: Loaded) -> Result<()> {
-        // SAFETY: the caller vouches that nothing uses the module.
-        self.with(|_| unsafe { cuda::module::unload(kernel.module as _) })
+    unsafe fn set_context(&self, context: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the context.
+        unsafe { self.set_current(context) }
     }
 
     unsafe fn launch(
         &self,
+        stream: usize,
         kernel: &Kernel,
         loaded: Loaded,
         [x, y]: [u32; 2],
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
-        let mut early_start = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        let mut early_start =
+            LaunchAttribute { id: PROGRAMMATIC_STREAM_SERIALIZATION, padding: 0, value: [0; 16] };
+        early_start.value[0] = 1;
+        let config = LaunchConfig {
+            grid: [x, y, 1],
+            block: [kernel.threads(), 1, 1],
+            shared_bytes: loaded.shared_bytes,
+            stream,
+            attributes: &raw mut early_start,
+            attribute_count: kernel.may_start_early().into(),
         };
-        self.with(|stream| {
-            let config = sys::CUlaunchConfig {
-                gridDimX: x,
-                gridDimY: y,
-                gridDimZ: 1,
-                blockDimX: kernel.threads(),
-                blockDimY: 1,
-                blockDimZ: 1,
-                sharedMemBytes: loaded.shared_bytes,
-                hStream: stream,
-                attrs: &mut early_start,
-                numAttrs: kernel.may_start_early().into(),
-            };
-            // SAFETY: the caller vouches for the arguments, and a kernel that starts early waits for the one before.
-            unsafe {
-                sys::cuLaunchKernelEx(&config, loaded.function as _, arguments.as_mut_ptr(), null_mut())
-            }
-            .result()
-        })
+        // SAFETY: the caller vouches for the arguments, and a kernel that starts early waits for the one before.
+        unsafe { self.launch_with(&config, loaded.function, arguments.as_mut_ptr(), 0) }
     }
 
-    fn encode(&self, address: u64, map: &TensorMap<DeviceBuffer>) -> Result<EncodedMap> {
-        // The driver lists axes from the innermost, whose stride it takes for granted.
-        let shape = [3, 2, 1, 0].map(|axis| map.shape[axis] as u64);
-        let strides = [2, 1, 0].map(|axis| 2 * map.strides[axis] as u64);
-        let (size, steps) =
-            ([TensorMap::<DeviceBuffer>::BOX_WIDTH as u32, map.box_keys as u32, 1, 1], [1; 4]);
+    unsafe fn prepare(&self, loaded: Loaded) -> Result<()> {
+        // SAFETY: the caller vouches for the function.
+        unsafe {
+            self.set_attribute(loaded.function, MAX_DYNAMIC_SHARED_SIZE_BYTES, loaded.shared_bytes as i32)
+        }
+    }
+
+    fn encode(
+        &self,
+        address: u64,
+        shape: [usize; 4],
+        strides: [usize; 4],
+        box_keys: usize,
+    ) -> Result<EncodedMap> {
         let mut encoded = EncodedMap([0; 16]);
         // SAFETY: `encoded` has a map's size and alignment, and the arrays the lengths that a rank of 4 asks for.
-        self.with(|_| unsafe {
-            sys::cuTensorMapEncodeTiled(
-                (&raw mut encoded).cast(),
-                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        unsafe {
+            self.encode_tiled(
+                &mut encoded,
+                DATA_TYPE_UINT16,
                 4,
-                address as *mut _,
-                shape.as_ptr(),
-                strides.as_ptr(),
-                size.as_ptr(),
-                steps.as_ptr(),
-                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+                address,
+                // The driver lists axes from the innermost, whose stride it takes for granted.
+                &[3, 2, 1, 0].map(|axis| shape[axis] as u64),
+                &[2, 1, 0].map(|axis| 2 * strides[axis] as u64),
+                &[TensorMap::<()>::BOX_WIDTH as u32, box_keys as u32, 1, 1],
+                &[1; 4],
+                INTERLEAVE_NONE,
+                SWIZZLE_128B,
+                L2_PROMOTION_128B,
+                OOB_FILL_NONE,
             )
-            .result()
-        })?;
+        }?;
         Ok(encoded)
     }
 }
 
-/// A borrowed cudarc slice, as a [`DeviceBuffer`]. When it is dropped, cudarc learns of the calls that used it.
-pub struct Loan<'a> {
-    buffer: DeviceBuffer,
-    _in_use: SyncOnDrop<'a>,
+impl Cuda {
+    fn open() -> Result<(Self, Version)> {
+        let (cuda, mut number) = (Self::new(LIBRARY.open()?), 0);
+        // SAFETY: it only writes the number.
+        unsafe { cuda.version(&mut number) }?;
+        Ok((cuda, Version::of_driver(number)?))
+    }
+
+    /// The current context's GPU, a compiler for it, and whether it has memory pools.
+    fn survey(&self, driver: Version) -> Result<(DeviceInfo, Nvrtc, bool)> {
+        let (mut device, mut name) = (0, [0; 256]);
+        // SAFETY: they only write the number, and a name of at most that length.
+        unsafe { self.current_device(&mut device).and_then(|()| self.name(name.as_mut_ptr(), 256, device)) }?;
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: it only writes the number.
+            unsafe { self.attribute(&mut value, which, device) }.map(|()| value as u32)
+        };
+        let capability = 10 * attribute(COMPUTE_CAPABILITY_MAJOR)? + attribute(COMPUTE_CAPABILITY_MINOR)?;
+        let nvrtc = Nvrtc::find(capability, driver)?;
+        let (multiprocessors, shared_memory) =
+            (attribute(MULTIPROCESSOR_COUNT)?, attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?);
+        let info =
+            DeviceInfo::new(text(&name), Chip::Nvidia(nvrtc.capability), multiprocessors, shared_memory);
+        Ok((info, nvrtc, attribute(MEMORY_POOLS_SUPPORTED)? != 0))
+    }
 }
 
-impl std::ops::Deref for Loan<'_> {
-    type Target = DeviceBuffer;
-
-    fn deref(&self) -> &DeviceBuffer {
-        &self.buffer
+/// Makes the primary context of the GPU numbered `index` current, and keeps it for good.
+pub fn select(index: usize) -> Result<()> {
+    let (cuda, mut count, mut device, mut context) = (Cuda::open()?.0, 0, 0, 0);
+    let absent = |cause| Error::Unsupported(format!("no CUDA device {index}: {cause}"));
+    // SAFETY: they only write the numbers, and each handle comes from the call before.
+    unsafe {
+        cuda.initialise(0)
+            .and_then(|()| cuda.count(&mut count))
+            .map_err(|error| absent(error.to_string()))?;
+        if index >= count as usize {
+            return Err(absent(format!("the driver reports {count}")));
+        }
+        cuda.device_at(&mut device, index as i32)?;
+        cuda.retain_primary(&mut context, device)?;
+        cuda.set_current(context)
     }
 }
 
 impl Driver {
-    /// Launches on a cudarc stream.
-    pub fn from_cudarc(stream: Arc<CudaStream>) -> Result<Self> {
-        stream.context().bind_to_thread().map_err(device_error)?;
-        Cuda::new(stream.cu_stream(), Some(stream)).map(Self::on)
-    }
-
     /// Launches on a `CUstream` or `cudaStream_t` of this thread's current context. Null is the default stream.
     ///
     /// # Safety
     ///
     /// The stream and the context must outlive the driver and the buffers that it allocates.
     pub unsafe fn from_cuda(stream: *mut c_void) -> Result<Self> {
-        vendor::require_cuda()?;
-        Cuda::new(stream.cast(), None).map(Self::on)
+        // SAFETY: the caller vouches for both.
+        unsafe { Self::on_cuda(None, stream as usize, None) }
     }
 
-    /// Borrows a slice or view, to be an input. It must belong to the stream that [`Self::from_cudarc`] was given.
-    pub fn lend<'a, T>(&'a self, slice: &'a impl DevicePtr<T>) -> Result<Loan<'a>> {
-        let stream = self.cudarc_stream(slice.stream())?;
-        Ok(self.loan(slice.device_ptr(stream), slice.num_bytes(), false))
-    }
-
-    /// Borrows a slice or view, to be an output or an input.
-    pub fn lend_mut<'a, T>(&'a self, slice: &'a mut impl DevicePtrMut<T>) -> Result<Loan<'a>> {
-        let (stream, bytes) = (self.cudarc_stream(slice.stream())?, slice.num_bytes());
-        Ok(self.loan(slice.device_ptr_mut(stream), bytes, true))
-    }
-
-    /// This driver's stream, if that is `other`. cudarc frees a slice on its own stream, and cannot be relied on to
-    /// wait for another.
-    fn cudarc_stream(&self, other: &CudaStream) -> Result<&CudaStream> {
-        let cuda = (&*self.stream as &dyn std::any::Any).downcast_ref::<Cuda>();
-        let own = cuda.and_then(|cuda| cuda.owner.as_deref());
-        let handles = |stream: &CudaStream| (stream.context().cu_ctx(), stream.cu_stream());
-        own.filter(|own| handles(own) == handles(other)).ok_or_else(|| {
-            Error::invalid("slice", "one of another stream", "one of the driver's cudarc stream")
-        })
-    }
-
-    fn loan<'a>(&self, (address, in_use): (u64, SyncOnDrop<'a>), bytes: usize, writable: bool) -> Loan<'a> {
-        // SAFETY: the loan borrows the slice, whose release is queued on this same stream.
-        let mut buffer = unsafe { DeviceBuffer::from_raw(address, bytes) };
-        (buffer.writable, buffer.stream) = (writable, Some(self.stream.identity()));
-        Loan { buffer, _in_use: in_use }
+    /// The same in another context, if one is given.
+    pub(super) unsafe fn on_cuda(
+        context: Option<usize>,
+        stream: usize,
+        owner: Option<Owner>,
+    ) -> Result<Self> {
+        let (cuda, version) = Cuda::open()?;
+        let context = context.or_else(|| cuda.context().ok()).filter(|context| *context != 0);
+        let context =
+            context.ok_or_else(|| Error::Unsupported("this thread has no current CUDA context".into()))?;
+        // SAFETY: the caller vouches for the context and the stream.
+        unsafe {
+            let (device, nvrtc, has_pools) =
+                Entered::new(&cuda, context).and_then(|_entered| cuda.survey(version))?;
+            let stream = Stream::new(cuda.opened, Box::new(cuda), [context, stream], has_pools, owner);
+            Ok(Self::on(stream, device, nvrtc))
+        }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use attn_kernels::Arch;
+/// CubeCL's runtime needs bindings that have all of these.
+#[test]
+#[cfg(feature = "cuda")]
+fn the_declarations_are_those_of_the_headers() {
+    use cudarc::driver::sys::{self, CUdevice_attribute::*, CUlaunchAttribute, CUlaunchConfig};
+    use std::alloc::Layout;
+    use std::mem::offset_of;
 
-    #[test]
-    #[ignore = "needs NVRTC: cargo xtask test"]
-    fn toolkit_compiles_to_machine_code_or_says_why_not() {
-        let source = Kernel::Plan(Arch::Hopper).source(Dialect::Cuda).unwrap().text;
-        assert!(Nvrtc(90).compile(&source).unwrap().starts_with(b"\x7fELF"));
-        assert!(Nvrtc(90).compile("nonsense").unwrap_err().to_string().contains("error"));
-        assert_ne!(Nvrtc(90).identity(), Nvrtc(80).identity());
-    }
+    let constants = [
+        (MULTIPROCESSOR_COUNT, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as u32),
+        (COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as u32),
+        (COMPUTE_CAPABILITY_MINOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as u32),
+        (MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN as u32),
+        (MEMORY_POOLS_SUPPORTED, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED as u32),
+        (
+            MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as u32,
+        ),
+        (
+            PROGRAMMATIC_STREAM_SERIALIZATION,
+            sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION as u32,
+        ),
+        (DATA_TYPE_UINT16, sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16 as u32),
+        (INTERLEAVE_NONE, sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE as u32),
+        (SWIZZLE_128B, sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B as u32),
+        (L2_PROMOTION_128B, sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B as u32),
+        (OOB_FILL_NONE, sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE as u32),
+    ];
+    assert_eq!(constants.map(|pair| pair.0), constants.map(|pair| pair.1));
+    let offsets = [
+        (offset_of!(LaunchAttribute, value), offset_of!(CUlaunchAttribute, value)),
+        (offset_of!(LaunchConfig, block), offset_of!(CUlaunchConfig, blockDimX)),
+        (offset_of!(LaunchConfig, shared_bytes), offset_of!(CUlaunchConfig, sharedMemBytes)),
+        (offset_of!(LaunchConfig, stream), offset_of!(CUlaunchConfig, hStream)),
+        (offset_of!(LaunchConfig, attributes), offset_of!(CUlaunchConfig, attrs)),
+        (offset_of!(LaunchConfig, attribute_count), offset_of!(CUlaunchConfig, numAttrs)),
+    ];
+    assert_eq!(offsets.map(|pair| pair.0), offsets.map(|pair| pair.1));
+    assert_eq!(Layout::new::<LaunchAttribute>(), Layout::new::<CUlaunchAttribute>());
+    assert_eq!(Layout::new::<LaunchConfig>(), Layout::new::<CUlaunchConfig>());
+    assert_eq!(Ok(Layout::new::<EncodedMap>()), Layout::new::<sys::CUtensorMap>().align_to(128));
 }

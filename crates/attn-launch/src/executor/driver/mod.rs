@@ -1,82 +1,53 @@
 //! Launches on the caller's stream and pointers: `cubecl-cpp` makes the source, the vendor's compiler the
 //! code, and the vendor's driver runs it.
 
+#[macro_use]
+mod library;
+
 mod buffer;
 mod code;
-#[cfg(feature = "cudarc")]
 mod cuda;
-#[cfg(feature = "hiprtc")]
 mod hip;
+#[cfg(feature = "cudarc")]
+mod loan;
+#[cfg_attr(not(test), expect(dead_code, reason = "no executor mirrors its status yet"))]
+mod mirror;
 mod names;
+mod own;
+mod rtc;
+mod stream;
 
-use super::{Backend, Binding, Executor, Launch, TensorMap};
+use super::{Backend, Binding, Executor, Launch};
 use attn_kernels::Kernel;
 use attn_spec::{DeviceInfo, Error, Result};
 pub use buffer::DeviceBuffer;
 use code::{CodeCache, Compiler};
 #[cfg(feature = "cudarc")]
-pub use cuda::Loan;
+pub use loan::Loan;
+pub use own::OwnStream;
 use std::collections::HashMap;
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CString, c_void};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
-
-/// The encoded form of a [`TensorMap`].
-#[repr(C, align(128))]
-struct EncodedMap([u64; 16]);
-
-/// A kernel on the device. Its handles are kept as numbers, which threads may share.
-#[derive(Clone, Copy, Debug)]
-struct Loaded {
-    module: usize,
-    function: usize,
-    shared_bytes: u32,
-}
-
-/// A vendor's stream. Methods that take an address need `bytes` of device memory there, until the stream
-/// has run them.
-trait Stream: std::any::Any + Send + Sync {
-    /// Equal for two values exactly if they are the same stream.
-    fn identity(&self) -> [usize; 2];
-    fn describe(&self) -> Result<DeviceInfo>;
-    fn compiler(&self) -> &dyn Compiler;
-    fn allocate(&self, bytes: usize) -> Result<u64>;
-    unsafe fn free(&self, address: u64) -> Result<()>;
-    unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<()>;
-    unsafe fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
-    unsafe fn clear(&self, address: u64, bytes: usize) -> Result<()>;
-    fn wait(&self) -> Result<()>;
-    /// `code` must come from [`Self::compiler`].
-    unsafe fn load(&self, code: &[u8], name: &CStr, shared_bytes: u32) -> Result<Loaded>;
-    /// No launch of the kernel may be waiting.
-    unsafe fn unload(&self, kernel: Loaded) -> Result<()>;
-    /// `arguments` must point at the kernel's arguments.
-    unsafe fn launch(
-        &self,
-        kernel: &Kernel,
-        loaded: Loaded,
-        grid: [u32; 2],
-        arguments: &mut [*mut c_void],
-    ) -> Result<()>;
-
-    fn encode(&self, _address: u64, _map: &TensorMap<DeviceBuffer>) -> Result<EncodedMap> {
-        Err(Error::Unsupported("this driver has no tensor maps".into()))
-    }
-}
+use stream::{Loaded, Stream};
 
 /// An [`Executor`] on a CUDA or HIP stream of your own, with no CubeCL runtime.
 ///
 /// Calls are queued on that stream, and so join its graph capture if there is one. Compiled kernels are kept on
 /// disk for later processes: see [`Self::with_code_cache`].
 pub struct Driver {
-    stream: Arc<dyn Stream>,
+    stream: Arc<Stream>,
+    device: DeviceInfo,
+    compiler: Box<dyn Compiler>,
     cache: CodeCache,
-    loaded: Mutex<HashMap<Kernel, Loaded>>,
+    /// Each kernel has a lock of its own, so that only those who need it wait while it compiles.
+    loaded: Mutex<HashMap<Kernel, Arc<Mutex<Option<Loaded>>>>>,
 }
 
 impl Driver {
-    fn on(stream: impl Stream) -> Self {
-        Self { stream: Arc::new(stream), cache: CodeCache::from_environment(), loaded: Mutex::default() }
+    fn on(stream: Stream, device: DeviceInfo, compiler: impl Compiler + 'static) -> Self {
+        let (stream, compiler) = (Arc::new(stream), Box::new(compiler));
+        Self { stream, device, compiler, cache: CodeCache::from_environment(), loaded: Mutex::default() }
     }
 
     /// Keeps compiled kernels in `folder`, or nowhere. The default is `$ATTN_CACHE_DIR` (nowhere if that is
@@ -87,15 +58,17 @@ impl Driver {
     }
 
     fn function(&self, kernel: Kernel) -> Result<Loaded> {
-        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(function) = loaded.get(&kernel) {
-            return Ok(*function);
+        let slot =
+            self.loaded.lock().unwrap_or_else(PoisonError::into_inner).entry(kernel).or_default().clone();
+        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(function) = *slot {
+            return Ok(function);
         }
-        let code = self.cache.code(&kernel, self.stream.compiler())?;
+        let code = self.cache.code(&kernel, &*self.compiler)?;
         let name = CString::new(kernel.entry_point()).unwrap_or_default();
         // SAFETY: the code is this compiler's: a checksum vouches for what was read from disk.
         let function = unsafe { self.stream.load(&code.image, &name, code.shared_bytes) }?;
-        Ok(*loaded.entry(kernel).or_insert(function))
+        Ok(*slot.insert(function))
     }
 
     /// Nothing would order the uses of another stream's buffer, or keep it until they end.
@@ -111,8 +84,9 @@ impl Drop for Driver {
     fn drop(&mut self) {
         let loaded = self.loaded.get_mut().unwrap_or_else(PoisonError::into_inner);
         if self.stream.wait().is_ok() {
+            let kernels = loaded.values().filter_map(|slot| *slot.lock().ok()?);
             // SAFETY: the stream has run all its launches.
-            loaded.drain().for_each(|(_, kernel)| drop(unsafe { self.stream.unload(kernel) }));
+            kernels.for_each(|kernel| drop(unsafe { self.stream.unload(kernel) }));
         }
     }
 }
@@ -129,7 +103,7 @@ impl Executor for Driver {
 
 impl Backend<DeviceBuffer> for Driver {
     fn describe(&self) -> Result<DeviceInfo> {
-        self.stream.describe()
+        Ok(self.device.clone())
     }
 
     fn allocate(&self, bytes: usize) -> Result<DeviceBuffer> {
@@ -150,7 +124,7 @@ impl Backend<DeviceBuffer> for Driver {
         let mut bytes = vec![0; buffer.bytes];
         if !bytes.is_empty() {
             // SAFETY: the buffer has this size, and `bytes` is kept until the stream has written it.
-            unsafe { self.stream.read(self.address(buffer)?, &mut bytes) }?;
+            unsafe { self.stream.read(self.address(buffer)?, bytes.as_mut_slice()) }?;
         }
         self.wait().map(|()| bytes)
     }
@@ -185,7 +159,7 @@ impl Backend<DeviceBuffer> for Driver {
         let addresses = buffers.iter().map(address).collect::<Result<Vec<_>>>()?;
         let maps = maps
             .iter()
-            .map(|map| self.stream.encode(address(&map.data)?, map))
+            .map(|map| self.stream.encode(address(&map.data)?, map.shape, map.strides, map.box_keys))
             .collect::<Result<Vec<_>>>()?;
         let info = kernel.pack(&scalars, maps.len(), buffers.iter().map(|binding| binding.len)).data;
 
@@ -194,5 +168,48 @@ impl Backend<DeviceBuffer> for Driver {
         arguments.push(info.as_ptr().cast_mut().cast());
         // SAFETY: the arguments follow the kernel's one signature, and every view was checked against its buffer.
         unsafe { self.stream.launch(&kernel, self.function(kernel)?, grid, &mut arguments) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use attn_kernels::{Arch, Dialect};
+    use std::sync::mpsc::{Receiver, Sender, channel};
+
+    /// Says that it has begun, and fails once it is told to.
+    struct Stuck(Sender<()>, Mutex<Receiver<()>>);
+
+    impl Compiler for Stuck {
+        fn dialect(&self) -> Dialect {
+            Dialect::HipByValue
+        }
+
+        fn identity(&self) -> String {
+            "stuck".into()
+        }
+
+        fn compile(&self, _: &str) -> Result<Vec<u8>> {
+            self.0.send(()).unwrap();
+            let told = self.1.lock().unwrap().recv_timeout(std::time::Duration::from_secs(60));
+            Err(Error::Device(format!("{told:?}")))
+        }
+    }
+
+    #[test]
+    #[ignore = "needs the emulator: cargo xtask test"]
+    fn emulator_compiling_one_kernel_holds_up_no_other() {
+        let [ready, slow] = [16, 8].map(|bytes| Kernel::CopyPages(Arch::Gfx950, bytes));
+        let mut driver = OwnStream::hip(0).unwrap().0.with_code_cache(None);
+        driver.function(ready).unwrap();
+        let ((begin, begun), (tell, told)) = (channel(), channel());
+        driver.compiler = Box::new(Stuck(begin, told.into()));
+        std::thread::scope(|scope| {
+            let compiling = scope.spawn(|| driver.function(slow));
+            begun.recv().unwrap();
+            driver.function(ready).unwrap();
+            tell.send(()).unwrap();
+            assert_eq!(compiling.join().unwrap().unwrap_err(), Error::Device("Ok(())".into()));
+        });
     }
 }
