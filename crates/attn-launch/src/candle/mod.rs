@@ -14,6 +14,7 @@
 //!
 //! Unlike the rest of the library, this module follows candle's version.
 
+mod pool;
 mod storages;
 
 use attn_cpu::Cpu;
@@ -22,11 +23,12 @@ use attn_spec::{
     Tensor,
 };
 use candle_core::{DType as Candle, Device};
-use storages::Storages;
+use storages::{Storages, candle_error};
 
 /// A candle tensor as an argument of a call. It shares the tensor's memory, so an output is written in place.
 ///
-/// u32 counts as i32, and u8 as bool; for the bytes of an NVFP4 or e5m2 cache, set the view's `dtype`.
+/// u32 counts as i32, and u8 as bool: for the bytes of a cache there is [`view_as`]. A tensor of rank 0 counts as a
+/// list of one.
 pub fn view(tensor: &candle_core::Tensor) -> Result<Tensor<candle_core::Tensor>> {
     let dtype = match tensor.dtype() {
         Candle::BF16 => DType::BF16,
@@ -44,12 +46,21 @@ pub fn view(tensor: &candle_core::Tensor) -> Result<Tensor<candle_core::Tensor>>
             ));
         }
     };
-    let whole = Tensor::new(tensor.clone(), dtype, tensor.dims());
-    Ok(whole.with_strides(tensor.stride()).with_offset(tensor.layout().start_offset()))
+    let (shape, strides) =
+        if tensor.rank() == 0 { (&[1][..], &[1][..]) } else { (tensor.dims(), tensor.stride()) };
+    let whole = Tensor::new(tensor.clone(), dtype, shape);
+    Ok(whole.with_strides(strides).with_offset(tensor.layout().start_offset()))
 }
 
-fn candle_error(error: candle_core::Error) -> Error {
-    Error::Device(error.to_string())
+/// A [`view`] of a u8 tensor whose bytes are e4m3, e5m2 or NVFP4. Any other tensor must have `dtype` already.
+pub fn view_as(tensor: &candle_core::Tensor, dtype: DType) -> Result<Tensor<candle_core::Tensor>> {
+    let mut view = view(tensor)?;
+    if view.dtype != dtype && (tensor.dtype() != Candle::U8 || dtype.bytes() != 1) {
+        let accepted = format!("{dtype}{}", if dtype.bytes() == 1 { " or u8" } else { "" });
+        return Err(Error::invalid("tensor", tensor.dtype().as_str(), accepted));
+    }
+    view.dtype = dtype;
+    Ok(view)
 }
 
 enum Engine {
@@ -87,6 +98,7 @@ impl Ops {
     }
 
     /// Attention over `[requests, tokens, heads, size]` tensors, into a new one. Transposed views are not copied.
+    /// A u8 tensor holds the 8-bit type that `config` gives it.
     pub fn dense(
         &self,
         config: &Config,
@@ -101,12 +113,15 @@ impl Ops {
                 .map_err(|_| Error::invalid(name, format_args!("shape {:?}", tensor.dims()), "four axes"))
         };
         let ((requests, len, ..), (_, kv_len, ..)) = (axes("q", q)?, axes("k", k)?);
-        let dtype = if q.dtype() == Candle::F8E4M3 { Candle::BF16 } else { q.dtype() };
+        let dtype = if q.dtype().size_in_bytes() == 1 { Candle::BF16 } else { q.dtype() };
         let shape = (requests, len, config.heads, config.value_size);
         let batch = Batch::new(requests, Queries::Uniform { len }, Keys::Dense { len: kv_len });
         batch.check(config, |_| 0)?;
         let out = candle_core::Tensor::zeros(shape, dtype, &self.device).map_err(candle_error)?;
-        self.attend(config, &batch, &Operands::new(view(q)?, view(k)?, view(v)?, view(&out)?))?;
+        let typed = |tensor: &candle_core::Tensor, dtype| view_as(tensor, dtype).or_else(|_| view(tensor));
+        let (q, k, v) =
+            (typed(q, config.query_type)?, typed(k, config.cache_type)?, typed(v, config.cache_type)?);
+        self.attend(config, &batch, &Operands::new(q, k, v, view(&out)?))?;
         Ok(out)
     }
 

@@ -1,11 +1,27 @@
 //! The memory behind a call's tensors. candle keeps each storage under a lock that views share, so each is
-//! locked once.
+//! locked once, and all in the order of their addresses, as candle's own in-place ops do.
 
-use super::candle_error;
+use super::pool;
 use attn_cpu::Slice;
 use attn_spec::{Error, Result, Tensor};
 use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Storage};
 use std::cell::{Cell, RefCell};
+
+pub fn candle_error(error: candle_core::Error) -> Error {
+    Error::Device(error.to_string())
+}
+
+/// A refusal of a u8 tensor, in candle's terms.
+fn naming_u8(error: Error) -> Error {
+    match error {
+        Error::Invalid { argument, given, accepted, .. } if given == "type bool" => {
+            let is_bytes = ["e4m3", "e5m2", "nvfp4"].iter().any(|name| accepted.contains(name));
+            let remedy = if is_bytes { "; say what its bytes hold with `candle::view_as`" } else { "" };
+            Error::invalid(argument, "type u8", accepted + remedy)
+        }
+        other => other,
+    }
+}
 
 struct Entry {
     tensor: candle_core::Tensor,
@@ -59,57 +75,58 @@ fn bytes(storage: &Storage) -> Result<&[u8]> {
     })
 }
 
-/// A storage that is locked for writing.
-enum Written<'a> {
+fn bytes_mut(storage: &mut CpuStorage) -> Result<&mut [u8]> {
+    // SAFETY: these are the bytes of the elements, which are valid with any bits.
+    elements!(CpuStorage, storage, |all| unsafe {
+        std::slice::from_raw_parts_mut(all.as_mut_ptr().cast(), size_of_val(&all[..]))
+    })
+}
+
+/// A storage that is locked for reading, or for writing.
+enum Locked<'a> {
+    Read(&'a Storage),
     Cpu(&'a mut CpuStorage),
     #[cfg(feature = "candle-cuda")]
     Cuda(&'a mut candle_core::CudaStorage),
 }
 
-fn bytes_mut(storage: Written<'_>) -> Result<&mut [u8]> {
-    match storage {
-        // SAFETY: these are the bytes of the elements, which are valid with any bits.
-        Written::Cpu(storage) => elements!(CpuStorage, storage, |all| unsafe {
-            std::slice::from_raw_parts_mut(all.as_mut_ptr().cast(), size_of_val(&all[..]))
-        }),
-        #[cfg(feature = "candle-cuda")]
-        Written::Cuda(_) => unreachable!("the device was checked"),
-    }
-}
-
-/// Runs `call` on the storages of `tensors`, which candle lends only to an in-place op, one at a time.
-fn write_all(
-    tensors: &[candle_core::Tensor],
-    held: Vec<Written>,
-    call: &dyn Fn(Vec<Written>) -> Result<()>,
+/// Runs `call` on the storages of `tensors`, each with whether it is written. candle lends a storage for writing
+/// only to an in-place op, one at a time.
+fn lock_all(
+    tensors: &[(&candle_core::Tensor, bool)],
+    held: Vec<Locked>,
+    call: &dyn Fn(Vec<Locked>) -> Result<()>,
 ) -> Result<()> {
     struct Lend<F>(Cell<Option<F>>, Cell<Result<()>>);
-    impl<F: FnOnce(Written) -> Result<()>> Lend<F> {
-        fn lend(&self, storage: Written) -> candle_core::Result<()> {
+    impl<F: FnOnce(Locked) -> Result<()>> Lend<F> {
+        fn lend(&self, storage: Locked) -> candle_core::Result<()> {
             self.1.set(self.0.take().map_or(Ok(()), |call| call(storage)));
             Ok(())
         }
     }
-    impl<F: FnOnce(Written) -> Result<()>> InplaceOp1 for Lend<F> {
+    impl<F: FnOnce(Locked) -> Result<()>> InplaceOp1 for Lend<F> {
         fn name(&self) -> &'static str {
             "attn"
         }
 
         fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> candle_core::Result<()> {
-            self.lend(Written::Cpu(storage))
+            self.lend(Locked::Cpu(storage))
         }
 
         #[cfg(feature = "candle-cuda")]
         fn cuda_fwd(&self, storage: &mut candle_core::CudaStorage, _: &Layout) -> candle_core::Result<()> {
-            self.lend(Written::Cuda(storage))
+            self.lend(Locked::Cuda(storage))
         }
     }
-    let Some((first, rest)) = tensors.split_first() else { return call(held) };
-    let next = |storage: Written| {
-        let mut held: Vec<Written> = held;
+    let Some(((first, is_written), rest)) = tensors.split_first() else { return call(held) };
+    let next = |storage: Locked| {
+        let mut held: Vec<Locked> = held;
         held.push(storage);
-        write_all(rest, held, call)
+        lock_all(rest, held, call)
     };
+    if !is_written {
+        return next(Locked::Read(&first.storage_and_layout().0));
+    }
     let op = Lend(Cell::new(Some(next)), Cell::new(Ok(())));
     first.inplace_op1(&op).map_err(candle_error)?;
     op.1.into_inner()
@@ -134,16 +151,20 @@ impl<'d> Storages<'d> {
         }
     }
 
-    /// Each storage's tensor, and whether it is written.
-    fn checked(self, outputs: &[&Tensor<usize>]) -> Result<Vec<(candle_core::Tensor, bool)>> {
-        let check = |(id, Entry { tensor, mentions, .. })| {
+    /// Locks every storage, and gives them to `call` by number.
+    fn locked(self, outputs: &[&Tensor<usize>], call: impl Fn(Vec<Locked>) -> Result<()>) -> Result<()> {
+        let entries = self.entries.take();
+        let mut order = Vec::from_iter(0..entries.len());
+        order.sort_by_key(|id| entries[*id].address);
+        let check = |&id: &usize| {
+            let Entry { tensor, mentions, .. } = &entries[id];
             if !tensor.device().same_device(self.device) {
                 let [given, accepted] =
                     [tensor.device(), self.device].map(|on| format!("one on {:?}", on.location()));
                 return Err(Error::invalid("tensor", given, accepted));
             }
             let writes = outputs.iter().filter(|output| output.buffer == id).count();
-            if writes > 0 && writes < mentions {
+            if writes > 0 && writes < *mentions {
                 return Err(Error::invalid(
                     "output",
                     "one that shares an input's storage",
@@ -152,31 +173,29 @@ impl<'d> Storages<'d> {
             }
             Ok((tensor, writes > 0))
         };
-        self.entries.take().into_iter().enumerate().map(check).collect()
+        let by_number = |held: Vec<Locked>| {
+            let mut held = Vec::from_iter(order.iter().zip(held));
+            held.sort_by_key(|(id, _)| **id);
+            call(held.into_iter().map(|(_, storage)| storage).collect())
+        };
+        lock_all(&order.iter().map(check).collect::<Result<Vec<_>>>()?, Vec::new(), &by_number)
+            .map_err(naming_u8)
     }
 
-    /// Locks every storage. `call` gets those that are only read, by number, and the others in order.
-    fn locked(
+    pub fn on_cpu(
         self,
         outputs: &[&Tensor<usize>],
-        call: impl Fn(&[Option<&Storage>], Vec<Written>) -> Result<()>,
+        call: impl Fn(&Memory) -> Result<()> + Sync,
     ) -> Result<()> {
-        let all = self.checked(outputs)?;
-        let locks = Vec::from_iter(
-            all.iter().map(|(tensor, written)| (!written).then(|| tensor.storage_and_layout().0)),
-        );
-        let read = Vec::from_iter(locks.iter().map(Option::as_deref));
-        let written = Vec::from_iter(all.iter().filter(|entry| entry.1).map(|entry| entry.0.clone()));
-        write_all(&written, Vec::new(), &|written| call(&read, written))
-    }
-
-    pub fn on_cpu(self, outputs: &[&Tensor<usize>], call: impl Fn(&Memory) -> Result<()>) -> Result<()> {
-        self.locked(outputs, |read, written| {
-            let inputs = read.iter().map(|storage| storage.map(bytes).transpose()).collect::<Result<_>>()?;
-            let mut written = written.into_iter().map(bytes_mut);
-            let output =
-                |read: &Option<_>| read.map_or_else(|| written.next(), |_| None).transpose().map(Cell::new);
-            call(&Memory { inputs, outputs: read.iter().map(output).collect::<Result<_>>()? })
+        self.locked(outputs, |storages| {
+            let split = |storage| match storage {
+                Locked::Read(storage) => Ok((Some(bytes(storage)?), Cell::new(None))),
+                Locked::Cpu(storage) => Ok((None, Cell::new(Some(bytes_mut(storage)?)))),
+                #[cfg(feature = "candle-cuda")]
+                Locked::Cuda(_) => unreachable!("the device was checked"),
+            };
+            let (inputs, outputs) = storages.into_iter().map(split).collect::<Result<_>>()?;
+            pool::apart(|| call(&Memory { inputs, outputs }))
         })
     }
 
@@ -188,11 +207,12 @@ impl<'d> Storages<'d> {
         call: impl Fn(&[crate::Loan]) -> Result<()>,
     ) -> Result<()> {
         use candle_core::cuda::CudaStorageSlice as Elements;
-        self.locked(outputs, |read, written| {
-            let mut written = written.into_iter();
-            let loans = read.iter().map(|read| match read.ok_or_else(|| written.next()) {
-                Ok(Storage::Cuda(storage)) => elements!(Elements, &storage.slice, |all| driver.lend(all)?),
-                Err(Some(Written::Cuda(storage))) => {
+        self.locked(outputs, |storages| {
+            let loans = storages.into_iter().map(|storage| match storage {
+                Locked::Read(Storage::Cuda(storage)) => {
+                    elements!(Elements, &storage.slice, |all| driver.lend(all)?)
+                }
+                Locked::Cuda(storage) => {
                     elements!(Elements, &mut storage.slice, |all| driver.lend_mut(all)?)
                 }
                 _ => unreachable!("the device was checked"),
