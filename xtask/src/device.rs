@@ -10,8 +10,8 @@ use std::process::Command;
 use xshell::{Shell, cmd};
 
 fn build(sh: &Shell) -> Result<()> {
-    let (cargo, build) = (CARGO_GFX950, RELEASE);
-    Ok(cmd!(sh, "{cargo} build {build...}").quiet().run()?)
+    let build = RELEASE;
+    Ok(cmd!(sh, "cargo build {build...}").quiet().run()?)
 }
 
 /// Becomes `attn`, so that the working directory and the exit code are the caller's.

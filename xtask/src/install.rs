@@ -1,19 +1,40 @@
-//! The ways to install, each tried as a user would, from a folder outside the checkout.
+//! The ways to install, each tried as a user would, from a folder outside the checkout, and beside toolkits that
+//! the bindings of CubeCL do not know.
 
-use crate::tools::CARGO_GFX950;
+use crate::tools::{self, CARGO_GFX950};
 use crate::{root, target_dir};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 /// `attn-launch` and the crates that it can depend on.
 const LIBRARY: [&str; 4] = ["attn-spec", "attn-kernels", "attn-cpu", "attn-launch"];
 
+/// Releases of CUDA that cudarc finds too old for CubeCL, and too new.
+const NVCC: [&str; 2] = ["11.8", "13.9"];
+/// That of ROCm 7.2.0.
+const HIPCONFIG: &str = "7.2.26015-fc0010cf6a";
+/// What `.cargo/config.toml` sets, and so what `cargo xtask` hands down.
+const PINS: [&str; 2] = ["CUDARC_CUDA_VERSION", "CUBECL_HIP_SYS_HIP_VERSION_OVERRIDE"];
+
 /// `runner` gives programs the emulator. A git URL sees only what is committed.
 pub fn all(sh: &Shell, runner: &str) -> Result<()> {
     let url = format!("file://{}", root().display());
-    depend(sh, "git.toml", &url, &root().join(CARGO_GFX950).to_string_lossy(), runner)?;
-    depend(sh, "package.toml", &unpacked_packages(sh)?, "cargo", runner)?;
-    command(sh, &url)
+    let [old, new] = [User::beside(sh, NVCC[0])?, User::beside(sh, NVCC[1])?];
+    let config = documented_config(sh)?;
+    let cargo_gfx950 = root().join(CARGO_GFX950);
+    new.depend("git.toml", &url, &config, &[&cargo_gfx950.to_string_lossy(), "run", "--config", runner])?;
+    let packages = unpacked_packages(sh)?;
+    new.depend("package.toml", &packages, "", &["cargo", "run", "--config", runner])?;
+    old.depend("package.toml", &packages, "", &["cargo", "build", "--features", "cudarc"])?;
+    old.install_command(&url)?;
+    new.build_in_checkout()
+}
+
+/// The `[env]` table that the docs ask for.
+fn documented_config(sh: &Shell) -> Result<String> {
+    let docs = sh.read_file("docs/embedding.md")?;
+    let table = docs.find("[env]\n").and_then(|start| docs[start..].split("```").next());
+    Ok(table.context("docs/embedding.md has no [env] table")?.into())
 }
 
 /// A folder with the output of `cargo package`.
@@ -31,27 +52,55 @@ fn unpacked_packages(sh: &Shell) -> Result<String> {
     Ok(unpacked.display().to_string())
 }
 
-/// Runs `tests/dependent` with one of its manifests, in which `source` takes the place of SOURCE.
-fn depend(sh: &Shell, manifest: &str, source: &str, cargo: &str, runner: &str) -> Result<()> {
-    let project = sh.create_temp_dir()?;
-    let manifest = sh.read_file(format!("tests/dependent/{manifest}"))?.replace("SOURCE", source);
-    cmd!(sh, "cp -r tests/dependent/src Cargo.lock").arg(project.path()).run()?;
-    let _inside = sh.push_dir(project.path());
-    let _kept_between_runs = sh.push_env("CARGO_TARGET_DIR", target_dir().join("dependent"));
-    sh.write_file("Cargo.toml", &manifest)?;
+/// A shell, and the arguments of `env` that give a program the stand-in toolkits and none of our settings.
+struct User<'a>(&'a Shell, Vec<String>);
 
-    cmd!(sh, "cargo fetch").run()?;
-    let lock = sh.read_file("Cargo.lock")?;
-    cmd!(sh, "{cargo} run --config {runner}").quiet().run()?;
-    let unchanged = sh.read_file("Cargo.lock")? == lock && sh.read_file("Cargo.toml")? == manifest;
-    ensure!(unchanged, "{cargo} changed the project's manifest or lock file");
-    Ok(())
-}
+impl<'a> User<'a> {
+    fn beside(sh: &'a Shell, nvcc: &str) -> Result<Self> {
+        let folder = target_dir().join(format!("tools/nvcc-{nvcc}"));
+        tools::stand_in(sh, &folder.join("nvcc"), &format!("nvcc\n\n\ntools, release {nvcc}, V{nvcc}.0"))?;
+        tools::stand_in(sh, &folder.join("hipconfig"), HIPCONFIG)?;
+        let path = format!("PATH={}:{}", folder.display(), std::env::var("PATH")?);
+        Ok(Self(sh, PINS.iter().map(|pin| format!("--unset={pin}")).chain([path]).collect()))
+    }
 
-fn command(sh: &Shell, url: &str) -> Result<()> {
-    let (prefix, target) = (sh.create_temp_dir()?, target_dir());
-    let case = root().join("tests/vectors/paged_prefill_ragged.safetensors");
-    let _outside = sh.push_dir(prefix.path());
-    cmd!(sh, "cargo install --locked --git {url} attn-cli --root . --target-dir {target}").run()?;
-    Ok(cmd!(sh, "bin/attn run {case}").run()?)
+    /// Runs `command` on `tests/dependent` with one of its manifests, in which `source` takes the place of SOURCE.
+    fn depend(&self, manifest: &str, source: &str, config: &str, command: &[&str]) -> Result<()> {
+        let Self(sh, environment) = self;
+        let project = sh.create_temp_dir()?;
+        let manifest = sh.read_file(format!("tests/dependent/{manifest}"))?.replace("SOURCE", source);
+        cmd!(sh, "cp -r tests/dependent/src Cargo.lock").arg(project.path()).run()?;
+        let _inside = sh.push_dir(project.path());
+        let _kept_between_runs = sh.push_env("CARGO_TARGET_DIR", target_dir().join("dependent"));
+        sh.write_file("Cargo.toml", &manifest)?;
+        sh.write_file(".cargo/config.toml", config)?;
+
+        cmd!(sh, "cargo fetch").run()?;
+        let lock = sh.read_file("Cargo.lock")?;
+        cmd!(sh, "env {environment...} {command...}").quiet().run()?;
+        let unchanged = sh.read_file("Cargo.lock")? == lock && sh.read_file("Cargo.toml")? == manifest;
+        ensure!(unchanged, "{} changed the project's manifest or lock file", command[0]);
+        Ok(())
+    }
+
+    fn install_command(&self, url: &str) -> Result<()> {
+        let Self(sh, environment) = self;
+        let (prefix, target) = (sh.create_temp_dir()?, target_dir());
+        let case = root().join("tests/vectors/paged_prefill_ragged.safetensors");
+        let _outside = sh.push_dir(prefix.path());
+        cmd!(
+            sh,
+            "env {environment...} cargo install --locked --git {url} attn-cli --root . --target-dir {target}"
+        )
+        .run()?;
+        Ok(cmd!(sh, "bin/attn run {case}").run()?)
+    }
+
+    /// Builds the crates that ask for a toolkit's version afresh, as the README's commands would.
+    fn build_in_checkout(&self) -> Result<()> {
+        let Self(sh, environment) = self;
+        let target = sh.create_temp_dir()?;
+        let check = cmd!(sh, "env {environment...} cargo check --locked -p cudarc -p cubecl-hip-sys");
+        Ok(check.env("CARGO_TARGET_DIR", target.path()).run()?)
+    }
 }

@@ -73,7 +73,7 @@ pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
         .run()?;
 
     let runner = tools::runner(&environment);
-    cmd!(sh, "cargo test {build...} --test command --config {runner} -- --ignored unpatched_")
+    cmd!(sh, "cargo test {build...} --test hip_client --config {runner} -- --ignored unpatched_")
         .quiet()
         .run()?;
     let mut tests = Ignored { cargo, build, environment, filters };

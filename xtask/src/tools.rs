@@ -3,14 +3,15 @@
 use crate::target_dir;
 use anyhow::{Context, Result};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use xshell::{Shell, cmd};
 
-/// Cargo, for a build that starts on a gfx950.
+/// Cargo, for a build whose CubeCL client starts on a gfx950.
 pub const CARGO_GFX950: &str = "scripts/cargo-gfx950";
 
 const CUDA_PACKAGES: [&str; 3] =
     ["nvidia-cuda-nvrtc==13.0.*", "nvidia-cuda-nvcc==13.0.*", "nvidia-cuda-nvdisasm==13.5.*"];
+const OLDEST_NVRTC: &str = "nvidia-cuda-nvrtc-cu12==12.0.*";
 const LINT_PACKAGES: [&str; 2] = ["ruff==0.14.*", "mypy==1.18.*"];
 
 /// A folder of Python packages, which exists only once all are in it.
@@ -28,10 +29,16 @@ fn pip_install(sh: &Shell, name: &str, flags: &[&str], packages: &[&str]) -> Res
     Ok(folder)
 }
 
-/// The environment of a toolkit with NVRTC, ptxas and nvdisasm.
+/// The environment of a toolkit with NVRTC, ptxas and nvdisasm, and of the oldest NVRTC that we support.
 pub fn cuda_toolkit(sh: &Shell) -> Result<Vec<String>> {
     let cuda = pip_install(sh, "cuda", &["--no-deps"], &CUDA_PACKAGES)?.join("nvidia/cu13");
-    Ok(vec![format!("CUDA_PATH={}", cuda.display()), format!("LD_LIBRARY_PATH={}/lib", cuda.display())])
+    let oldest = pip_install(sh, "cuda12", &["--no-deps"], &[OLDEST_NVRTC])?.join("nvidia/cuda_nvrtc");
+    let (cuda, oldest) = (cuda.display(), oldest.display());
+    Ok(vec![
+        format!("CUDA_PATH={cuda}"),
+        format!("LD_LIBRARY_PATH={cuda}/lib"),
+        format!("ATTN_TEST_OLDEST_CUDA={oldest}"),
+    ])
 }
 
 /// The cargo setting that gives `environment` to programs alone: the GPU crates' build scripts would start
@@ -82,6 +89,12 @@ pub fn vulkan(sh: &Shell) -> Result<Vec<String>> {
     Ok(vec![format!("XDG_RUNTIME_DIR={}", target_dir().display())])
 }
 
+/// Writes a program that prints `answer`, whatever it is asked.
+pub fn stand_in(sh: &Shell, program: &Path, answer: &str) -> Result<()> {
+    sh.write_file(program, format!("#!/bin/sh\necho \"{answer}\"\n"))?;
+    Ok(std::fs::set_permissions(program, PermissionsExt::from_mode(0o755))?)
+}
+
 /// The environment of a ROCm installation whose libraries are the emulator.
 pub fn emulated_rocm(sh: &Shell) -> Result<Vec<String>> {
     require_clang(sh)?;
@@ -92,9 +105,7 @@ pub fn emulated_rocm(sh: &Shell) -> Result<Vec<String>> {
         sh.remove_path(libraries.join(name))?;
         std::os::unix::fs::symlink(target_dir().join("release/libattn_emulator.so"), libraries.join(name))?;
     }
-    let hipconfig = rocm.join("bin/hipconfig");
-    sh.write_file(&hipconfig, "#!/bin/sh\necho \"$ROCM_PATH\"\n")?;
-    std::fs::set_permissions(hipconfig, PermissionsExt::from_mode(0o755))?;
+    stand_in(sh, &rocm.join("bin/hipconfig"), "$ROCM_PATH")?;
     let (rocm, path) = (rocm.display(), std::env::var("PATH")?);
     Ok(vec![format!("ROCM_PATH={rocm}"), format!("PATH={rocm}/bin:{path}")])
 }
