@@ -107,5 +107,6 @@ pub fn emulated_rocm(sh: &Shell) -> Result<Vec<String>> {
     }
     stand_in(sh, &rocm.join("bin/hipconfig"), "$ROCM_PATH")?;
     let (rocm, path) = (rocm.display(), std::env::var("PATH")?);
-    Ok(vec![format!("ROCM_PATH={rocm}"), format!("PATH={rocm}/bin:{path}")])
+    // The emulator has its own cache. A driver's would hide a change to it, or a sabotage.
+    Ok(vec![format!("ROCM_PATH={rocm}"), format!("PATH={rocm}/bin:{path}"), "ATTN_CACHE_DIR=".into()])
 }

@@ -100,7 +100,8 @@ export! {
         SUCCESS
     }
     [hipRuntimeGetVersion](out: &mut i32) {
-        *out = 70_051_831;
+        // 7.99, so that no real ROCm finds this one's code in a driver's cache.
+        *out = 79_900_000;
         SUCCESS
     }
     [hipGetDevice](out: &mut i32) {
