@@ -136,7 +136,7 @@ pub fn copy_pages(copy: &PageCopy<&[u8]>) -> Result<Vec<u8>> {
     copy.check_on_host()?;
     let PageCopy { source, target, .. } = copy;
     let mut after = target.buffer.to_vec();
-    for i in 0..copy.from.len() {
+    for i in (0..copy.from.len()).filter(|_| !target.is_empty()) {
         let [from, to] = [&copy.from, &copy.to].map(|pages| usize::try_from(element(pages, &[i]) as i64));
         let (Ok(from), Ok(to)) = (from, to) else { continue };
         for (slot, head) in
