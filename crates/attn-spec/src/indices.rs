@@ -53,7 +53,11 @@ impl Batch<&[u8]> {
         config.check()?;
         self.check(config, |buffer| buffer.len())?;
         operands.check(config, self, |buffer| buffer.len())?;
-        (0..self.requests).try_for_each(|request| self.check_request(request, config, operands))
+        // Without a list that has an entry for each, requests are alike, and empty ones can be very many.
+        let are_alike = matches!((&self.queries, &self.keys), (Queries::Uniform { .. }, Keys::Dense { .. }))
+            && self.causal_offset.iter().chain([&self.key_offset]).all(|offset| offset.host().is_some());
+        let distinct = if are_alike { self.requests.min(1) } else { self.requests };
+        (0..distinct).try_for_each(|request| self.check_request(request, config, operands))
     }
 
     fn check_request(&self, request: usize, config: &Config, operands: &Operands<&[u8]>) -> Result<()> {
