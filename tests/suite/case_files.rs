@@ -1,8 +1,8 @@
 //! Every random call, saved as a case file, is read back as the same call.
 
 use crate::generate::{self, indices};
-use attn_cases::{Case, CaseFile, Operation};
-use attn_launch::{CacheLayout, DType, Keys, LseBase, Queries, Tensor, Value};
+use attn_cases::{Buffers, Case, CaseFile, Comparison, Operation};
+use attn_launch::{CacheLayout, DType, Keys, LseBase, PageCopy, Queries, Tensor, Value};
 use attn_ref::number::byte_offset;
 use safetensors::{Dtype, tensor::TensorView};
 use std::collections::HashMap;
@@ -186,15 +186,66 @@ fn files_express_every_built_in_option() {
     }
 }
 
+fn floats(values: &[f32]) -> Vec<u8> {
+    values.iter().flat_map(|value| value.to_le_bytes()).collect()
+}
+
+/// A file of f32 tensors.
+fn file_of(metadata: &[(&str, &str)], tensors: &[(&'static str, &[usize], &[f32])]) -> CaseFile {
+    let tensors =
+        tensors.iter().map(|(name, shape, values)| (*name, DType::F32, shape.to_vec(), floats(values)));
+    let metadata = metadata.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+    Writer { case: &generate::merge(0), tensors: tensors.collect(), metadata }.parse().unwrap()
+}
+
 #[test]
 fn a_file_expresses_a_merge() {
-    let floats = |values: &[f32]| Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
-    let tensors = vec![
-        ("outs", DType::F32, vec![2, 1, 1, 8], floats(&[[1.0; 8], [5.0; 8]].concat())),
-        ("lses", DType::F32, vec![2, 1, 1], floats(&[1.0, 1.0])),
-        ("out", DType::F32, vec![1, 1, 8], floats(&[3.0; 8])),
-        ("lse", DType::F32, vec![1, 1], floats(&[2.0])),
-    ];
-    let metadata = [("op", "merge"), ("lse_base", "2")].map(|(key, value)| (key.into(), value.into())).into();
-    assert_exact(&Writer { case: &generate::merge(0), tensors, metadata }.parse().unwrap(), 2);
+    let file = file_of(
+        &[("op", "merge"), ("lse_base", "2")],
+        &[
+            ("outs", &[3, 1, 1, 8], &[[1.0; 8], [5.0; 8], [3.0; 8]].concat()),
+            ("lses", &[3, 1, 1], &[1.0, 1.0, 2.0]),
+            ("out", &[1, 1, 8], &[3.0; 8]),
+            ("lse", &[1, 1], &[3.0]),
+        ],
+    );
+    assert_exact(&file, 2);
+    // wgpu binds a tensor only at a multiple of its device's alignment.
+    let Operation::Merge(merge) = &file.case.operation else { unreachable!() };
+    assert!(merge.parts.iter().all(|part| (part.out.offset, part.lse.offset) == (0, 0)));
+}
+
+#[test]
+fn values_in_keys_are_unscaled_unless_a_file_has_a_v_scale() {
+    let file = file_of(
+        &[
+            ("op", "attention"),
+            ("value_size", "8"),
+            ("k_scale", "4"),
+            ("soft_cap", "None"),
+            ("causal", "True"),
+        ],
+        &[("q", &[1, 1, 8], &[0.0; 8]), ("k", &[1, 1, 1, 8], &[3.0; 8]), ("out", &[1, 1, 8], &[3.0; 8])],
+    );
+    assert_exact(&file, 1);
+}
+
+#[test]
+fn nan_matches_only_nan() {
+    let operation = generate::merge(0).operation;
+    let passes = |got: &[f32], expected| {
+        Comparison::new(&operation, DType::F32, &floats(got), &floats(&[expected])).passed()
+    };
+    assert!(passes(&[-f32::NAN], f32::NAN));
+    assert!(!passes(&[f32::NAN], 0.0) && !passes(&[0.0], f32::NAN) && !passes(&[f32::INFINITY], f32::NAN));
+    assert!(!passes(&[], f32::NAN), "a missing element is not NaN");
+}
+
+#[test]
+fn the_reference_copies_empty_pages_at_once() {
+    let mut buffers = Buffers::default();
+    let cache = buffers.output(DType::BF16, &[4, 1 << 20, 1 << 20, 0]);
+    let copy = PageCopy::new(cache.clone(), cache, buffers.indices(&[0]), buffers.indices(&[1]));
+    let case = Case { buffers, operation: Operation::CopyPages(copy) };
+    assert_eq!(case.reference().unwrap(), case.initial_outputs());
 }

@@ -1,12 +1,11 @@
-//! The operations of a case file that mirror the library's calls, name for name. Whatever they do not know
-//! is refused, so that a misspelt option is never ignored.
+//! The operations of a case file that mirror the library's calls, name for name.
 
 use crate::Operation;
-use crate::file::Reader;
-use crate::operations::{COUNT, NUMBER, Parsed, by_token};
+use crate::operations::by_token;
+use crate::reader::{COUNT, NUMBER, Parsed, Reader, usual_out_type};
 use attn_spec::{
-    Append, Batch, CacheLayout, Config, DType, Error, Keys, LseBase, MAX_MERGED, Merge, Operands, PageCopy,
-    Partial, Queries, Result, Tensor, Value,
+    Append, Batch, CacheLayout, Config, Error, Keys, LseBase, MAX_MERGED, Merge, Operands, PageCopy, Partial,
+    Queries, Result, Tensor, Value,
 };
 use std::str::FromStr;
 
@@ -16,10 +15,6 @@ fn choice<T: Copy>(file: &Reader, key: &str, choices: &[(&str, T)]) -> Result<T>
     let Some(given) = file.optional::<String>(key, &accepted)? else { return Ok(choices[0].1) };
     let found = choices.iter().find(|choice| choice.0 == given).map(|choice| choice.1);
     found.ok_or_else(|| Error::invalid(format!("metadata {key}"), format!("{given:?}"), accepted))
-}
-
-fn flag(file: &Reader, key: &str) -> Result<bool> {
-    choice(file, key, &[("0", false), ("1", true)])
 }
 
 fn lse_base(file: &Reader) -> Result<LseBase> {
@@ -37,17 +32,8 @@ fn value<T: FromStr>(file: &mut Reader, name: &str) -> Result<Option<Value<T, us
 /// The cache as the file has it, and as the library sees it.
 fn cache(file: &mut Reader, name: &'static str) -> Result<(Tensor<usize>, Tensor<usize>)> {
     let stored = file.input(name, name, 4)?;
-    let view = if flag(file, "head_major")? { by_token(&stored) } else { stored.clone() };
+    let view = if file.optional_flag("head_major")? { by_token(&stored) } else { stored.clone() };
     Ok((stored, view))
-}
-
-fn finish(
-    file: &Reader,
-    operation: Operation,
-    outputs: Vec<(&'static str, Tensor<usize>)>,
-) -> Result<Parsed> {
-    file.require_all_read(&outputs.iter().map(|output| output.0).collect::<Vec<_>>())?;
-    Ok((operation, outputs))
 }
 
 fn config(file: &Reader, operands: &Operands<usize>) -> Result<Config> {
@@ -61,9 +47,9 @@ fn config(file: &Reader, operands: &Operands<usize>) -> Result<Config> {
             &[("plain", CacheLayout::Plain), ("shuffled", CacheLayout::Shuffled)],
         )?)
         .with_page_size(k.shape[1].max(1))
-        .with_causal(flag(file, "causal")?)
+        .with_causal(file.optional_flag("causal")?)
         .with_lse_base(lse_base(file)?)
-        .with_batch_invariant(flag(file, "batch_invariant")?);
+        .with_batch_invariant(file.optional_flag("batch_invariant")?);
     config.scale = file.optional("scale", NUMBER)?.unwrap_or(config.scale);
     config.soft_cap = file.optional("soft_cap", NUMBER)?;
     config.window_left = file.optional("window_left", COUNT)?;
@@ -117,6 +103,7 @@ pub(crate) fn attention(file: &mut Reader) -> Result<Parsed> {
     ] {
         *tensor = file.optional_input(name)?;
     }
+    // Each is 1 unless it is given, and so is `v_scale` where the values are in the keys.
     for (name, scale) in [
         ("q_scale", &mut operands.q_scale),
         ("k_scale", &mut operands.k_scale),
@@ -124,15 +111,13 @@ pub(crate) fn attention(file: &mut Reader) -> Result<Parsed> {
     ] {
         *scale = value(file, name)?.unwrap_or(Value::Host(1.0));
     }
+    file.alias("tokens in a page of k", "page_size");
     let (config, batch) = (config(file, &operands)?, batch(file, &operands)?);
 
-    let out_type = if q.dtype.is_fp8() { DType::BF16 } else { q.dtype };
-    let (out, lse) = (
-        file.output(out_type, &[q.shape[0], q.shape[1], config.value_size]),
-        file.output(DType::F32, &q.shape[..2]),
-    );
+    let out = file.out("out", usual_out_type(q.dtype), &[q.shape[0], q.shape[1], config.value_size])?;
+    let lse = file.lse(&q.shape[..2]);
     (operands.out, operands.lse) = (out.clone(), Some(lse.clone()));
-    finish(file, Operation::Attend { config, batch, operands }, vec![("out", out), ("lse", lse)])
+    Ok((Operation::Attend { config, batch, operands }, vec![("out", out), ("lse", lse)]))
 }
 
 pub(crate) fn append(file: &mut Reader) -> Result<Parsed> {
@@ -142,31 +127,25 @@ pub(crate) fn append(file: &mut Reader) -> Result<Parsed> {
     let [k_scale, v_scale] =
         ["k_scale", "v_scale"].map(|name| Ok(value(file, name)?.unwrap_or(Value::Host(1.0))));
     let write = Append::new(k, v, slots, k_cache.1, v_cache.1).with_scales(k_scale?, v_scale?);
-    finish(file, Operation::Append(write), vec![("k_cache_after", k_cache.0), ("v_cache_after", v_cache.0)])
+    Ok((Operation::Append(write), vec![("k_cache_after", k_cache.0), ("v_cache_after", v_cache.0)]))
 }
 
 pub(crate) fn copy_pages(file: &mut Reader) -> Result<Parsed> {
     let (stored, target) = cache(file, "target")?;
     let source = if file.has("source") { cache(file, "source")?.1 } else { target.clone() };
     let copy = PageCopy::new(source, target, file.input("from", "from", 1)?, file.input("to", "to", 1)?);
-    finish(file, Operation::CopyPages(copy), vec![("target_after", stored)])
+    Ok((Operation::CopyPages(copy), vec![("target_after", stored)]))
 }
 
 pub(crate) fn merge(file: &mut Reader) -> Result<Parsed> {
-    let (outs, lses) = (file.input("outs", "parts", 4)?, file.input("lses", "lses", 3)?);
-    if !(1..=MAX_MERGED).contains(&outs.shape[0]) || lses.shape != outs.shape[..3] {
-        let given = format_args!("shapes {:?} and {:?}", outs.shape, lses.shape);
-        return Err(Error::invalid(
-            "outs and lses",
-            given,
-            format_args!("the same rows of 1 to {MAX_MERGED} parts"),
-        ));
+    let (outs, lses) = (file.parts("outs", 4, MAX_MERGED)?, file.parts("lses", 3, MAX_MERGED)?);
+    let [outs_shape, lses_shape] = [&outs, &lses].map(|parts| [&[parts.len()], &parts[0].shape[..]].concat());
+    if lses_shape != outs_shape[..3] {
+        let given = format_args!("shapes {outs_shape:?} and {lses_shape:?}");
+        return Err(Error::invalid("outs and lses", given, "the same parts and rows"));
     }
-    let part = |all: &Tensor<usize>, i| {
-        Tensor::new(all.buffer, all.dtype, &all.shape[1..]).with_offset(i * all.strides[0])
-    };
-    let parts: Vec<_> = (0..outs.shape[0]).map(|i| Partial::new(part(&outs, i), part(&lses, i))).collect();
-    let (out, lse) = (file.output(outs.dtype, &outs.shape[1..]), file.output(DType::F32, &lses.shape[1..]));
+    let (out, lse) = (file.out("out", outs[0].dtype, &outs[0].shape)?, file.lse(&lses[0].shape));
+    let parts = Vec::from_iter(outs.into_iter().zip(lses).map(|(out, lse)| Partial::new(out, lse)));
     let merge = Merge::new(parts, out.clone(), lse_base(file)?).with_lse(lse.clone());
-    finish(file, Operation::Merge(merge), vec![("out", out), ("lse", lse)])
+    Ok((Operation::Merge(merge), vec![("out", out), ("lse", lse)]))
 }

@@ -1,7 +1,7 @@
 //! One call of the library, with all its memory, and the ways to carry it out.
 
 use attn_launch::{Executor, Gpu};
-use attn_ref::{Oracle, number::encode};
+use attn_ref::number::encode;
 use attn_spec::{Append, Batch, Config, DType, Merge, MlaWrite, Operands, PageCopy, Result, Tensor};
 use std::borrow::Borrow;
 
@@ -13,10 +13,14 @@ pub const UNWRITTEN: u8 = 0x7b;
 pub struct Buffers(pub Vec<Vec<u8>>);
 
 impl Buffers {
+    /// The size of a buffer for so many bytes: kernels read narrow elements a whole word at a time.
+    pub(crate) fn padded(bytes: usize) -> usize {
+        bytes.max(1).next_multiple_of(4)
+    }
+
     /// A contiguous tensor over `bytes`.
     pub fn add(&mut self, dtype: DType, shape: &[usize], mut bytes: Vec<u8>) -> Tensor<usize> {
-        // Kernels read narrow elements a whole word at a time.
-        bytes.resize(bytes.len().max(1).next_multiple_of(4), UNWRITTEN);
+        bytes.resize(Self::padded(bytes.len()), UNWRITTEN);
         self.0.push(bytes);
         Tensor::new(self.0.len() - 1, dtype, shape)
     }
@@ -84,6 +88,22 @@ impl Operation {
         }
     }
 
+    /// Checks types, shapes and limits, for which no buffer has to exist yet.
+    pub(crate) fn check_shapes(&self) -> Result<()> {
+        let unlimited = |_: &usize| usize::MAX;
+        match self {
+            Self::Attend { config, batch, operands } => {
+                config.check()?;
+                batch.check(config, unlimited)?;
+                operands.check(config, batch, unlimited)
+            }
+            Self::WriteMla(write) => write.check(unlimited),
+            Self::Append(write) => write.check(unlimited),
+            Self::CopyPages(copy) => copy.check(unlimited),
+            Self::Merge(merge) => merge.check(unlimited),
+        }
+    }
+
     /// Queues the call on buffers that are already on the GPU.
     pub fn launch<E: Executor>(&self, gpu: &Gpu<E>, buffers: &[impl Borrow<E::Buffer>]) -> Result<()> {
         let device = |id: &usize| buffers[*id].borrow();
@@ -117,21 +137,6 @@ impl Case {
             Operation::CopyPages(copy) => copy.map(host).check_on_host(),
             Operation::Merge(merge) => merge.map(host).check(|buffer| buffer.len()),
         }
-    }
-
-    /// The buffers of the [outputs](Operation::outputs), according to `attn-ref`.
-    pub fn reference(&self) -> Result<Vec<Vec<u8>>> {
-        let host = |id| self.bytes(id);
-        let both = |(out, lse): (_, Option<_>)| [out].into_iter().chain(lse).collect();
-        Ok(match &self.operation {
-            Operation::Attend { config, batch, operands } => {
-                both(Oracle::new(config, batch.map(host), operands.map(host))?.outputs()?)
-            }
-            Operation::WriteMla(write) => vec![attn_ref::write_mla_cache(&write.map(host))?],
-            Operation::Append(write) => attn_ref::append(&write.map(host))?.into(),
-            Operation::CopyPages(copy) => vec![attn_ref::copy_pages(&copy.map(host))?],
-            Operation::Merge(merge) => both(attn_ref::merge(&merge.map(host))?),
-        })
     }
 
     /// Copies every buffer to the GPU.

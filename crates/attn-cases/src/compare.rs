@@ -30,18 +30,25 @@ fn tolerance(dtype: DType) -> (f64, f64) {
 
 impl Comparison {
     /// Compares an output of `operation`: a cache byte for byte, anything else within its type's tolerance.
-    /// NaN always fails, and an infinity must match exactly.
+    /// NaN matches only NaN, and an infinity only itself.
     pub fn new(operation: &Operation, dtype: DType, got: &[u8], expected: &[u8]) -> Self {
         // NVFP4's elements are plain bytes.
         let is_cache = !matches!(operation, Operation::Attend { .. } | Operation::Merge(_));
         let dtype = if is_cache { DType::Nvfp4 } else { dtype };
-        let (relative, absolute) = tolerance(dtype);
+        Self::rounded_to(dtype, dtype, got, expected)
+    }
+
+    /// Compares elements of `dtype` that were computed with the precision of `weights`.
+    pub(crate) fn rounded_to(weights: DType, dtype: DType, got: &[u8], expected: &[u8]) -> Self {
+        let [own, inherited] = [dtype, weights].map(tolerance);
+        let (relative, absolute) = (own.0.max(inherited.0), own.1.max(inherited.1));
         let mut got = got.chunks_exact(dtype.bytes());
         let mut comparison = Self::default();
         for (at, expected) in expected.chunks_exact(dtype.bytes()).enumerate() {
-            let (got, expected) =
-                (got.next().map_or(f64::NAN, |got| decode(dtype, got)), decode(dtype, expected));
-            let error = if got == expected { 0.0 } else { (got - expected).abs() };
+            let (got, expected) = (got.next().map(|got| decode(dtype, got)), decode(dtype, expected));
+            let is_same = got.is_some_and(|got| got == expected || (got.is_nan() && expected.is_nan()));
+            let got = got.unwrap_or(f64::NAN);
+            let error = if is_same { 0.0 } else { (got - expected).abs() };
             if !(error.is_finite() && (error == 0.0 || error <= absolute + relative * expected.abs())) {
                 comparison.mismatches += 1;
                 comparison.first.get_or_insert((at, got, expected));

@@ -1,6 +1,6 @@
 //! A case on `attn-cpu`.
 
-use crate::{Case, Operation};
+use crate::{Case, Operation, memory};
 use attn_cpu::{Cpu, Slice};
 use attn_spec::Result;
 use std::cell::RefCell;
@@ -13,7 +13,9 @@ impl Case {
 
     /// The buffers of the outputs, according to the CPU.
     pub fn run_on_cpu(&self, cpu: &Cpu) -> Result<Vec<Vec<u8>>> {
-        let mut outputs = self.initial_outputs();
+        let copies =
+            self.operation.outputs().into_iter().map(|output| memory::copy(self.bytes(&output.buffer)));
+        let mut outputs = copies.collect::<Result<Vec<_>>>()?;
         self.write_on_cpu(cpu, &mut outputs).map(|()| outputs)
     }
 

@@ -6,9 +6,12 @@ mod case;
 mod compare;
 mod cpu;
 mod file;
+mod memory;
 pub mod method;
 mod model;
 mod operations;
+mod reader;
+mod reference;
 mod sampled;
 mod workload;
 

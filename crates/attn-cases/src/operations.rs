@@ -1,41 +1,19 @@
 //! The five operations of the conformance vectors, as calls of the library.
 
-use crate::file::Reader;
-use crate::{Operation, calls};
+use crate::Operation;
+use crate::reader::{COUNT, NUMBER, Parsed, Reader, usual_out_type};
 use attn_ref::number::{byte_offset, element};
 use attn_spec::{
     Batch, CacheLayout, Config, DType, Error, Keys, LseBase, MAX_LENGTH, MlaWrite, Operands, Queries, Result,
     Tensor,
 };
 
-/// A call, and its outputs under the names and shapes that a file gives them.
-pub(crate) type Parsed = (Operation, Vec<(&'static str, Tensor<usize>)>);
-
-pub(crate) const COUNT: &str = "a count";
-pub(crate) const NUMBER: &str = "a number";
-
-pub(crate) fn read(file: &mut Reader) -> Result<Parsed> {
-    let accepted = "dense_prefill, paged_prefill, rel_decode, token_decode, mla_cache_write, attention, append, copy_pages or merge";
-    match file.scalar::<String>("op", accepted)?.as_str() {
-        "dense_prefill" => dense_prefill(file),
-        "paged_prefill" => paged_prefill(file),
-        "rel_decode" => rel_decode(file),
-        "token_decode" => token_decode(file),
-        "mla_cache_write" => mla_cache_write(file),
-        "attention" => calls::attention(file),
-        "append" => calls::append(file),
-        "copy_pages" => calls::copy_pages(file),
-        "merge" => calls::merge(file),
-        other => Err(Error::invalid("metadata op", format!("{other:?}"), accepted)),
-    }
-}
-
 fn require_shape(name: &str, tensor: &Tensor<usize>, shape: &[usize]) -> Result<()> {
     let wrong = || Error::invalid(name, format_args!("shape {:?}", tensor.shape), format_args!("{shape:?}"));
     (tensor.shape == shape).then_some(()).ok_or_else(wrong)
 }
 
-/// The config that tensors ending in `[heads, size]` imply. Checking it here bounds the outputs' sizes.
+/// The config that tensors ending in `[heads, size]` imply. It is checked here, where errors can name the tensors.
 fn config_of(file: &mut Reader, names: [&'static str; 3], [q, k, v]: [&Tensor<usize>; 3]) -> Result<Config> {
     let from_end = |tensor: &Tensor<usize>, back: usize| tensor.shape[tensor.shape.len() - back];
     let config = Config::new(q.dtype, from_end(q, 2), from_end(k, 2), from_end(q, 1))
@@ -44,7 +22,7 @@ fn config_of(file: &mut Reader, names: [&'static str; 3], [q, k, v]: [&Tensor<us
     config.check().map_err(|mut error| {
         if let Error::Invalid { argument, .. } = &mut error {
             let source = match argument.as_str() {
-                "cache_type" | "kv_heads" => names[1],
+                "cache_type" | "cache_layout" | "kv_heads" => names[1],
                 "value_size" => names[2],
                 _ => names[0],
             };
@@ -56,9 +34,8 @@ fn config_of(file: &mut Reader, names: [&'static str; 3], [q, k, v]: [&Tensor<us
     Ok(config)
 }
 
-fn out_like(file: &mut Reader, q: &Tensor<usize>, config: &Config) -> Tensor<usize> {
-    let shape = [&q.shape[..q.shape.len() - 1], &[config.value_size]].concat();
-    file.output(if q.dtype.is_fp8() { DType::BF16 } else { q.dtype }, &shape)
+fn out_like(file: &mut Reader, name: &str, q: &Tensor<usize>, config: &Config) -> Result<Tensor<usize>> {
+    file.out(name, usual_out_type(q.dtype), &[&q.shape[..q.shape.len() - 1], &[config.value_size]].concat())
 }
 
 /// The same elements, with an axis of length 1 after the first.
@@ -76,7 +53,7 @@ pub(crate) fn by_token(tensor: &Tensor<usize>) -> Tensor<usize> {
     swapped
 }
 
-fn dense_prefill(file: &mut Reader) -> Result<Parsed> {
+pub(crate) fn dense_prefill(file: &mut Reader) -> Result<Parsed> {
     let count = |key| file.scalar::<usize>(key, COUNT);
     let (requests, q_len, kv_len) = (count("B")?, count("q_len")?, count("kv_len")?);
     let (heads, kv_heads, size) = (count("Hq")?, count("Hk")?, count("D")?);
@@ -87,23 +64,27 @@ fn dense_prefill(file: &mut Reader) -> Result<Parsed> {
 
     let (q_view, k, v) = (by_token(&q), by_token(&k), by_token(&v));
     let config = config_of(file, ["Q", "K", "V"], [&q_view, &k, &v])?.with_causal(file.flag("is_causal")?);
-    let out = out_like(file, &q, &config);
+    let out = out_like(file, "O", &q, &config)?;
     let mut operands = Operands::new(q_view, k, v, by_token(&out));
     if file.flag("use_mask")? {
         let mask = file.input("mask", "mask", 3)?;
         require_shape("mask", &mask, &[requests, q_len, kv_len])?;
         operands = operands.with_mask(with_second_axis(mask));
+    } else {
+        file.ignore("mask");
     }
     let mut batch = Batch::new(requests, Queries::Uniform { len: q_len }, Keys::Dense { len: kv_len });
     if config.causal {
         // An offset past the limit shows, or hides, just what the limit does.
         let offset = file.scalar::<i64>("causal_offset", "a whole number")?;
         batch = batch.with_causal_offset(offset.clamp(-(MAX_LENGTH as i64), MAX_LENGTH as i64));
+    } else {
+        file.ignore("causal_offset");
     }
     Ok((Operation::Attend { config, batch, operands }, vec![("O", out)]))
 }
 
-fn paged_prefill(file: &mut Reader) -> Result<Parsed> {
+pub(crate) fn paged_prefill(file: &mut Reader) -> Result<Parsed> {
     let (q, k, v) =
         (file.input("q", "q", 3)?, file.input("k_cache", "k", 4)?, file.input("v_cache", "v", 4)?);
     file.alias("sm_scale", "scale");
@@ -120,17 +101,18 @@ fn paged_prefill(file: &mut Reader) -> Result<Parsed> {
     };
     let batch =
         Batch::new(indptr.len().saturating_sub(1), Queries::Ragged { indptr, tokens: q.shape[0] }, keys);
-    let (out, lse) = (out_like(file, &q, &config), file.output(DType::F32, &q.shape[..2]));
+    let (out, lse) = (out_like(file, "output", &q, &config)?, file.lse(&q.shape[..2]));
     let operands = Operands::new(q, k, v, out.clone()).with_lse(lse.clone());
     Ok((Operation::Attend { config, batch, operands }, vec![("output", out), ("lse", lse)]))
 }
 
-fn rel_decode(file: &mut Reader) -> Result<Parsed> {
+pub(crate) fn rel_decode(file: &mut Reader) -> Result<Parsed> {
     let (q, k, v) =
         (file.input("q", "q", 3)?, file.input("k_cache", "k", 4)?, file.input("v_cache", "v", 4)?);
     let mut config = config_of(file, ["q", "k_cache", "v_cache"], [&q, &k, &v])?
         .with_page_size(k.shape[1])
         .with_causal(true);
+    file.ignore("max_seqlen_k");
     file.alias("softmax_scale", "scale");
     config.scale = file.optional("softmax_scale", NUMBER)?.unwrap_or(config.scale);
     config.window_left = match file.scalar::<i64>("window_left", "-1 or a count")? {
@@ -156,7 +138,7 @@ fn rel_decode(file: &mut Reader) -> Result<Parsed> {
     let keys = Keys::Table { table: file.input("page_table", "page table", 2)?, lens, rows: None };
     let batch = Batch::new(requests, Queries::Uniform { len }, keys);
 
-    let out = out_like(file, &q, &config);
+    let out = out_like(file, "out", &q, &config)?;
     let scale = |key| Ok::<f32, Error>(file.optional(key, NUMBER)?.unwrap_or(1.0));
     let operands = Operands::new(q, k, v, out.clone())
         .with_scales(scale("q_scale")?, scale("k_scale")?, scale("v_scale")?)
@@ -181,11 +163,12 @@ fn require_alias(file: &Reader, k: &Tensor<usize>, v: &Tensor<usize>) -> Result<
     })
 }
 
-fn token_decode(file: &mut Reader) -> Result<Parsed> {
+pub(crate) fn token_decode(file: &mut Reader) -> Result<Parsed> {
     let (q, k, v) =
         (file.input("query", "q", 3)?, file.input("k_buffer", "k", 3)?, file.input("v_buffer", "v", 3)?);
     file.alias("sm_scale", "scale");
     file.alias("logit_cap", "soft_cap");
+    file.ignore("num_kv_splits");
     let mut config = config_of(file, ["query", "k_buffer", "v_buffer"], [&q, &k, &v])?
         .with_scale(file.scalar("sm_scale", NUMBER)?);
     config.soft_cap = Some(file.scalar::<f32>("logit_cap", NUMBER)?).filter(|cap| *cap > 0.0 || cap.is_nan());
@@ -199,7 +182,7 @@ fn token_decode(file: &mut Reader) -> Result<Parsed> {
         rows: Some(file.input("req_pool_indices", "table rows", 1)?),
     };
     let batch = Batch::new(q.shape[0], Queries::Uniform { len: 1 }, keys);
-    let out = out_like(file, &q, &config);
+    let out = out_like(file, "output", &q, &config)?;
     let operands = if config.values_in_keys {
         require_alias(file, &k, &v)?;
         Operands::latent(q, with_second_axis(k), out.clone())
@@ -209,7 +192,7 @@ fn token_decode(file: &mut Reader) -> Result<Parsed> {
     Ok((Operation::Attend { config, batch, operands }, vec![("output", out)]))
 }
 
-fn mla_cache_write(file: &mut Reader) -> Result<Parsed> {
+pub(crate) fn mla_cache_write(file: &mut Reader) -> Result<Parsed> {
     let accepted = "bf16, fp8_e4m3 or nvfp4";
     let format = match file.scalar::<String>("cache_format", accepted)?.as_str() {
         "bf16" => DType::BF16,
@@ -237,6 +220,8 @@ fn mla_cache_write(file: &mut Reader) -> Result<Parsed> {
     if file.flag("apply_scale")? {
         file.alias("k_scale", "scale");
         write = write.with_scale(file.scalar::<f32>("k_scale", NUMBER)?);
+    } else {
+        file.ignore("k_scale");
     }
     let block_size = file.scalar::<usize>("block_size", COUNT)?;
     if block_size != write.cache.shape[1] {

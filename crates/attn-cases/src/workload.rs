@@ -1,7 +1,7 @@
 //! The benchmark's workloads: their shapes and their random inputs.
 
 use crate::operations::by_token;
-use crate::{Buffers, Case, Operation};
+use crate::{Buffers, Case, Operation, memory};
 use attn_ref::number::encode;
 use attn_spec::{
     Batch, CacheLayout, Config, DType, Error, Keys, MlaWrite, Operands, Queries, Result, Tensor,
@@ -234,14 +234,27 @@ impl Workload {
     pub fn bytes(&self) -> usize {
         match &self.job {
             Job::Attend { config, lens, .. } => {
-                let width = config.head_size + if config.values_in_keys { 0 } else { config.value_size };
                 let keys: usize = lens.iter().map(|(q, kv)| kv - visible(config, kv - q, *kv).start).sum();
-                keys * config.kv_heads * config.cache_type.row_len(width) * config.cache_type.bytes()
+                keys * key_bytes(config)
             }
             Job::Write(format, _) => {
                 WRITTEN_TOKENS * (2 * (LATENT + ROPE) + format.row_len(LATENT + ROPE) * format.bytes())
             }
         }
+    }
+
+    /// Refuses a workload whose [random case](Self::random_case) and results the host has no memory for.
+    pub fn require_memory(&self) -> Result<()> {
+        let Job::Attend { config, lens, paged, .. } = &self.job else {
+            return memory::require(2 * self.bytes());
+        };
+        let page_size = if *paged { config.page_size } else { 1 };
+        let queries: usize = lens.iter().map(|len| len.0).sum();
+        let slots: usize = lens.iter().map(|len| held_pages(config, page_size, *len).len() * page_size).sum();
+        // An output exists before the call, after it, and once checked.
+        let query_bytes =
+            config.heads * (config.head_size + 3 * config.value_size) * config.query_type.bytes();
+        memory::require(slots.saturating_mul(key_bytes(config)).saturating_add(queries * query_bytes))
     }
 
     /// The call, with `tensor` making each of its floating-point inputs.
@@ -302,6 +315,17 @@ fn visible(config: &Config, position: usize, kv_len: usize) -> std::ops::Range<u
     }
 }
 
+/// What a cache holds for one token.
+fn key_bytes(config: &Config) -> usize {
+    let width = config.head_size + if config.values_in_keys { 0 } else { config.value_size };
+    config.kv_heads * config.cache_type.row_len(width) * config.cache_type.bytes()
+}
+
+/// The pages of a request that some query sees.
+fn held_pages(config: &Config, page_size: usize, (q, kv): (usize, usize)) -> std::ops::Range<usize> {
+    visible(config, kv - q, kv).start / page_size..kv.div_ceil(page_size)
+}
+
 fn shuffled(count: usize) -> Vec<usize> {
     let mut order: Vec<_> = (0..count).collect();
     fastrand::Rng::with_seed(count as u64).shuffle(&mut order);
@@ -326,9 +350,7 @@ fn batch(
         return (Batch::new(lens.len(), queries, Keys::Dense { len: kv_lens[0] }), [lens.len(), kv_lens[0]]);
     }
     let page_size = config.page_size;
-    let held =
-        |&(q, kv): &(usize, usize)| visible(config, kv - q, kv).start / page_size..kv.div_ceil(page_size);
-    let held: Vec<_> = lens.iter().map(held).collect();
+    let held: Vec<_> = lens.iter().map(|len| held_pages(config, page_size, *len)).collect();
     let (pages, width) =
         (held.iter().map(|held| held.len()).sum(), held.iter().map(|held| held.end).max().unwrap_or(0));
     let mut free = shuffled(pages);

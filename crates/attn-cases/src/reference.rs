@@ -1,0 +1,59 @@
+//! A case on `attn-ref`.
+
+use crate::{Case, Operation, memory};
+use attn_ref::Oracle;
+use attn_ref::number::element;
+use attn_spec::{Batch, Config, Keys, Result};
+
+/// What the reference spends on a row besides its values.
+const ROW_BYTES: usize = 80;
+/// What it spends on the place of a key, in a list that grows by doubling.
+const PLACE_BYTES: usize = 32;
+
+/// The most keys that a request of a checked batch can have. Pages may repeat, so the cache does not bound them.
+fn most_keys(config: &Config, batch: &Batch<&[u8]>) -> usize {
+    let entry = |list, request| element(list, &[request]) as usize;
+    let longest = |len: &dyn Fn(usize) -> usize| (0..batch.requests).map(len).max().unwrap_or(0);
+    match &batch.keys {
+        Keys::Dense { len } if batch.requests > 0 => *len,
+        Keys::Table { lens, .. } => longest(&|request| entry(lens, request)),
+        Keys::Csr { indptr, .. } => {
+            longest(&|request| entry(indptr, request + 1) - entry(indptr, request)) * config.page_size
+        }
+        _ => 0,
+    }
+}
+
+impl Case {
+    /// About what the reference allocates: a copy of each output, every row in f64 up to twice, and each thread's
+    /// scores.
+    fn reference_bytes(&self) -> usize {
+        let outputs = self.operation.outputs();
+        let copies: usize = outputs.iter().map(|output| self.bytes(&output.buffer).len()).sum();
+        let keys = match &self.operation {
+            Operation::Attend { config, batch, .. } => most_keys(config, &batch.map(|id| self.bytes(id))),
+            Operation::Merge(_) => 0,
+            _ => return copies,
+        };
+        let values = outputs[0].len();
+        let rows = outputs[0].shape.last().map_or(0, |size| values / size);
+        copies + 2 * (8 * values + ROW_BYTES * rows) + keys * (PLACE_BYTES + 8 * rayon::current_num_threads())
+    }
+
+    /// The buffers of the [outputs](Operation::outputs), according to `attn-ref`.
+    pub fn reference(&self) -> Result<Vec<Vec<u8>>> {
+        self.check()?;
+        memory::require(self.reference_bytes())?;
+        let host = |id| self.bytes(id);
+        let both = |(out, lse): (_, Option<_>)| [out].into_iter().chain(lse).collect();
+        Ok(match &self.operation {
+            Operation::Attend { config, batch, operands } => {
+                both(Oracle::new(config, batch.map(host), operands.map(host))?.outputs()?)
+            }
+            Operation::WriteMla(write) => vec![attn_ref::write_mla_cache(&write.map(host))?],
+            Operation::Append(write) => attn_ref::append(&write.map(host))?.into(),
+            Operation::CopyPages(copy) => vec![attn_ref::copy_pages(&copy.map(host))?],
+            Operation::Merge(merge) => both(attn_ref::merge(&merge.map(host))?),
+        })
+    }
+}
