@@ -18,6 +18,6 @@ mod workload;
 pub use case::{Buffers, Case, Operation, UNWRITTEN};
 pub use compare::Comparison;
 pub use file::{CaseFile, Output};
-pub use model::Model;
+pub use model::{Layer, Model};
 pub use sampled::Sample;
 pub use workload::{Job, Workload};

@@ -1,14 +1,15 @@
 //! `attn bench`.
 
+use crate::Outcome;
+use crate::destination::Destination;
 use crate::device::{Device, TunedChoice};
 use crate::loaded::{Checked, Loaded};
-use crate::{Outcome, run::write_whole};
 use anyhow::{Context, Result, ensure};
 use attn_cases::Workload;
 use attn_cases::method::median;
 use serde::Serialize;
 use std::io::{IsTerminal, Write, stderr, stdin, stdout};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 /// The timed calls in a burst on the CPU.
@@ -41,11 +42,9 @@ struct Measurement<'a> {
     error: f64,
 }
 
-pub fn main(args: &Args) -> Result<Outcome> {
+pub fn main(args: &Args, tuning: Option<&Path>) -> Result<Outcome> {
     let mut workloads = Workload::named(&args.workloads)?;
-    if let Some(folder) = args.json.as_ref().and_then(|json| json.parent()) {
-        ensure!(folder.as_os_str().is_empty() || folder.is_dir(), "--json: no folder {}", folder.display());
-    }
+    let json = args.json.as_ref().map(|json| Destination::new("--json", json, tuning)).transpose()?;
     let device = args.choice.open()?;
     ensure!(!matches!(device, Device::Reference), "the reference is not timed: try --device cpu");
     if args.workloads.is_empty() {
@@ -75,14 +74,15 @@ pub fn main(args: &Args) -> Result<Outcome> {
         writeln!(stdout(), "{label:24} {us:9.1} {tflops:8.2} {gbs:6.0} {error:8.1e}{verdict}")?;
         outcome = if checked.is_right { outcome } else { Outcome::WrongResult };
         measurements.push(Measurement { workload: &workload.name, us, error });
-        if let Some(json) = &args.json {
-            write_whole(json, &serde_json::to_vec_pretty(&measurements)?)?;
+        if let Some(json) = &json {
+            json.write(&serde_json::to_vec_pretty(&measurements)?)?;
         }
     }
     Ok(outcome)
 }
 
 fn measure(device: &Device, workload: &Workload, args: &Args) -> Result<(f64, Checked)> {
+    workload.require_memory()?;
     let (rounds, before) = (args.rounds.into(), || await_turn(args.paced));
     match device {
         Device::Client(gpu) => Loaded::new(gpu, gpu.executor(), workload)?.check_and_time(rounds, before),

@@ -1,5 +1,6 @@
 //! `attn run`.
 
+use crate::destination::Destination;
 use crate::device::{Device, TunedChoice};
 use crate::{Outcome, complain};
 use anyhow::{Context, Result, ensure};
@@ -21,13 +22,10 @@ pub struct Args {
     out: Option<PathBuf>,
 }
 
-pub fn main(args: &Args) -> Result<Outcome> {
-    if let Some(out) = &args.out {
-        ensure!(args.cases.len() == 1, "--out takes one case, not {}", args.cases.len());
-        let same_file =
-            out.canonicalize().is_ok_and(|out| args.cases[0].canonicalize().is_ok_and(|case| case == out));
-        ensure!(!same_file, "--out {} would overwrite the case's inputs", out.display());
-    }
+pub fn main(args: &Args, tuning: Option<&Path>) -> Result<Outcome> {
+    ensure!(args.out.is_none() || args.cases.len() == 1, "--out takes one case, not {}", args.cases.len());
+    let inputs = args.cases.iter().map(PathBuf::as_path).chain(tuning);
+    let out = args.out.as_ref().map(|out| Destination::new("--out", out, inputs)).transpose()?;
     let device = args.choice.open()?;
     let mut announced = false;
     let mut worst = Outcome::Success;
@@ -36,7 +34,7 @@ pub fn main(args: &Args) -> Result<Outcome> {
             if !std::mem::replace(&mut announced, true) {
                 writeln!(stdout(), "device: {device}")?;
             }
-            run(path, &file, &device, args.out.as_deref())
+            run(path, &file, &device, out.as_ref())
         });
         worst = worst.max(
             outcome.with_context(|| path.display().to_string()).unwrap_or_else(|error| complain(&error)),
@@ -56,15 +54,17 @@ fn run_on_gpu<E: Executor>(case: &Case, gpu: &Gpu<E>) -> Result<Vec<Vec<u8>>> {
     Ok(results)
 }
 
-fn run(path: &Path, file: &CaseFile, device: &Device, out: Option<&Path>) -> Result<Outcome> {
+fn run(path: &Path, file: &CaseFile, device: &Device, out: Option<&Destination>) -> Result<Outcome> {
     let results = match device {
+        // There is nothing to compute, however many requests or pages the other axes count.
+        _ if file.outputs.iter().all(|output| output.shape.contains(&0)) => file.case.initial_outputs(),
         Device::Client(gpu) => run_on_gpu(&file.case, gpu)?,
         Device::Stream(gpu, _) => run_on_gpu(&file.case, gpu)?,
         Device::Cpu(cpu) => file.case.run_on_cpu(cpu)?,
         Device::Reference => file.case.reference()?,
     };
     if let Some(out) = out {
-        write_whole(out, &file.serialize(&results)?)?;
+        out.write(&file.serialize(&results)?)?;
     }
 
     let comparisons = file.compare(&results);
@@ -78,18 +78,4 @@ fn run(path: &Path, file: &CaseFile, device: &Device, out: Option<&Path>) -> Res
     };
     writeln!(stdout(), "{verdict} {}: {details}", path.display())?;
     Ok(if passed { Outcome::Success } else { Outcome::WrongResult })
-}
-
-/// Replaces a file only once all of its new contents are written. Pipes and devices are written directly.
-pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
-    let write = || {
-        if fs::symlink_metadata(path).is_ok_and(|existing| !existing.is_file()) {
-            return fs::write(path, bytes);
-        }
-        let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
-        fs::write(&partial, bytes)
-            .and_then(|()| fs::rename(&partial, path))
-            .inspect_err(|_| drop(fs::remove_file(&partial)))
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
 }

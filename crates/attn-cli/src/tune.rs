@@ -1,18 +1,20 @@
 //! `attn tune`.
 
+use crate::Outcome;
+use crate::destination::Destination;
 use crate::device::{self, Device};
 use crate::loaded::Loaded;
+use crate::locked::Locked;
+use crate::model::ModelArgs;
 use crate::timing::Queue;
-use crate::{Outcome, run::write_whole};
 use anyhow::{Context, Result, ensure};
 use attn_cases::method::median;
-use attn_cases::{Job, Model, Operation, Workload};
+use attn_cases::{Job, Operation, Workload};
 use attn_launch::strategy::Choice;
 use attn_launch::strategy::tuning::{Entry, Shape, Table, Trial};
-use attn_launch::{DType, Executor, Gpu, Tensor};
-use std::fs;
-use std::io::{ErrorKind, Write, stdout};
-use std::path::{Path, PathBuf};
+use attn_launch::{Executor, Gpu, Tensor};
+use std::io::{Write, stdout};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 /// One burst is noisy, so the fastest candidates meet the heuristics' choice again, in alternating rounds.
@@ -25,15 +27,6 @@ pub struct Args {
     /// The table to write, or to go on with; in a folder, it is named after the GPU.
     #[arg(long, value_name = "PATH", default_value = ".")]
     table: PathBuf,
-    /// Tune for this model's config.json instead of the standard workloads.
-    #[arg(long, value_name = "FILE")]
-    model: Option<PathBuf>,
-    /// Tokens in a page of the model's cache.
-    #[arg(long, default_value_t = 16, requires = "model")]
-    page_size: usize,
-    /// The model's cache is e4m3.
-    #[arg(long, requires = "model")]
-    fp8: bool,
     /// Names such as P1, or for a model decode-16 or prefill [default: all].
     #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "NAME")]
     workloads: Vec<String>,
@@ -45,22 +38,19 @@ pub struct Args {
     rounds: u16,
     #[command(flatten)]
     choice: device::Choice,
+    #[command(flatten)]
+    model: ModelArgs,
 }
 
 impl Args {
     fn workloads(&self) -> Result<Vec<Workload>> {
-        let of_model = |path: &PathBuf| {
-            let read = || {
-                anyhow::Ok(
-                    Model::parse(&fs::read(path)?)?
-                        .workloads(self.page_size, self.fp8.then_some(DType::E4M3))?,
-                )
-            };
-            read().with_context(|| path.display().to_string())
-        };
-        let mut all = self.model.as_ref().map_or_else(|| Ok(Workload::all()), of_model)?;
+        let mut all = self.model.workloads()?.unwrap_or_else(Workload::all);
         all.retain(|workload| matches!(&workload.job, Job::Attend { config, .. } if !config.batch_invariant));
-        Ok(Workload::select(all, &self.workloads)?)
+        let selected = Workload::select(all, &self.workloads)?;
+        for workload in &selected {
+            workload.require_memory().with_context(|| workload.name.clone())?;
+        }
+        Ok(selected)
     }
 }
 
@@ -69,11 +59,9 @@ struct Search<'a, E: Executor> {
     gpu: &'a Gpu<E>,
     queue: &'a dyn Queue,
     table: Table,
-    path: PathBuf,
+    file: Locked,
     deadline: Option<Instant>,
     rounds: u16,
-    /// Held until the search ends, so that two never lose each other's results.
-    _lock: fs::File,
 }
 
 pub fn main(args: &Args) -> Result<Outcome> {
@@ -94,11 +82,12 @@ fn tune<E: Executor>(
 ) -> Result<Outcome> {
     let name = gpu.device().name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     let path = if args.table.is_dir() { args.table.join(format!("{name}.json")) } else { args.table.clone() };
-    let (table, _lock) = open(&path, gpu).with_context(|| path.display().to_string())?;
+    let destination = Destination::new("--table", &path, args.model.model.as_deref())?;
+    let (table, file) = open(destination, gpu).with_context(|| path.display().to_string())?;
     let deadline = args.budget.and_then(|seconds| Instant::now().checked_add(Duration::from_secs(seconds)));
-    let mut search = Search { gpu, queue, table, path, deadline, rounds: args.rounds, _lock };
+    let mut search = Search { gpu, queue, table, file, deadline, rounds: args.rounds };
     search.save()?;
-    writeln!(stdout(), "device: {device}\ntable: {}", search.path.display())?;
+    writeln!(stdout(), "device: {device}\ntable: {}", path.display())?;
 
     let (mut gains, mut outcome) = (Vec::new(), Outcome::Success);
     for (done, workload) in workloads.iter().enumerate() {
@@ -121,17 +110,13 @@ fn tune<E: Executor>(
     Ok(outcome)
 }
 
-/// The table at `path`, or a new one, and a lock on its folder.
-fn open(path: &Path, gpu: &Gpu<impl Executor>) -> Result<(Table, fs::File)> {
-    // Saving replaces the file, so the file itself cannot hold the lock.
-    let lock = fs::File::open(Path::new(".").join(path).with_file_name(""))?;
-    ensure!(lock.try_lock().is_ok(), "another `attn tune` is writing to this folder");
-    let mut table = match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Table::new(gpu.device().clone()),
-        bytes => Table::parse(&bytes?, gpu.device())?,
-    };
+/// The table in a file, or a new one, and the lock on it.
+fn open(destination: Destination, gpu: &Gpu<impl Executor>) -> Result<(Table, Locked)> {
+    let (file, bytes) = Locked::open(destination)?;
+    let mut table =
+        if bytes.is_empty() { Table::new(gpu.device().clone()) } else { Table::parse(&bytes, gpu.device())? };
     table.remove_stale().iter().for_each(|warning| eprintln!("attn: warning: {warning}"));
-    Ok((table, lock))
+    Ok((table, file))
 }
 
 fn shape_of(workload: &Workload, gpu: &Gpu<impl Executor>) -> Result<Shape> {
@@ -144,8 +129,8 @@ fn shape_of(workload: &Workload, gpu: &Gpu<impl Executor>) -> Result<Shape> {
 }
 
 impl<E: Executor> Search<'_, E> {
-    fn save(&self) -> Result<()> {
-        write_whole(&self.path, &[serde_json::to_vec_pretty(&self.table)?, b"\n".into()].concat())
+    fn save(&mut self) -> Result<()> {
+        self.file.save(&[serde_json::to_vec_pretty(&self.table)?, b"\n".into()].concat())
     }
 
     fn is_late(&self) -> bool {

@@ -50,6 +50,15 @@ impl File {
         self.metadata.insert(key.into(), value.into());
     }
 
+    /// A case of `op` whose tensors hold zeros.
+    fn of_zeros(op: &str, tensors: &[(&str, Dtype, &[usize])]) -> Self {
+        let zeros = |&(name, dtype, shape): &(&str, Dtype, &[usize])| {
+            let bytes = vec![0; shape.iter().product::<usize>() * dtype.bitsize() / 8];
+            (name.into(), (dtype, shape.into(), bytes))
+        };
+        Self { tensors: tensors.iter().map(zeros).collect(), metadata: [("op".into(), op.into())].into() }
+    }
+
     /// A folder in which this file is `case`.
     fn save(&self) -> TempDir {
         let views = self.tensors.iter().map(|(name, (dtype, shape, bytes))| {
@@ -160,6 +169,16 @@ fn bad_cases() {
         (WRITE, |file| file.tensor("slot_mapping").2.fill(0)),
         (WRITE, |file| file.set("cache_format", "fp8_e4m3fnuz")),
         (WRITE, |file| file.set("block_size", "16")),
+        (PAGED, |file| drop(file.tensors.remove("lse"))),
+        (PAGED, |file| file.set("expected", "output,q")),
+        (REL, |file| file.set("sofmax_scale", "0.5")),
+        (REL, |file| file.tensor("q").0 = Dtype::U8),
+        (REL, |file| file.tensor("k_cache").0 = Dtype::U8),
+        (TOKEN, |file| {
+            file.metadata.remove("expected");
+            let output = file.tensors.remove("output").unwrap();
+            file.tensors.insert("out".into(), output);
+        }),
     ];
     let messages = damages.map(|(name, damage)| {
         let mut file = File::read(&vector(name));
@@ -195,6 +214,155 @@ fn bad_files_and_arguments() {
         messages.push(refusal(&folder, &RUN).split(" at line").next().unwrap().trim_end().to_owned() + "\n");
     }
     insta::assert_snapshot!(messages.concat());
+}
+
+#[test]
+fn a_case_means_the_same_as_python_writes_it() {
+    let report = |file: &File| attn(file.save().path(), &["run", "case", "--device", "cpu"]);
+    let mut file = File::read(&vector("dense_prefill_d96_mask_causal_g7"));
+    let expected = report(&file);
+    assert!(expected.0 == 0 && expected.1.contains("ok case"), "{expected:?}");
+    for (key, value) in [("is_causal", "True"), ("use_mask", "true"), ("D", "96.0"), ("expected", "['O']")] {
+        file.set(key, value);
+    }
+    let mask = file.tensor("mask");
+    (mask.0, mask.2) = (Dtype::U8, mask.2.iter().map(|shown| 255 * shown).collect());
+    assert_eq!(report(&file), expected);
+    file.set("is_causal", "False");
+    assert_eq!(report(&file).0, 1);
+}
+
+#[test]
+fn an_output_has_the_type_that_is_expected() {
+    let mut file = File::read(&vector(PAGED));
+    let output = file.tensor("output");
+    (output.0, output.2) =
+        (Dtype::F32, output.2.chunks(2).flat_map(|bf16| [0, 0, bf16[0], bf16[1]]).collect());
+    let folder = file.save();
+    let (code, report, _) = attn(folder.path(), &["run", "case", "--device", "cpu", "--out", "out"]);
+    assert!(code == 0 && report.contains("ok case: output within"), "{report}");
+    assert_eq!(File::read(&folder.path().join("out")).tensor("output").0, Dtype::F32);
+    file.tensor("output").2[..4].copy_from_slice(&9f32.to_le_bytes());
+    assert_eq!(attn(file.save().path(), &["run", "case", "--device", "cpu"]).0, 1);
+}
+
+/// [`attn`] under the shell's `ulimit`. Ten seconds of processor time turn a hang into a failure.
+#[cfg(target_os = "linux")]
+fn limited(folder: &TempDir, limit: &str, arguments: &str) -> (Option<i32>, String, String) {
+    let script = format!("ulimit -c 0; ulimit -t 10; ulimit {limit}; exec \"$0\" {arguments}");
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &script, env!("CARGO_BIN_EXE_attn")]).env("RAYON_NUM_THREADS", "2").current_dir(folder);
+    let output = shell.output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (output.status.code(), text(output.stdout), text(output.stderr))
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn huge_cases_end_quickly_and_later_cases_still_run() {
+    use Dtype::{BF16, F32, I32};
+    let attention = |q: &[usize], k: &[usize], value_size| {
+        let v = [&k[..3], &[value_size]].concat();
+        File::of_zeros("attention", &[("q", BF16, q), ("k", BF16, k), ("v", BF16, &v)])
+    };
+    let merge =
+        |shape: &[usize]| File::of_zeros("merge", &[("outs", F32, shape), ("lses", F32, &shape[..3])]);
+    let mut copy = File::of_zeros(
+        "copy_pages",
+        &[("target", BF16, &[4, 1 << 20, 1 << 20, 0]), ("from", I32, &[1]), ("to", I32, &[1])],
+    );
+    copy.set_index("to", 0, 1);
+    let mut rope = attention(&[1 << 30, 4, 0], &[1, 1, 1, 64], 64);
+    rope.tensors.insert("q_rope".into(), (BF16, vec![0, 4, 64], Vec::new()));
+    for (file, complaint) in [
+        (attention(&[0, 4, 64], &[1 << 28, 0, 2, 64], 64), ""),
+        (copy, ""),
+        (merge(&[2, 0, 1 << 16, 8]), ""),
+        (merge(&[1 << 40, 0, 1, 8]), "outs: got 1099511627776 parts"),
+        (attention(&[1 << 30, 4, 0], &[1, 1, 1, 64], 64), "head_size: got 0"),
+        (attention(&[0, 4, 64], &[0, (1 << 28) + 1, 2, 64], 64), "tokens in a page of k: got 268435457"),
+        (rope, "query tokens: got 1073741824"),
+        (attention(&[1 << 21, 1, 8], &[1, 1, 1, 8], 512), "out of memory"),
+        (attention(&[1 << 20, 1, 8], &[1, 1, 1, 8], 512), "out of memory"),
+    ] {
+        let folder = file.save();
+        std::fs::copy(vector(WRITE), folder.path().join("sound")).unwrap();
+        for device in ["cpu", "ref"] {
+            let (code, report, cause) =
+                limited(&folder, "-v 2000000", &format!("run case sound --device {device}"));
+            let (expected, lines) = if complaint.is_empty() { (0, 0) } else { (2, 1) };
+            assert_eq!((code, cause.lines().count()), (Some(expected), lines), "{complaint}: {cause}");
+            assert!(cause.contains(complaint) && report.contains("ok sound"), "{complaint}: {cause}{report}");
+        }
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_lack_of_memory_is_an_error() {
+    let page = &[1, 1 << 14, 1, 8][..];
+    let mut repeats = File::of_zeros(
+        "attention",
+        &[
+            ("q", Dtype::BF16, &[1, 1, 8]),
+            ("k", Dtype::BF16, page),
+            ("v", Dtype::BF16, page),
+            ("page_table", Dtype::I32, &[1, 1 << 14]),
+            ("kv_lens", Dtype::I32, &[1]),
+        ],
+    );
+    repeats.set_index("kv_lens", 0, 1 << 28);
+    let folder = repeats.save();
+    std::fs::File::create(folder.path().join("sparse")).unwrap().set_len(1 << 32).unwrap();
+    for arguments in [
+        "run case --device ref",
+        "run sparse --device cpu",
+        "bench --device cpu --workloads 1x1x1048576",
+        "tune --heads 8 --head-size 64 --page-size 100000000",
+    ] {
+        let (code, _, cause) = limited(&folder, "-v 2000000", arguments);
+        assert!(code == Some(2) && cause.contains("out of memory") && cause.lines().count() == 1, "{cause}");
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn no_input_is_overwritten() {
+    let folder = File::read(&vector(WRITE)).save();
+    let at = |name| folder.path().join(name);
+    std::fs::write(at("table"), "{}").unwrap();
+    let whole = std::fs::read(at("case")).unwrap();
+    std::fs::write(at("other"), &whole[..whole.len() - 1]).unwrap();
+    std::fs::hard_link(at("table"), at("hard")).unwrap();
+    std::os::unix::fs::symlink("table", at("soft")).unwrap();
+    std::os::unix::fs::symlink("other", at("link")).unwrap();
+    let contents = || ["case", "other", "table"].map(|name| std::fs::read(at(name)).unwrap());
+    let before = contents();
+    for name in ["case", "other", "link", "table", "hard", "soft"] {
+        for command in [&["run", "case", "--out", name][..], &["bench", "--json", name]] {
+            let (code, _, complaint) = attn(folder.path(), &[command, &["--tuning", "table"]].concat());
+            assert!(code == 2 && complaint.contains("would overwrite"), "{complaint}");
+        }
+    }
+    assert!(contents() == before);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn an_earlier_output_is_replaced_whole_or_not_at_all() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+    let folder = File::read(&vector(WRITE)).save();
+    let (link, real) = (folder.path().join("out"), folder.path().join("real"));
+    symlink("real", &link).unwrap();
+    assert_eq!(attn(folder.path(), &RUN).0, 0);
+    let whole = std::fs::read(&real).unwrap();
+    std::fs::set_permissions(&real, PermissionsExt::from_mode(0o600)).unwrap();
+
+    // A signal ends the process in the middle of its write.
+    assert_eq!(limited(&folder, "-f 1", &RUN.join(" ")).0, None);
+    assert!(std::fs::read(&real).unwrap() == whole && std::fs::read_dir(&folder).unwrap().count() == 3);
+    assert_eq!(attn(folder.path(), &RUN).0, 0);
+    assert!(link.is_symlink() && real.metadata().unwrap().permissions().mode() & 0o777 == 0o600);
 }
 
 #[test]
