@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # gpu-tests.sh [TOOL] [FILTER]: runs the packed tests that need an NVIDIA GPU, in a process each, since most of
 # their time goes to compiling kernels. With `memcheck` or `racecheck`, runs a sample under compute-sanitizer.
+# With `vulkan`, runs those of wgpu.
 set -uo pipefail
 cd "$(dirname "$0")"
 export ATTN_TEST_FULL=1 INSTA_WORKSPACE_ROOT=$PWD filter=${1:-} wrapper=
@@ -23,6 +24,7 @@ kinds=cuda_
 grep -qw avx512vl /proc/cpuinfo && kinds+='\|cpu_avx512f' || echo "not run: cpu_avx512f, which this processor lacks"
 grep -qw avx512_bf16 /proc/cpuinfo && kinds+='\|cpu_avx512_bf16' || echo "not run: cpu_avx512_bf16, likewise"
 [ -z "$wrapper" ] || kinds=cuda_
+[ "$filter" != vulkan ] || kinds=wgpu_ filter=${2:-}
 
 programs=suite
 [ -e adapter ] && programs+=' adapter' || echo "not run: Burn's adapter, which needs a pack made with --burn"

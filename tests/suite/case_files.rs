@@ -80,7 +80,8 @@ impl Writer<'_> {
         ] {
             self.add(name, tensor, rank);
         }
-        for (name, scale) in [("q_scale", &o.q_scale), ("k_scale", &o.k_scale), ("v_scale", &o.v_scale)] {
+        for (name, scale) in [("q_scale", &o.q_scale), ("k_scale", &o.k_scale), ("v_scale", o.value_scale())]
+        {
             self.add_value(name, scale);
         }
         batch.causal_offset.iter().for_each(|offset| self.add_value("causal_offset", offset));

@@ -3,7 +3,7 @@
 use crate::support::launch;
 use attn_cases::Case;
 use attn_cpu::{Cpu, Isa};
-use attn_launch::{DeviceInfo, Gpu, Target};
+use attn_launch::{DeviceInfo, Error, Gpu, Status, Target};
 use cubecl::client::Client;
 
 /// A target and what runs it.
@@ -20,9 +20,9 @@ pub trait Runner {
     /// The buffers of the case's outputs.
     fn run(&self, case: &Case) -> Vec<Vec<u8>>;
 
-    /// Whether no bad entry was reported since this was last asked.
-    fn met_no_bad_entry(&self) -> bool {
-        true
+    /// The faults that were reported since this was last asked.
+    fn status(&self) -> Status {
+        Status::default()
     }
 }
 
@@ -77,8 +77,8 @@ impl Runner for Gpu<Client> {
         run_guarded(case, self)
     }
 
-    fn met_no_bad_entry(&self) -> bool {
-        self.take_status().unwrap().is_ok()
+    fn status(&self) -> Status {
+        self.take_status().unwrap()
     }
 }
 
@@ -93,6 +93,10 @@ fn run_guarded(case: &Case, gpu: &Gpu<Client>) -> Vec<Vec<u8>> {
         inner.offset_end = Some(end);
         inner
     });
+    // A fault stays in the status, for the caller to judge.
+    if let Err(error) = gpu.download(&gpu.upload(&[0; 4]).unwrap()) {
+        assert!(matches!(error, Error::Reported(_)), "{error}");
+    }
     if let Some(bytes) = guarded.map(|whole| gpu.download(&whole).unwrap()) {
         assert_eq!(
             [&bytes[..GUARD], &bytes[bytes.len() - GUARD..]],

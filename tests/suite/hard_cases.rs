@@ -1,10 +1,13 @@
 //! Kinds of fault that attention libraries are known for, each on an input whose answer is plain.
 
 use crate::devices::On;
+use crate::generate;
 use crate::simple::{NAN, NO_KEY, Simple, ln, one_head};
+use crate::support::check;
 use attn_cases::{Buffers, Case, Operation};
 use attn_launch::{
-    Append, Attention, CacheLayout, Config, DType, LseBase, Merge, MlaWrite, Partial, Queries, Target, Tensor,
+    Append, Attention, CacheLayout, Config, DType, LseBase, Merge, MlaWrite, Partial, Queries, Scale, Target,
+    Tensor,
 };
 use attn_ref::number::decode;
 
@@ -227,6 +230,51 @@ fn row(out: f64, lse: f64) -> Vec<Vec<u8>> {
     buffers.0
 }
 
+fn a_part_of_plus_infinity_is_empty(on: On) {
+    for out in [0.0, NAN] {
+        assert_eq!(merged(on, [&row(out, f64::INFINITY), &row(3.0, 0.0)], LseBase::E), row(3.0, 0.0));
+    }
+    assert_eq!(merged(on, [&row(0.0, f64::INFINITY); 2].map(Vec::as_slice), LseBase::Two), row(0.0, NO_KEY));
+}
+
+fn parts_of_any_size_merge(on: On) {
+    for (lse, base) in [(-4e8, LseBase::E), (3e38, LseBase::E), (-3e38, LseBase::Two)] {
+        assert_eq!(merged(on, [&row(1.0, lse), &row(3.0, lse)], base), row(2.0, lse));
+    }
+    let huge = row(3e38, 0.0);
+    assert_eq!(merged(on, [&huge, &huge], LseBase::Two), row(3e38, 1.0));
+}
+
+fn a_rope_part_may_be_the_wider(on: On) {
+    for (size, rope) in [(64, 128), (64, 512), (128, 136)] {
+        let whole =
+            generate::plain(Config::new(DType::BF16, 16, 1, size + rope).with_values_in_keys(128), 1, 70);
+        let mut parted = whole.clone();
+        let Operation::Attend { operands, .. } = &mut parted.operation else { unreachable!() };
+        let mut q_rope = operands.q.clone().with_offset(operands.q.offset + size);
+        (operands.q.shape[2], q_rope.shape[2]) = (size, rope);
+        operands.q_rope = Some(q_rope);
+        assert!(check("in parts", &parted, &*on.runner()) == on.runner().run(&whole));
+    }
+}
+
+fn values_in_the_keys_take_their_scale(on: On) {
+    for (v_scale, out) in [(Scale::Unset, 1.5), (1.0.into(), 3.0)] {
+        let mut case = Simple::dense(one_head().with_values_in_keys(64), 1, 1, 2);
+        case.set_values(&[], 3.0);
+        (case.operands.k_scale, case.operands.v_scale) = (0.5.into(), v_scale);
+        case.expect_rows(&*on.runner(), &[(out, ln(2))]);
+    }
+}
+
+fn nan_is_written_as_nan(on: On) {
+    let mut buffers = Buffers::default();
+    let tokens = buffers.tabulate(DType::BF16, &[1, 1, 8], |i| [NAN, 1e9, -1e9, -NAN][i % 4]);
+    let [k, v] = [(); 2].map(|()| buffers.output(DType::E4M3, &[1, 1, 1, 8]));
+    let operation = Operation::Append(Append::new(tokens.clone(), tokens, buffers.indices(&[0]), k, v));
+    assert_eq!(on.runner().run(&Case { buffers, operation })[0], [0x7f, 0x7e, 0xfe, 0x7f].repeat(2));
+}
+
 fn empty_results_merge(on: On) {
     let nothing = merged(on, [&row(0.0, NO_KEY); 2].map(Vec::as_slice), LseBase::E);
     assert_eq!(nothing, row(0.0, NO_KEY));
@@ -295,6 +343,11 @@ on_every_target! {
     negative_slot = a_negative_slot_is_skipped;
     nvfp4_scale_order = nvfp4_is_read_as_it_was_written;
     empty_merge = empty_results_merge;
+    foreign_empty_merge = a_part_of_plus_infinity_is_empty;
+    huge_merge = parts_of_any_size_merge;
+    wide_rope = a_rope_part_may_be_the_wider;
+    latent_scale = values_in_the_keys_take_their_scale;
+    nan_write = nan_is_written_as_nan;
     merge_bases = parts_merge_in_either_base;
     sink_once = a_sink_counts_once;
     huge_bias = a_huge_negative_bias_hides_keys;

@@ -2,13 +2,14 @@
 
 use crate::devices::On;
 use crate::generate;
-use crate::support::{check, is_full_run};
+use crate::support::{assert_within_bound, check, is_full_run};
 use attn_cases::{Case, Operation};
 
 const SHARDS: usize = 8;
 
 fn attention(shard: usize, on: On) {
-    let more = if is_full_run() { 1000..1016 } else { 0..0 };
+    let asked = std::env::var("ATTN_TEST_SEEDS").ok().map(|count| count.parse().unwrap());
+    let more = 1000..1000 + asked.unwrap_or(if is_full_run() { 16 } else { 0 });
     let seeds = generate::covering_seeds().iter().copied().chain(more);
     for seed in seeds.skip(shard).step_by(SHARDS) {
         // Few multiprocessors make each block run many items; many make it split keys.
@@ -21,6 +22,10 @@ fn attention(shard: usize, on: On) {
             again = Some(on.runner_with(Some(5)));
         }
         let results = check(&name, &case, &*runner);
+        assert_within_bound(&name, &case, &results);
+        let stretched = generate::stretched(&case, seed);
+        assert_within_bound(&format!("stretched {name}"), &stretched, &runner.run(&stretched));
+        assert!(runner.status().is_ok(), "stretched {name} reported a fault");
         assert!(again.unwrap_or(runner).run(&case) == results, "{name} gave other bits the second time");
     }
 }

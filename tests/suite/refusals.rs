@@ -76,7 +76,7 @@ fn attention() {
         |case| case.operands.relative_bias = Some(case.buffers.output(DType::F32, &[4, 8])),
         |case| case.operands.k_scale = f32::INFINITY.into(),
         |case| case.operands.v_scale = case.buffers.output(DType::F32, &[4]).into(),
-        |case| case.config = case.config.clone().with_causal(true).with_window_right(3),
+        |case| case.config.scale = 3e38,
         |case| case.config.cache_type = DType::Nvfp4,
         |case| case.config.cache_layout = CacheLayout::Shuffled,
         |case| {
@@ -175,7 +175,7 @@ fn append_copy_and_merge() {
 #[test]
 fn hardware_and_misuse() {
     let wide = Simple::dense(Config::new(DType::F32, 1, 1, 576).with_value_size(512), 1, 1, 1).into_case();
-    let mut text = refusal("integrated", &wide, None) + &refusal("H100", &wide, None);
+    let mut text = refusal("integrated", &wide, None);
     text +=
         &refusal("integrated", &damaged(|case| case.operands.k.strides[0] = (1 << 35) - 8), Some(usize::MAX));
 

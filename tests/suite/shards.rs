@@ -29,7 +29,7 @@ fn shards_equal_the_whole(on: On, config: Config, biased: bool) {
 
     let whole = step(&config, &requests, biased, 2);
     assert_matches("the merged shards", &whole, &merged, &whole.reference().unwrap());
-    assert!(runner.met_no_bad_entry());
+    assert!(runner.status().is_ok());
 }
 
 fn model() -> Config {

@@ -2,6 +2,7 @@
 //! each value is one number in every lane.
 
 use crate::devices::Runner;
+use crate::support::is_close;
 use attn_cases::{Buffers, Case, Operation};
 use attn_launch::{Batch, Config, DType, Keys, Operands, Queries, Tensor};
 use attn_ref::number::{byte_offset, decode, encode};
@@ -56,7 +57,7 @@ impl Simple {
         let k = zeros(config.cache_type, &cache);
         let v = (!config.values_in_keys)
             .then(|| zeros(config.cache_type, &[pages, page_size, config.kv_heads, config.value_size]));
-        let out_type = if config.query_type == DType::F16 { DType::F16 } else { DType::BF16 };
+        let out_type = if config.query_type.is_fp8() { DType::BF16 } else { config.query_type };
         let out = buffers.output(out_type, &[tokens, config.heads, config.value_size]);
         let mut operands =
             Operands::latent(q, k, out).with_lse(buffers.output(DType::F32, &[tokens, config.heads]));
@@ -95,19 +96,31 @@ impl Simple {
     /// Runs, and checks every row for which `expected` gives an (output, log-sum-exp).
     #[track_caller]
     pub fn expect(self, runner: &dyn Runner, expected: impl Fn(usize) -> Option<(f64, f64)>) {
+        self.expect_within(runner, [1.0 / 128.0, 1e-4], expected);
+    }
+
+    /// The same, with these tolerances: of the output relative to it, and of the log-sum-exp beyond its rounding.
+    #[track_caller]
+    pub fn expect_within(
+        self,
+        runner: &dyn Runner,
+        [of_out, of_lse]: [f64; 2],
+        expected: impl Fn(usize) -> Option<(f64, f64)>,
+    ) {
         let (dtype, size) = (self.operands.out.dtype, self.config.value_size);
         let results = runner.run(&self.into_case());
-        for (row, (out, lse)) in results[0].chunks_exact(2 * size).zip(results[1].chunks(4)).enumerate() {
+        for (row, (out, lse)) in
+            results[0].chunks_exact(dtype.bytes() * size).zip(results[1].chunks(4)).enumerate()
+        {
             let Some((expected_out, expected_lse)) = expected(row) else { continue };
-            let lse = decode(DType::F32, lse);
+            let (lse, rounding) = (decode(DType::F32, lse), expected_lse.abs() * f64::from(f32::EPSILON));
             assert!(
-                lse == expected_lse || (lse - expected_lse).abs() < 1e-4,
+                is_close(lse, expected_lse, of_lse.max(rounding)),
                 "row {row}: LSE {lse}, not {expected_lse}"
             );
-            for out in out.chunks(2).map(|element| decode(dtype, element)) {
-                let close = (out - expected_out).abs() <= expected_out.abs() / 128.0;
+            for out in out.chunks(dtype.bytes()).map(|element| decode(dtype, element)) {
                 assert!(
-                    close || (out.is_nan() && expected_out.is_nan()),
+                    is_close(out, expected_out, expected_out.abs() * of_out),
                     "row {row}: {out}, not {expected_out}"
                 );
             }

@@ -1,25 +1,22 @@
-//! f32: as an output everywhere, and throughout on the CPU and the portable target.
+//! f32: as an output, and throughout.
 
 use crate::devices::On;
 use crate::generate;
-use crate::support::{check, described, is_full_run, reference};
+use crate::support::{assert_within_bound, check, is_full_run, reference};
 use attn_cases::{Comparison, Operation};
-use attn_launch::{Attention, Config, DType, Target};
+use attn_launch::{Config, DType};
 use attn_ref::number::{byte_offset, decode, encode};
 
 fn nothing_is_rounded_to_16_bits(on: On) {
-    let on = match on {
-        On::Hip(_) => On::Hip(Target::Portable),
-        On::Cuda(_) => On::Cuda(Target::Portable),
-        other => other,
-    };
     let cases =
         generate::covering_seeds().iter().filter_map(|seed| Some((seed, generate::attention_in_f32(*seed)?)));
     for (seed, mut case) in cases.take(if is_full_run() { usize::MAX } else { 5 }) {
         if let (On::Cpu(_), Operation::Attend { operands, .. }) = (on, &mut case.operation) {
             operands.extras.clear();
         }
-        let results = check(&format!("seed {seed}"), &case, &*on.runner_with(Some(3)));
+        let (runner, stretched) = (on.runner_with(Some(3)), generate::stretched(&case, *seed));
+        assert_within_bound(&format!("stretched seed {seed}"), &stretched, &runner.run(&stretched));
+        let results = check(&format!("seed {seed}"), &case, &*runner);
         let error = Comparison::new(&case.operation, DType::F32, &results[0], &reference(&case)[0]).max_error;
         assert!(error < 3e-5, "seed {seed} is off by {error}");
     }
@@ -39,13 +36,6 @@ fn an_f32_output_rounds_to_the_f16_one(on: On) {
             assert_eq!(narrow_bytes[0][byte_offset(narrow_out, &at)..][..2], rounded, "at {at:?}");
         }
     }
-}
-
-#[test]
-fn tensor_cores_refuse_it() {
-    let (gpu, config) = (described("H100"), Config::new(DType::F32, 1, 1, 64));
-    assert!(Attention::new(&gpu, config.clone()).is_err_and(|error| error.to_string().contains("portable")));
-    assert!(Attention::new(&gpu.with_target(Target::Portable).unwrap(), config).is_ok());
 }
 
 on_every_target! {

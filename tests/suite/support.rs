@@ -3,8 +3,9 @@
 use crate::custom::{Stripes, stripes};
 use crate::devices::Runner;
 use attn_cases::{Case, CaseFile, Comparison, Operation};
-use attn_launch::{Attention, Chip, DeviceInfo, DryRun, Executor, Gpu};
-use attn_ref::Oracle;
+use attn_launch::{Attention, Chip, DType, DeviceInfo, DryRun, Executor, Gpu};
+use attn_ref::number::{byte_offset, decode};
+use attn_ref::{Oracle, rounding};
 use cubecl::client::{Client, Graph};
 use cubecl::server::Handle;
 use std::path::PathBuf;
@@ -69,25 +70,66 @@ pub fn launch<E: Executor>(
     launched().unwrap_or_else(|error| panic!("{error}\nin {operation:?}"));
 }
 
+/// Lends `body` the oracle of a case of attention.
+fn with_oracle<T>(case: &Case, body: impl FnOnce(&Oracle) -> T) -> Option<T> {
+    let Operation::Attend { config, batch, operands } = &case.operation else { return None };
+    let operands = operands.map(|id| case.bytes(id));
+    let score = |score, pair| stripes(score, pair, &operands.extras);
+    let oracle = Oracle::new(config, batch.map(|id| case.bytes(id)), operands.clone()).unwrap();
+    Some(body(&if operands.extras.is_empty() { oracle } else { oracle.with_score(&score) }))
+}
+
 pub fn reference(case: &Case) -> Vec<Vec<u8>> {
-    match &case.operation {
-        Operation::Attend { config, batch, operands } if !operands.extras.is_empty() => {
-            let operands = operands.map(|id| case.bytes(id));
-            let score = |score, pair| stripes(score, pair, &operands.extras);
-            let oracle = Oracle::new(config, batch.map(|id| case.bytes(id)), operands.clone()).unwrap();
-            let (out, lse) = oracle.with_score(&score).outputs().unwrap();
-            [out].into_iter().chain(lse).collect()
-        }
-        _ => case.reference().unwrap(),
+    match with_oracle(case, |oracle| oracle.outputs().unwrap()) {
+        Some((out, lse)) => [out].into_iter().chain(lse).collect(),
+        None => case.reference().unwrap(),
     }
 }
 
-/// Runs a sound case and checks it against `attn-ref`.
+/// NaN and the infinities are close only to themselves.
+pub fn is_close(got: f64, expected: f64, tolerance: f64) -> bool {
+    got == expected
+        || (got.is_nan() && expected.is_nan())
+        || (expected.is_finite() && (got - expected).abs() <= tolerance)
+}
+
+/// Holds each result of attention to the bound that follows from the contract's roundings.
+#[track_caller]
+pub fn assert_within_bound(name: &str, case: &Case, results: &[Vec<u8>]) {
+    let outputs = case.operation.outputs();
+    let check = |output: usize, at: &[usize], exact: f64, slack: f64| {
+        let dtype = outputs[output].dtype;
+        let got = decode(dtype, &results[output][byte_offset(outputs[output], at)..]);
+        let last_place = if dtype == DType::F16 { 0.5f64.powi(24) } else { 0.0 };
+        let bound = slack + (rounding(dtype) * (exact.abs() + slack)).max(last_place);
+        let overflows = got.is_infinite() && got == f64::from(exact as f32);
+        assert!(
+            overflows || is_close(got, exact, bound),
+            "{name}: {got} at {at:?} of output {output} is not within {bound} of {exact}\nof {:?}",
+            case.operation
+        );
+    };
+    with_oracle(case, |oracle| {
+        for (token, heads) in oracle.rows().unwrap().into_iter().enumerate() {
+            for (head, row) in heads.iter().enumerate() {
+                let at = Oracle::row_index(outputs[0], 1, token, head);
+                for (column, (exact, slack)) in row.out.iter().zip(&row.out_slack).enumerate() {
+                    check(0, &[&at[..], &[column]].concat(), *exact, *slack);
+                }
+                if let Some(lse) = outputs.get(1) {
+                    check(1, &Oracle::row_index(lse, 0, token, head), row.lse, row.lse_slack);
+                }
+            }
+        }
+    });
+}
+
+/// Runs a sound case of ordinary numbers and checks it against `attn-ref`.
 #[track_caller]
 pub fn check(name: &str, case: &Case, runner: &dyn Runner) -> Vec<Vec<u8>> {
     let results = runner.run(case);
     assert_matches(name, case, &results, &reference(case));
-    assert!(runner.met_no_bad_entry(), "{name} reported a bad entry");
+    assert!(runner.status().is_ok(), "{name} reported a fault");
     results
 }
 

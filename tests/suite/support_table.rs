@@ -4,7 +4,7 @@ use crate::simple::Simple;
 use crate::support::{described, launch};
 use attn_cases::Case;
 use attn_kernels::Kernel;
-use attn_launch::{Attention, CacheLayout, Config, DType, DryRun, Gpu, Target};
+use attn_launch::{CacheLayout, Config, DType, DryRun, Gpu, Target};
 
 const PAGE: &str = "../docs/targets.md";
 
@@ -62,14 +62,10 @@ fn features() -> Vec<(&'static str, Case)> {
 }
 
 fn cell(gpu: &Gpu<DryRun>, case: &Case) -> &'static str {
-    if let attn_cases::Operation::Attend { config, .. } = &case.operation
-        && Attention::new(gpu, config.clone()).is_err()
-    {
-        return "no";
-    }
     launch(&case.operation, gpu, &Vec::from_iter(case.buffers.0.iter().map(Vec::len)), |bytes| bytes);
     match gpu.executor().take_launches().pop() {
         Some((Kernel::Attend(bp), _)) if bp.bulk_keys.is_some() => "yes, TMA",
+        Some((Kernel::MergeSplits(_), _)) if gpu.target() != Target::Portable => "yes, portable",
         _ => "yes",
     }
 }

@@ -67,7 +67,7 @@ fn reproduce(prefix: &str, on: On) {
     let runner = on.runner();
     for (name, file) in vectors(prefix) {
         assert_reproduces(&name, &file, &runner.run(&file.case));
-        assert!(runner.met_no_bad_entry(), "{name} reported a bad entry");
+        assert!(runner.status().is_ok(), "{name} reported a fault");
     }
 }
 

@@ -3,7 +3,7 @@
 //! Calls are launched at once, on the tensors' own client and stream, and are not Burn ops: attention cannot be
 //! fused anyway, and so a call can borrow a cache and return an error.
 
-use attn_launch::{DType, Error, Gpu, Result, Target};
+use attn_launch::{DType, Error, Gpu, Result};
 use burn::backend::Cube;
 use burn::prelude::*;
 use burn::tensor::{BoolStore, DType as Burn};
@@ -51,33 +51,26 @@ pub fn dtype_of(name: &str, dtype: Burn) -> Result<DType> {
     })
 }
 
-/// A device's executors. They last as long as the process, like its client.
-pub struct Gpus {
+/// A device's executor. It lasts as long as the process, like its client.
+pub struct Bridge {
     device: Device,
-    pub fastest: Gpu<Client>,
-    pub portable: Gpu<Client>,
+    pub gpu: Gpu<Client>,
 }
 
-impl Gpus {
+impl Bridge {
     pub fn of(device: &Device) -> Result<&'static Self> {
-        static OPEN: Mutex<Vec<&Gpus>> = Mutex::new(Vec::new());
+        static OPEN: Mutex<Vec<&Bridge>> = Mutex::new(Vec::new());
         if device.is_autodiff() {
             return Err(unserved("device"));
         }
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(gpus) = open.iter().find(|gpus| gpus.device == *device) {
-            return Ok(gpus);
+        if let Some(bridge) = open.iter().find(|bridge| bridge.device == *device) {
+            return Ok(bridge);
         }
         let client = Tensor::<1>::empty([1], device).resolve().ok_or_else(|| unserved("device"))?.client;
-        let (fastest, portable) =
-            (Gpu::new(client.clone())?, Gpu::new(client)?.with_target(Target::Portable)?);
-        let gpus = Box::leak(Box::new(Self { device: device.clone(), fastest, portable }));
-        open.push(gpus);
-        Ok(gpus)
-    }
-
-    pub fn for_type(&self, query_type: DType) -> &Gpu<Client> {
-        if query_type == DType::F32 { &self.portable } else { &self.fastest }
+        let bridge = Box::leak(Box::new(Self { device: device.clone(), gpu: Gpu::new(client)? }));
+        open.push(bridge);
+        Ok(bridge)
     }
 
     fn resolve(&self, name: &str, tensor: impl Resolve) -> Result<CubeTensor> {

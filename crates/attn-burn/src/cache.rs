@@ -1,12 +1,12 @@
 //! One layer's paged keys and values.
 
 use crate::Plan;
-use crate::bridge::{Gpus, View};
+use crate::bridge::{Bridge, View};
 use attn_launch::{
-    Append, Cache, CacheLayout, Config, Error, MlaWrite, Operands, PageCopy, PageOrder, Result,
+    Append, Cache, CacheLayout, Config, Error, Gpu, MlaWrite, Operands, PageCopy, PageOrder, Result,
 };
 use burn::{backend::StreamId, prelude::*};
-use burn_cubecl::cubecl::{future::block_on, server::Handle};
+use burn_cubecl::cubecl::{client::Client, future::block_on, server::Handle};
 use std::sync::{Mutex, PoisonError};
 
 /// One layer's keys and values, in pages.
@@ -16,7 +16,7 @@ use std::sync::{Mutex, PoisonError};
 ///
 /// Calls take effect in order. One from another thread than the last first waits for the device.
 pub struct PagedCache {
-    gpus: &'static Gpus,
+    bridge: &'static Bridge,
     config: Config,
     pages: Cache<Handle>,
     scales: [f32; 2],
@@ -26,15 +26,15 @@ pub struct PagedCache {
 impl PagedCache {
     /// Allocates `pages`. An f32 config runs on the portable target, which is exact but uses no tensor cores.
     pub fn new(config: &Config, pages: usize, device: &Device) -> Result<Self> {
-        let gpus = Gpus::of(device)?;
+        let bridge = Bridge::of(device)?;
         let order = if config.cache_layout == CacheLayout::Plain {
             PageOrder::TokenMajor
         } else {
             PageOrder::HeadMajor
         };
-        let pages = gpus.fastest.allocate_cache(config, pages, order)?;
+        let pages = bridge.gpu.allocate_cache(config, pages, order)?;
         Ok(Self {
-            gpus,
+            bridge,
             config: config.clone(),
             pages,
             scales: [1.0; 2],
@@ -42,15 +42,17 @@ impl PagedCache {
         })
     }
 
-    /// Each thread has a stream of its own, and CubeCL does not order writes in place across streams.
-    fn await_other_threads(&self) -> Result<()> {
-        let mut last = self.last_stream.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Queues `call` after the earlier ones. Each thread has a stream of its own, and CubeCL does not order writes in
+    /// place across streams.
+    fn queue(&self, call: impl FnOnce(&Gpu<Client>) -> Result<()>) -> Result<()> {
+        let (gpu, mut last) =
+            (&self.bridge.gpu, self.last_stream.lock().unwrap_or_else(PoisonError::into_inner));
         if *last != StreamId::current() {
-            let finished = last.executes(|| block_on(self.gpus.fastest.executor().sync()));
+            let finished = last.executes(|| block_on(gpu.executor().sync()));
             finished.map_err(|error| Error::Device(error.to_string()))?;
             *last = StreamId::current();
         }
-        Ok(())
+        gpu.watched(|| call(gpu))
     }
 
     /// Sets the factors that dequantise keys and values, before any are written. MLA has one, so give it twice.
@@ -75,10 +77,10 @@ impl PagedCache {
                 "one with separate values, or a call of write_mla_cache",
             ));
         };
-        let (k, v, slots) = (self.tokens("k", k)?, self.tokens("v", v)?, self.gpus.elements("slots", slots)?);
+        let (k, v, slots) =
+            (self.tokens("k", k)?, self.tokens("v", v)?, self.bridge.elements("slots", slots)?);
         let write = Append::new(k, v, slots, self.pages.k.clone(), v_cache.clone());
-        self.await_other_threads()?;
-        self.gpus.fastest.append(&write.with_scales(self.scales[0], self.scales[1]).map(|buffer| buffer))
+        self.queue(|gpu| gpu.append(&write.with_scales(self.scales[0], self.scales[1]).map(|buffer| buffer)))
     }
 
     /// [`Self::append`] for MLA, whose row is a token's `latent` part, which is also its value, then its `rope`.
@@ -99,17 +101,16 @@ impl PagedCache {
             return Err(Error::invalid("latent size", latent.dims()[2], self.config.value_size));
         }
         let (latent, rope) = (self.tokens("latent", latent)?, self.tokens("rope", rope)?);
-        let write = MlaWrite::new(latent, rope, self.gpus.elements("slots", slots)?, self.pages.k.clone());
+        let write = MlaWrite::new(latent, rope, self.bridge.elements("slots", slots)?, self.pages.k.clone());
         let write = write.with_cache_layout(self.config.cache_layout).with_scale(self.scales[0]);
-        self.await_other_threads()?;
-        self.gpus.fastest.write_mla_cache(&write.map(|buffer| buffer))
+        self.queue(|gpu| gpu.write_mla_cache(&write.map(|buffer| buffer)))
     }
 
     /// The kernel rounds new tokens to the cache's type, but does not widen them.
     fn tokens(&self, name: &str, tokens: Tensor<3>) -> Result<View> {
         match self.config.cache_type {
-            attn_launch::DType::F32 => self.gpus.floats(name, tokens, self.config.cache_type),
-            _ => self.gpus.rows(name, tokens, 8),
+            attn_launch::DType::F32 => self.bridge.floats(name, tokens, self.config.cache_type),
+            _ => self.bridge.rows(name, tokens, 8),
         }
     }
 
@@ -125,27 +126,31 @@ impl PagedCache {
     }
 
     fn attend_parts(&self, plan: &Plan, q: Tensor<3>, q_rope: Option<Tensor<3>>) -> Result<Tensor<3>> {
-        let Self { gpus, config, pages, scales, .. } = self;
-        plan.require_for(gpus, config)?;
+        let Self { bridge, config, pages, scales, .. } = self;
+        plan.require_for(bridge, config)?;
         let ([tokens, ..], out_type) = (q.dims(), q.dtype());
-        let q = gpus.floats("q", q, config.query_type)?;
-        let (result, out) = gpus.output([tokens, config.heads, config.value_size], out_type)?;
+        let q = bridge.floats("q", q, config.query_type)?;
+        let (result, out) = bridge.output([tokens, config.heads, config.value_size], out_type)?;
         let mut operands = Operands::latent(q, pages.k.clone(), out).with_scales(1.0, scales[0], scales[1]);
         operands.v = pages.v.clone();
-        operands.q_rope = q_rope.map(|rope| gpus.floats("q_rope", rope, config.query_type)).transpose()?;
-        self.await_other_threads()?;
-        plan.attention.run(&plan.items, &operands.map(|buffer| buffer))?;
+        operands.q_rope = q_rope.map(|rope| bridge.floats("q_rope", rope, config.query_type)).transpose()?;
+        self.queue(|_| plan.attention.run(&plan.items, &operands.map(|buffer| buffer)))?;
         Ok(result)
     }
 
     /// Copies page `from[i]` over page `to[i]`, as when a request forks. No page may be written twice, or both
     /// read and written.
     pub fn copy_pages(&mut self, from: Tensor<1, Int>, to: Tensor<1, Int>) -> Result<()> {
-        let (from, to) = (self.gpus.elements("from", from)?, self.gpus.elements("to", to)?);
-        self.await_other_threads()?;
-        [&self.pages.k].into_iter().chain(&self.pages.v).try_for_each(|pages| {
-            let copy = PageCopy::new(pages.borrowed(), pages.borrowed(), from.borrowed(), to.borrowed());
-            self.gpus.fastest.copy_pages(&copy)
+        let (from, to) = (self.bridge.elements("from", from)?, self.bridge.elements("to", to)?);
+        self.queue(|gpu| {
+            [&self.pages.k].into_iter().chain(&self.pages.v).try_for_each(|pages| {
+                gpu.copy_pages(&PageCopy::new(
+                    pages.borrowed(),
+                    pages.borrowed(),
+                    from.borrowed(),
+                    to.borrowed(),
+                ))
+            })
         })
     }
 }

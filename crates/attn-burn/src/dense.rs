@@ -1,10 +1,12 @@
 //! Burn's dense attention.
 
-use crate::bridge::{Gpus, View, dtype_of};
-use attn_launch::{Attention, Batch, Config, DType, Error, Keys, Operands, Queries, Result, Target};
+use crate::bridge::{Bridge, View, dtype_of};
+use attn_launch::{Attention, Batch, Config, DType, Error, Keys, Operands, Queries, Result};
 use burn::prelude::*;
 use burn::tensor::ops::AttentionModuleOptions;
 use hidden::Hidden;
+use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
 
 mod hidden {
     use attn_launch::score::prelude::*;
@@ -26,8 +28,12 @@ mod hidden {
     }
 }
 
-/// A drop-in for [`burn::tensor::module::attention`], to which it passes whatever [`try_attention`] refuses:
-/// other back ends, autodiff, and head sizes that are not multiples of 8.
+/// A drop-in for [`burn::tensor::module::attention`], to which it passes what these kernels do not serve:
+/// other back ends, autodiff, and head sizes that are not multiples of 8. It logs each reason once, as a warning.
+///
+/// # Panics
+///
+/// If the device fails, or reports a fault of an earlier call. [`try_attention`] returns those errors.
 pub fn attention(
     query: Tensor<4>,
     key: Tensor<4>,
@@ -36,14 +42,34 @@ pub fn attention(
     attn_bias: Option<Tensor<4>>,
     options: AttentionModuleOptions,
 ) -> Tensor<4> {
-    try_attention(query.clone(), key.clone(), value.clone(), mask.clone(), attn_bias.clone(), options)
-        .unwrap_or_else(|_| burn::tensor::module::attention(query, key, value, mask, attn_bias, options))
+    static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let error = match try_attention(
+        query.clone(),
+        key.clone(),
+        value.clone(),
+        mask.clone(),
+        attn_bias.clone(),
+        options,
+    ) {
+        Ok(out) => return out,
+        Err(error) => error,
+    };
+    // Lengths change from call to call, and are no new reason.
+    let reason = match &error {
+        Error::Invalid { argument, .. } => argument.clone(),
+        Error::Unsupported(reason) => reason.replace(char::is_numeric, ""),
+        _ => panic!("attn: {error}"),
+    };
+    if LOGGED.lock().unwrap_or_else(PoisonError::into_inner).insert(reason) {
+        log::warn!("attn passes this call to Burn's slower attention: {error}");
+    }
+    burn::tensor::module::attention(query, key, value, mask, attn_bias, options)
 }
 
 /// Attention over `[batch, heads, tokens, size]` tensors, or the reason why these kernels cannot do it.
 ///
 /// The arguments mean what they do in Burn: true in `mask` hides a key. Keys and values may have fewer heads than
-/// the queries. On tensor cores, f32 inputs are rounded to bf16; the result has the type of `query`.
+/// the queries. It computes in the type of `query`, which for f32 uses no tensor cores.
 pub fn try_attention(
     query: Tensor<4>,
     key: Tensor<4>,
@@ -52,23 +78,33 @@ pub fn try_attention(
     attn_bias: Option<Tensor<4>>,
     options: AttentionModuleOptions,
 ) -> Result<Tensor<4>> {
-    let gpus = Gpus::of(&query.device())?;
+    try_attention_in(dtype_of("query", query.dtype())?, query, key, value, mask, attn_bias, options)
+}
+
+/// [`try_attention`] on inputs that are first rounded to `dtype`, such as bf16 to give f32 tensors the speed of tensor
+/// cores. The result has the type of `query`.
+pub fn try_attention_in(
+    dtype: DType,
+    query: Tensor<4>,
+    key: Tensor<4>,
+    value: Tensor<4>,
+    mask: Option<Tensor<4, Bool>>,
+    attn_bias: Option<Tensor<4>>,
+    options: AttentionModuleOptions,
+) -> Result<Tensor<4>> {
+    let bridge = Bridge::of(&query.device())?;
     let ([requests, heads, len, size], [_, kv_heads, kv_len, _]) = (query.dims(), key.dims());
     let (out_type, value_size) = (query.dtype(), value.dims()[3]);
-    let dtype = match dtype_of("query", out_type)? {
-        DType::F32 if gpus.fastest.target() != Target::Portable => DType::BF16,
-        dtype => dtype,
-    };
     let mut config = Config::new(dtype, heads, kv_heads, size).with_value_size(value_size);
     config.scale = options.scale.map_or(config.scale, |scale| scale as f32);
     (config.causal, config.soft_cap) = (options.is_causal, options.softcap.map(|cap| cap as f32));
-    let mut attention = Attention::new(&gpus.fastest, config)?;
+    let mut attention = Attention::new(&bridge.gpu, config)?;
 
-    let rows = |name, tensor| gpus.floats(name, tensor, dtype).map(tokens_first);
+    let rows = |name, tensor| bridge.floats(name, tensor, dtype).map(tokens_first);
     let (q, k, v) = (rows("query", query)?, rows("key", key)?, rows("value", value)?);
-    let (result, out) = gpus.output([requests, heads, len, value_size], out_type)?;
+    let (result, out) = bridge.output([requests, heads, len, value_size], out_type)?;
     let mut operands = Operands::new(q, k, v, tokens_first(out));
-    operands.bias = attn_bias.map(|bias| gpus.elements("attn_bias", bias)).transpose()?;
+    operands.bias = attn_bias.map(|bias| bridge.elements("attn_bias", bias)).transpose()?;
     if let Some(mask) = mask {
         let (given, whole) = (mask.dims(), [requests, heads, len, kv_len]);
         if given.iter().zip(whole).any(|(given, whole)| ![1, whole].contains(given)) {
@@ -78,13 +114,15 @@ pub fn try_attention(
                 format_args!("{whole:?}, or 1 on any axis"),
             ));
         }
-        operands.extras.push(gpus.elements("mask", mask)?);
+        operands.extras.push(bridge.elements("mask", mask)?);
         attention = attention.with_score::<Hidden>();
     }
 
     let batch = Batch::new(requests, Queries::Uniform { len }, Keys::Dense { len: kv_len });
-    let mut workspace = gpus.fastest.allocate(attention.workspace_bytes(&batch)?)?;
-    attention.run(&attention.plan(&batch, &mut workspace)?, &operands.map(|buffer| buffer))?;
+    let mut workspace = bridge.gpu.allocate(attention.workspace_bytes(&batch)?)?;
+    bridge.gpu.watched(|| {
+        attention.run(&attention.plan(&batch, &mut workspace)?, &operands.map(|buffer| buffer))
+    })?;
     Ok(result)
 }
 

@@ -35,14 +35,13 @@ mod requests;
 
 pub use attn_launch::{CacheLayout, Config, DType, Error, Result, Status};
 pub use cache::PagedCache;
-pub use dense::{attention, try_attention};
+pub use dense::{attention, try_attention, try_attention_in};
 pub use requests::{Plan, Requests};
 
-/// Waits for this thread's calls on a device, and gives the bad lengths, page ids and slots that its kernels
-/// skipped since this was last asked.
+/// Waits for this thread's calls on a device, and gives the faults that its kernels met since this was
+/// last asked. No later call then gives those as an error.
 pub fn take_status(device: &burn::prelude::Device) -> Result<Status> {
-    let gpus = bridge::Gpus::of(device)?;
-    Ok(gpus.fastest.take_status()? | gpus.portable.take_status()?)
+    bridge::Bridge::of(device)?.gpu.take_status()
 }
 
 #[cfg(doctest)]

@@ -1,6 +1,8 @@
 //! The adapter against `attn-ref` and Burn's own attention, on each back end that is built.
 
-use attn_burn::{CacheLayout, Config, DType, PagedCache, Requests, Status, attention, try_attention};
+use attn_burn::{
+    CacheLayout, Config, DType, PagedCache, Requests, Status, attention, try_attention, try_attention_in,
+};
 use attn_cases::{Buffers, Case, Operation};
 use attn_launch::{Batch, Keys, Operands, Queries};
 use burn::prelude::*;
@@ -42,10 +44,42 @@ fn reference(config: &Config, [q, k, v]: [Tensor<3>; 3], bias: Option<Tensor<4>>
     out[0].as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
 }
 
-/// A device, and how close its results in f32 must be.
-struct On(Device, f32);
+fn f32_is_rounded_only_on_request(device: Device) {
+    // Thirds have no end in binary.
+    let [q, k, v] = [1, 2, 3].map(|seed| random([1, 1, 20, 64], seed, &device) / 3.0);
+    let expected = reference(
+        &Config::new(DType::F32, 1, 1, 64),
+        [&q, &k, &v].map(|x| x.clone().reshape([20, 1, 64])),
+        None,
+    );
+    assert_close(
+        &attention(q.clone(), k.clone(), v.clone(), None, None, Default::default()),
+        &expected,
+        1e-6,
+    );
+    let rounded = try_attention_in(DType::F16, q, k, v, None, None, Default::default()).unwrap();
+    assert_close(&rounded, &expected, 1e-3);
+    assert!(
+        rounded.dtype() == Burn::F32
+            && values(&rounded).iter().zip(expected).any(|(a, b)| (a - b).abs() > 1e-6)
+    );
+}
 
-fn dense_matches_the_reference(On(device, tolerance): On) {
+fn a_later_call_gives_a_bad_page_as_an_error(device: Device) {
+    let config = Config::new(DType::F32, 1, 1, 8);
+    let (cache, q) = (PagedCache::new(&config, 1, &device).unwrap(), random([1, 1, 8], 0, &device));
+    let ints = |values: &[i32]| Tensor::<1, Int>::from_data(values, &device);
+    let mut requests = Requests::new(1, ints(&[0, 1]), ints(&[1]).unsqueeze(), ints(&[1])).unwrap();
+    let plan = requests.plan(&config).unwrap();
+    let error = (0..10_000).find_map(|_| {
+        let out = cache.attend(&plan, q.clone());
+        out.inspect(|out| assert!(values(out).iter().all(|value| value.is_nan()))).err()
+    });
+    assert_eq!(error, Some(attn_burn::Error::Reported(Status::BAD_PAGE)));
+    assert_eq!(attn_burn::take_status(&device), Ok(Status::BAD_PAGE));
+}
+
+fn dense_matches_the_reference(device: Device) {
     // Views that are transposed, sliced, and not yet computed. Burn pads rows of 72.
     let q = random([2, 19, 4, 72], 1, &device).swap_dims(1, 2) * 2.0;
     let k = random([2, 2, 72, 45], 2, &device).swap_dims(2, 3);
@@ -74,14 +108,13 @@ fn dense_matches_the_reference(On(device, tolerance): On) {
             [&q, &k, &v].map(own),
             Some(bias.clone().mask_fill(hidden, f32::NEG_INFINITY)),
         );
-        assert_close(&(out.clone().narrow(0, request, 1) - 1.0), &expected, tolerance);
+        assert_close(&(out.clone().narrow(0, request, 1) - 1.0), &expected, 1e-5);
     }
 }
 
-fn dense_is_a_drop_in(On(device, tolerance): On) {
+fn dense_is_a_drop_in(device: Device) {
     let options = AttentionModuleOptions { is_causal: true, ..Default::default() };
-    for (size, dtype, tolerance) in [(32, Burn::F32, tolerance), (32, Burn::F16, 3e-3), (12, Burn::F32, 5e-3)]
-    {
+    for (size, dtype, tolerance) in [(32, Burn::F32, 1e-5), (32, Burn::F16, 3e-3), (12, Burn::F32, 5e-3)] {
         let [q, k, v] =
             [(9, 1), (20, 2), (20, 3)].map(|(len, seed)| random([1, 2, len, size], seed, &device));
         let mask = Some(random([1, 2, 9, 20], 4, &device).greater_elem(0.5));
@@ -147,20 +180,20 @@ fn serve(config: &Config, device: &Device, tolerance: f32) {
     assert!(attn_burn::take_status(device).unwrap().is_ok());
 }
 
-fn paged_caches_match_the_reference(On(device, _): On) {
+fn paged_caches_match_the_reference(device: Device) {
     let model = |dtype| Config::new(dtype, 6, 2, 64).with_page_size(16).with_causal(true);
     serve(&model(DType::F32), &device, 1e-5);
     serve(&model(DType::F16).with_cache_type(DType::E4M3).with_window_left(9), &device, 2e-3);
 }
 
-fn mla_caches_match_the_reference(On(device, _): On) {
+fn mla_caches_match_the_reference(device: Device) {
     let model =
         |dtype| Config::new(dtype, 4, 1, 576).with_values_in_keys(512).with_page_size(16).with_causal(true);
     serve(&model(DType::F32), &device, 1e-5);
     serve(&model(DType::F16).with_cache_layout(CacheLayout::Shuffled), &device, 2e-3);
 }
 
-fn mistakes_are_errors(On(device, _): On) {
+fn mistakes_are_errors(device: Device) {
     let config = Config::new(DType::F32, 2, 1, 8).with_page_size(4);
     let (mut cache, rows) =
         (PagedCache::new(&config, 2, &device).unwrap(), |heads| random([1, heads, 8], 0, &device));
@@ -191,21 +224,21 @@ macro_rules! back_ends {
             use super::*;
             back_ends!(@ $needs, $on, dense_matches_the_reference, dense_is_a_drop_in, paged_caches_match_the_reference,
                 mla_caches_match_the_reference, mistakes_are_errors, bad_slots_are_reported,
-                a_cache_moves_between_threads);
+                a_cache_moves_between_threads, f32_is_rounded_only_on_request, a_later_call_gives_a_bad_page_as_an_error);
         }
     )*};
     (@ $needs:literal, $on:expr, $($test:ident),*) => {$(
         #[test]
         #[ignore = $needs]
         fn $test() {
-            // A device has one status word.
+            // A device has one status.
             let _alone = DEVICE.lock();
             super::$test($on);
         }
     )*};
 }
 
-fn bad_slots_are_reported(On(device, _): On) {
+fn bad_slots_are_reported(device: Device) {
     let mut cache = PagedCache::new(&Config::new(DType::F32, 1, 1, 8), 2, &device).unwrap();
     let rows = random([1, 1, 8], 0, &device);
     cache.append(rows.clone(), rows, Tensor::from_data([2], &device)).unwrap();
@@ -213,7 +246,7 @@ fn bad_slots_are_reported(On(device, _): On) {
 }
 
 /// With one key, the output is its value.
-fn a_cache_moves_between_threads(On(device, _): On) {
+fn a_cache_moves_between_threads(device: Device) {
     let config = Config::new(DType::F32, 1, 1, 8);
     let mut cache = PagedCache::new(&config, 1, &device).unwrap();
     let ints = |values: &[i32]| Tensor::<1, Int>::from_data(values, &device);
@@ -230,9 +263,8 @@ fn a_cache_moves_between_threads(On(device, _): On) {
 
 static DEVICE: std::sync::Mutex<()> = std::sync::Mutex::new(());
 
-// On tensor cores, f32 is rounded to bf16.
 back_ends! {
-    wgpu_portable, "wgpu", "needs Vulkan: cargo xtask test" = On(Device::wgpu(DeviceKind::DefaultDevice), 1e-5);
-    hip_gfx950, "rocm", "needs an AMD GPU" = On(Device::rocm(0), 1e-2);
-    cuda_fastest, "cuda", "needs an NVIDIA GPU" = On(Device::cuda(0), 1e-2);
+    wgpu_portable, "wgpu", "needs Vulkan: cargo xtask test" = Device::wgpu(DeviceKind::DefaultDevice);
+    hip_gfx950, "rocm", "needs an AMD GPU" = Device::rocm(0);
+    cuda_fastest, "cuda", "needs an NVIDIA GPU" = Device::cuda(0);
 }

@@ -5,8 +5,10 @@ use attn_ref::Oracle;
 use attn_ref::number::element;
 use attn_spec::{Batch, Config, Keys, Result};
 
-/// What the reference spends on a row besides its values.
-const ROW_BYTES: usize = 80;
+/// What the reference spends on a score.
+const SCORE_BYTES: usize = 16;
+/// What it spends on a value, with its slack and its share of a row.
+const VALUE_BYTES: usize = 24;
 /// What it spends on the place of a key, in a list that grows by doubling.
 const PLACE_BYTES: usize = 32;
 
@@ -25,8 +27,7 @@ fn most_keys(config: &Config, batch: &Batch<&[u8]>) -> usize {
 }
 
 impl Case {
-    /// About what the reference allocates: a copy of each output, every row in f64 up to twice, and each thread's
-    /// scores.
+    /// About what the reference allocates: a copy of each output, one token's rows, and each thread's scores.
     fn reference_bytes(&self) -> usize {
         let outputs = self.operation.outputs();
         let copies: usize = outputs.iter().map(|output| self.bytes(&output.buffer).len()).sum();
@@ -35,9 +36,14 @@ impl Case {
             Operation::Merge(_) => 0,
             _ => return copies,
         };
-        let values = outputs[0].len();
-        let rows = outputs[0].shape.last().map_or(0, |size| values / size);
-        copies + 2 * (8 * values + ROW_BYTES * rows) + keys * (PLACE_BYTES + 8 * rayon::current_num_threads())
+        let token = outputs[0]
+            .shape
+            .iter()
+            .rev()
+            .take(2)
+            .fold(1, |product: usize, axis| product.saturating_mul(*axis));
+        let per_key = PLACE_BYTES + SCORE_BYTES * rayon::current_num_threads();
+        copies + VALUE_BYTES * token.min(outputs[0].len()) + keys * per_key
     }
 
     /// The buffers of the [outputs](Operation::outputs), according to `attn-ref`.

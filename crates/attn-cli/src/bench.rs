@@ -9,7 +9,7 @@ use attn_cases::Workload;
 use attn_cases::method::median;
 use serde::Serialize;
 use std::io::{IsTerminal, Write, stderr, stdin, stdout};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 /// The timed calls in a burst on the CPU.
@@ -42,9 +42,13 @@ struct Measurement<'a> {
     error: f64,
 }
 
-pub fn main(args: &Args, tuning: Option<&Path>) -> Result<Outcome> {
+pub fn main(args: &Args) -> Result<Outcome> {
     let mut workloads = Workload::named(&args.workloads)?;
-    let json = args.json.as_ref().map(|json| Destination::new("--json", json, tuning)).transpose()?;
+    let json = args
+        .json
+        .as_ref()
+        .map(|json| Destination::new("--json", json, args.choice.tuning.as_deref()))
+        .transpose()?;
     let device = args.choice.open()?;
     ensure!(!matches!(device, Device::Reference), "the reference is not timed: try --device cpu");
     if args.workloads.is_empty() {

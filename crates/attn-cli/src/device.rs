@@ -133,7 +133,7 @@ pub struct TunedChoice {
     choice: Choice,
     /// Use a table that `attn tune` wrote.
     #[arg(long, value_name = "FILE")]
-    tuning: Option<PathBuf>,
+    pub tuning: Option<PathBuf>,
 }
 
 impl TunedChoice {

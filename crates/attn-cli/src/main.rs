@@ -10,9 +10,8 @@ mod run;
 mod timing;
 mod tune;
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 use std::io::ErrorKind;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 /// Attention kernels for LLM inference.
@@ -56,12 +55,9 @@ fn complain(error: &anyhow::Error) -> Outcome {
 }
 
 fn main() -> ExitCode {
-    let matches = Cli::command().get_matches();
-    let tuning =
-        matches.subcommand().and_then(|(_, flags)| flags.try_get_one("tuning").ok()?.map(PathBuf::as_path));
-    let outcome = match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
-        Command::Run(args) => run::main(&args, tuning),
-        Command::Bench(args) => bench::main(&args, tuning),
+    let outcome = match Cli::parse().command {
+        Command::Run(args) => run::main(&args),
+        Command::Bench(args) => bench::main(&args),
         Command::Tune(args) => tune::main(&args),
         Command::Devices => device::list(),
     };

@@ -22,9 +22,9 @@ pub struct Args {
     out: Option<PathBuf>,
 }
 
-pub fn main(args: &Args, tuning: Option<&Path>) -> Result<Outcome> {
+pub fn main(args: &Args) -> Result<Outcome> {
     ensure!(args.out.is_none() || args.cases.len() == 1, "--out takes one case, not {}", args.cases.len());
-    let inputs = args.cases.iter().map(PathBuf::as_path).chain(tuning);
+    let inputs = args.cases.iter().map(PathBuf::as_path).chain(args.choice.tuning.as_deref());
     let out = args.out.as_ref().map(|out| Destination::new("--out", out, inputs)).transpose()?;
     let device = args.choice.open()?;
     let mut announced = false;

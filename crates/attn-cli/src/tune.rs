@@ -125,7 +125,7 @@ fn shape_of(workload: &Workload, gpu: &Gpu<impl Executor>) -> Result<Shape> {
     let Operation::Attend { config, batch, .. } = &outline.operation else {
         anyhow::bail!("there is nothing to tune")
     };
-    Ok(Shape::new(gpu.target(), config, batch))
+    Ok(Shape::new(gpu.target_for(config), config, batch))
 }
 
 impl<E: Executor> Search<'_, E> {

@@ -29,7 +29,9 @@ fn write_rows<B>(
                 );
                 first += part.shape[2];
             }
-            let factor = scale_at(scale, head).recip();
+            // Any other scale has only zeros to divide, as was checked.
+            let factor =
+                Some(scale_at(scale, head)).filter(|scale| scale.is_normal()).map_or(1.0, f32::recip);
             values.iter_mut().for_each(|value| *value *= factor);
             format.write(bytes, format.row(slot / page_size, slot % page_size, head), &values);
         }

@@ -17,6 +17,7 @@
 
 mod attention;
 mod cache;
+mod fold;
 mod format;
 mod isa;
 mod merge;

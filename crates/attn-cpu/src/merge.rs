@@ -1,24 +1,16 @@
-//! Folding results over separate keys into one, and writing rows out.
+//! The merge of separate calls' results, and writing rows out.
 
-use crate::number::{decode, decode_one, encode, exp2};
+use crate::fold::{Mass, nats};
+use crate::number::{decode, decode_one, encode};
 use crate::slice::{require_rows, token_byte_at};
 use crate::{Cpu, Slice};
 use attn_spec::{DType, LseBase, Merge, Result, Tensor};
 
-/// Makes `out`, whose base-2 log-sum-exp is `lse`, the result over its own keys and another's together.
-pub fn fold(out: &mut [f32], lse: &mut f32, other: impl IntoIterator<Item = f32>, other_lse: f32) {
-    if other_lse == f32::NEG_INFINITY {
-        return;
-    }
-    let peak = lse.max(other_lse);
-    let (own, theirs) = (exp2(*lse - peak), exp2(other_lse - peak));
-    let total = own + theirs;
-    out.iter_mut().zip(other).for_each(|(out, other)| *out = *out * (own / total) + other * (theirs / total));
-    *lse = peak + total.log2();
-}
-
-fn lse_per_log2(base: LseBase) -> f32 {
-    if base == LseBase::Two { 1.0 } else { std::f32::consts::LN_2 }
+/// Means as the elements of an output. Adding zero drops a zero's sign, which hidden keys could otherwise change.
+pub fn encoded(dtype: DType, means: &[f64]) -> Vec<u8> {
+    let mut bytes = vec![0; means.len() * dtype.bytes()];
+    encode(dtype, &Vec::from_iter(means.iter().map(|mean| *mean as f32 + 0.0)), &mut bytes);
+    bytes
 }
 
 /// The tensors that a call writes.
@@ -43,13 +35,13 @@ impl<'a> Outputs<'a> {
         Ok(Self { out: take("out", out)?, lse: lse.map(|lse| take("lse", lse)).transpose()?, base })
     }
 
-    /// `out` is already encoded, so that threads hold a lock only to copy it. `lse` is in base 2.
-    pub fn write(&mut self, token: usize, head: usize, out: &[u8], lse: f32) {
+    /// `out` is already encoded, so that threads hold a lock only to copy it.
+    pub fn write(&mut self, token: usize, head: usize, out: &[u8], mass: Mass) {
         let start = token_byte_at(&self.out, 2, token, [head, 0]);
         self.out.buffer[start..][..out.len()].copy_from_slice(out);
         if let Some(tensor) = &mut self.lse {
             let start = token_byte_at(tensor, 1, token, [head, 0]);
-            encode(DType::F32, &[lse * lse_per_log2(self.base)], &mut tensor.buffer[start..]);
+            encode(DType::F32, &[mass.lse(self.base)], &mut tensor.buffer[start..]);
         }
     }
 }
@@ -64,9 +56,8 @@ impl Cpu {
         let (Some(&[heads, size]), false) = (out.shape.last_chunk(), out.is_empty()) else { return Ok(()) };
 
         let (mut sums, mut values) = (vec![0.0; size], vec![0.0; size]);
-        let mut encoded = vec![0; size * out.dtype.bytes()];
         for (token, head) in (0..out.len() / size).map(|row| (row / heads, row % heads)) {
-            let mut lse = f32::NEG_INFINITY;
+            let mut mass = Mass::NONE;
             sums.fill(0.0);
             for part in &parts {
                 decode(
@@ -76,10 +67,12 @@ impl Cpu {
                 );
                 let score =
                     decode_one(DType::F32, &part.lse.buffer[token_byte_at(&part.lse, 1, token, [head, 0])..]);
-                fold(&mut sums, &mut lse, values.iter().copied(), score / lse_per_log2(lse_base));
+                // Other libraries mark an empty part with plus infinity.
+                if !score.is_infinite() {
+                    mass.fold(&mut sums, Mass::of(f64::from(score) * nats(lse_base)), values.iter().copied());
+                }
             }
-            encode(out.dtype, &sums, &mut encoded);
-            outputs.write(token, head, &encoded, lse);
+            outputs.write(token, head, &encoded(out.dtype, &sums), mass);
         }
         Ok(())
     }

@@ -145,12 +145,12 @@ pub fn encode(dtype: DType, values: &[f32], bytes: &mut [u8]) {
     }
 }
 
-/// 2 to the power of `x`, for `x` up to 126, within 3e-7. It is exactly 1 at 0, and 0 below -100, which keeps
-/// slow subnormal numbers out of the products.
+/// 2 to the power of `x + SHIFT`, for `x` up to 126, within 3e-7. It is exact where `x` is 0, and 0 below 2^-100, which
+/// keeps slow subnormal numbers out of the products.
 #[inline(always)]
-pub fn exp2_each<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+pub fn exp2_each<S: Simd, const SHIFT: i32>(simd: S, x: S::f32s) -> S::f32s {
     // Adding this leaves the nearest whole number, with f32's bias, in the last bits.
-    let rounder = simd.splat_f32s(12_582_912.0 + 127.0);
+    let rounder = simd.splat_f32s((12_582_912 + 127 + SHIFT) as f32);
     let rounded = simd.add_f32s(x, rounder);
     let rest = simd.sub_f32s(x, simd.sub_f32s(rounded, rounder));
     let mut power = simd.splat_f32s(1.540_353e-4);
@@ -158,22 +158,24 @@ pub fn exp2_each<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
         power = simd.mul_add_e_f32s(power, rest, simd.splat_f32s(term));
     }
     let whole = simd.wrapping_dyn_shl_u32s(simd.transmute_u32s_f32s(rounded), simd.splat_u32s(23));
-    let vanishes = simd.less_than_f32s(x, simd.splat_f32s(-100.0));
+    let vanishes = simd.less_than_f32s(x, simd.splat_f32s((-100 - SHIFT) as f32));
     simd.select_f32s(vanishes, simd.splat_f32s(0.0), simd.mul_f32s(power, simd.transmute_f32s_u32s(whole)))
 }
 
 #[inline(always)]
-pub fn exp2(x: f32) -> f32 {
-    exp2_each(pulp::Scalar, x)
+fn exp2(x: f32) -> f32 {
+    exp2_each::<_, 0>(pulp::Scalar, x)
 }
 
+/// `cap * tanh(score / cap)`.
 #[inline(always)]
-pub fn tanh(x: f32) -> f32 {
+pub fn soft_cap(score: f32, cap: f32) -> f32 {
+    let x = score * cap.recip();
     let small = exp2(x.abs() * (-2.0 * LOG2_E));
-    let far = ((1.0 - small) / (1.0 + small)).copysign(x);
-    // Near zero that difference cancels, and the series is exact to f32.
+    let far = ((1.0 - small) / (1.0 + small) * cap).copysign(x);
+    // Near zero that difference cancels, and the series is exact to f32 even where `x` has vanished.
     let square = x * x;
-    if square < 0.01 { x + x * square * (square * (2.0 / 15.0) - 1.0 / 3.0) } else { far }
+    if square < 0.01 { score + score * square * (square * (2.0 / 15.0) - 1.0 / 3.0) } else { far }
 }
 
 #[cfg(test)]
@@ -185,7 +187,7 @@ mod tests {
     fn exp2_and_tanh_are_as_exact_as_they_say() {
         for x in (-99_999..20_000).map(|i| i as f32 * 1e-3) {
             assert!((f64::from(exp2(x)) / f64::from(x).exp2() - 1.0).abs() < 3e-7, "exp2({x})");
-            assert!((f64::from(tanh(x)) - f64::from(x).tanh()).abs() < 3e-7, "tanh({x})");
+            assert!((f64::from(soft_cap(x, 1.0)) - f64::from(x).tanh()).abs() < 3e-7, "tanh({x})");
         }
         assert_eq!([0.0, -101.0, -1e30, f32::NEG_INFINITY].map(exp2), [1.0, 0.0, 0.0, 0.0]);
     }

@@ -62,6 +62,14 @@ pub fn token_byte_at<B>(tensor: &Tensor<B>, axes: usize, token: usize, at: [usiz
     }
 }
 
+/// The bytes from each element of a tensor's last axis on, in the row at the byte `start`.
+#[inline(always)]
+pub fn along<'a>(tensor: &Host<'a>, start: usize) -> impl Fn(usize) -> &'a [u8] {
+    let last = tensor.shape.len() - 1;
+    let step = if tensor.shape[last] > 1 { tensor.strides[last] * tensor.dtype.bytes() } else { 0 };
+    move |at| &tensor.buffer[start + at * step..]
+}
+
 #[inline(always)]
 pub fn integer_at(tensor: &Host, at: &[usize]) -> i64 {
     let bytes = &tensor.buffer[byte_at(tensor, at)..];

@@ -56,7 +56,7 @@ pub struct Paging {
 pub enum Scoring {
     /// Untouched: the softmax folds a positive scale into its exponent for free.
     Raw,
-    /// Multiplied into base-2 exponents, as any other scale and anything that is added need.
+    /// Multiplied by the scale, as any other scale and anything that is added need.
     Scaled,
     /// The same, by way of `tanh`.
     Capped,
@@ -119,6 +119,8 @@ pub struct Blueprint {
     pub bulk_keys: Option<u32>,
     /// Whether there is a left window.
     pub windowed: bool,
+    /// Whether there is a window, and it goes by the positions that a tree mask gives.
+    pub tree_window: bool,
     /// How products become scores.
     pub scoring: Scoring,
     /// The type of each [`Side`] that is given.
@@ -128,8 +130,8 @@ pub struct Blueprint {
     pub custom: Option<Hook>,
     /// The types of its tensors, whose views come last.
     pub extras: [Option<DType>; MAX_EXTRAS],
-    /// For batch invariance: the key tiles in a segment. Segments lie at fixed places and fold in order.
-    pub segment_tiles: Option<u32>,
+    /// Whether segments lie at fixed places and fold one by one.
+    pub batch_invariant: bool,
     /// Whether the log-sum-exp is written.
     pub lse: bool,
 }
@@ -194,7 +196,28 @@ impl Blueprint {
 
     /// The bytes in which a block keeps its rows' state from one segment to the next.
     pub fn carry_bytes(self) -> usize {
-        self.segment_tiles.map_or(0, |_| 16 * (self.workers() * self.carry_chunks()) as usize)
+        16 * (self.workers() * self.carry_chunks()) as usize
+    }
+
+    /// The most keys that are summed in one go. A key can cost a sum its last place, and all together should cost less
+    /// than rounding the weights does. Batch-invariant segments are also the grain of splits, and so are short.
+    pub(crate) fn segment_keys(self) -> u32 {
+        match self.values().dtype {
+            DType::BF16 if !self.batch_invariant => 32768,
+            DType::F16 if !self.batch_invariant => 8192,
+            _ => 2048,
+        }
+    }
+
+    /// The key tiles in a segment.
+    pub fn segment_tiles(self) -> u32 {
+        self.segment_keys() / self.tiles.keys
+    }
+
+    /// Whether anything depends on the positions that a tree mask gives.
+    pub(crate) fn moves_drafts(self) -> bool {
+        let has_biases = self.has(Side::Slopes) || self.has(Side::RelativeBias);
+        self.has(Side::Tree) && (self.tree_window || has_biases || self.custom.is_some())
     }
 
     /// Whether the copy engine can move this kind of cache. With fp8, a producer that both gathers and starts bulk
@@ -205,9 +228,9 @@ impl Blueprint {
         self.arch == Arch::Hopper && self.cache == Format::new(dtype) && fits
     }
 
-    /// A lane's sums, then one for each of its rows.
+    /// A lane's sums twice, then one for each of its rows.
     pub(crate) fn carry_chunks(self) -> u32 {
-        (self.fragment().registers(self.warp_columns()) / 4 + self.fragment().rows) as u32
+        (self.fragment().registers(self.warp_columns()) / 2 + self.fragment().rows) as u32
     }
 
     pub(crate) fn has(self, side: Side) -> bool {

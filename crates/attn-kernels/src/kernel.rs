@@ -1,6 +1,6 @@
 //! The kernels as plain, hashable data, and their way into CubeCL or to C++ source.
 
-use crate::attention::args::Args;
+use crate::attention::{args::Args, splits};
 use crate::cache::PieceWords;
 use crate::cache::copy::{self, CopyScalars, CopySlices};
 use crate::cache::write::{self, WriteBlueprint, WriteScalars, WriteSlices};
@@ -25,6 +25,8 @@ pub enum Kernel {
     Plan(Arch),
     /// Runs them.
     Attend(Blueprint),
+    /// Merges their splits, where blocks cannot do that as they go. It takes the same arguments.
+    MergeSplits(Blueprint),
     /// Writes tokens into a cache.
     Write(WriteBlueprint),
     /// Copies pages, in pieces of this many bytes.
@@ -59,6 +61,7 @@ impl Kernel {
         match self {
             Self::Plan(_) => "attn_plan",
             Self::Attend(_) => "attn_attend",
+            Self::MergeSplits(_) => "attn_merge_splits",
             Self::Write(_) => "attn_write",
             Self::CopyPages(..) => "attn_copy_pages",
             Self::Merge(_) => "attn_merge",
@@ -69,7 +72,7 @@ impl Kernel {
     pub fn threads(&self) -> u32 {
         match self {
             Self::Plan(_) => PLAN_THREADS,
-            Self::Attend(bp) => bp.threads(),
+            Self::Attend(bp) | Self::MergeSplits(bp) => bp.threads(),
             _ => FLAT_THREADS,
         }
     }
@@ -84,6 +87,7 @@ impl Kernel {
         let wide = match self {
             Self::Plan(_) => false,
             Self::Attend(Blueprint { arch, .. })
+            | Self::MergeSplits(Blueprint { arch, .. })
             | Self::Write(WriteBlueprint { arch, .. })
             | Self::CopyPages(arch, _)
             | Self::Merge(MergeBlueprint { arch, .. }) => arch.has_wide_addresses(),
@@ -154,6 +158,10 @@ impl CubeKernel for Kernel {
             Self::Attend(bp) => {
                 let mut args = Args::declare(&mut builder, bp);
                 pipeline::attend::expand(&builder.scope, &mut args, bp);
+            }
+            Self::MergeSplits(bp) => {
+                let mut args = Args::declare(&mut builder, bp);
+                splits::merge_all::expand(&builder.scope, &mut args, bp);
             }
             Self::Write(bp) => {
                 builder.scope.register_size::<PieceWords>(bp.format.piece_bytes() / 4);

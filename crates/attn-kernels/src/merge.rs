@@ -1,8 +1,8 @@
 //! Merges results that separate calls gave, eight columns to a thread.
 
-use crate::arch::{self, Arch, tile::Smem};
+use crate::arch::Arch;
+use crate::attention::mass::{Blend, Mass, is_infinite};
 use crate::attention::output::{store_eight, words_of};
-use crate::attention::softmax::Blend;
 use crate::number::element;
 use crate::signature::{Chunk, Strides, Words, buffers, flat_thread, scalars};
 use attn_spec::{DType, MAX_MERGED};
@@ -27,8 +27,8 @@ buffers! {
     pub struct PartialBuffers for PartialSlices {
         /// The weighted values.
         out: Chunk,
-        /// The log-sum-exp.
-        lse: f32,
+        /// The bits of the log-sum-exp.
+        lse: u32,
     }
 }
 
@@ -92,35 +92,31 @@ pub fn merge(
         terminate!();
     }
 
-    let mut smem = Smem::none();
     let mut blend = Blend::new(bp.arch);
     #[unroll]
     for index in 0..parts.len() {
         let part = parts.index(index);
         let (dtype, per_word) = comptime![(part.dtype, 4 / part.dtype.bytes())];
-        let lse = part.slices.lse[part.strides.lse.offset(request, token, head)];
+        let lse = f32::reinterpret(part.slices.lse[part.strides.lse.offset(request, token, head)]);
+        // Other libraries mark an empty part with plus infinity.
+        let is_empty = is_infinite(lse);
         let first = (part.strides.out.offset(request, token, head) + eight) * (2 / per_word);
         let mut values = Array::<f32>::new(8usize);
         #[unroll]
         for i in 0..8usize {
             let word = part.slices.out[first + i / per_word / 4].extract(i / per_word % 4);
-            values[i] = select(
-                lse == arch::minus_infinity(bp.arch),
-                0.0f32,
-                element(word, (i % per_word) as u32, dtype),
-            );
+            values[i] = select(is_empty, 0.0f32, element(word, (i % per_word) as u32, dtype));
         }
-        blend.add(lse * scalars.log2_per_lse, &values, 0usize, &mut smem);
+        blend.add(&Mass::of(lse, !is_empty), scalars.log2_per_lse, &values, 0usize);
     }
-    let lse = blend.finish(&mut smem);
 
     let words =
-        words_of(&blend.sums, comptime![std::array::from_fn::<usize, 8, _>(|i| i)], bp.out_type, bp.arch);
+        words_of(&blend.means, comptime![std::array::from_fn::<usize, 8, _>(|i| i)], bp.out_type, bp.arch);
     store_eight(&mut result.slices.out, result.strides.out.offset(request, token, head) + eight, &words);
     if bp.lse {
         if eight == 0 {
             result.slices.lse[result.strides.lse.offset(request, token, head)] =
-                lse[0] * scalars.lse_per_log2;
+                blend.masses.get(0usize).lse(scalars.lse_per_log2, 1.0f32, bp.arch);
         }
     }
 }

@@ -182,8 +182,8 @@ pub fn chunk(a: u32, b: u32, c: u32, d: u32) -> Chunk {
     chunk_of(&words, 0usize)
 }
 
-/// Sets a bit of the status word.
+/// Sets a fault's status word. No kernel may read those: CubeCL would skip it once an earlier launch had failed.
 #[cube]
 pub fn report(status: &[Atomic<u32>], #[comptime] fault: attn_spec::Status) {
-    status[0].fetch_or(comptime![fault.bits()]);
+    status[comptime![fault.word()]].store(1u32);
 }

@@ -1,36 +1,53 @@
 //! From checked operands to the launch that runs a plan's items.
 
 use crate::bind::{Step, format_of, require_writable};
-use crate::executor::{Binding, Executor, Launch, TensorMap};
-use crate::merge::lse_per_log2;
-use crate::plan::{Plan, window};
+use crate::executor::{Access, Binding, Executor, Launch, TensorMap};
+use crate::plan::{Plan, reach, window};
 use crate::strategy;
-use attn_kernels::{AttendBuffers, AttendScalars, Blueprint, Hook, Kernel, Paging, Scoring, Side};
-use attn_spec::{Batch, Config, DType, Error, Operands, Queries, Result, Tensor};
+use attn_kernels::{AttendBuffers, AttendScalars, Blueprint, Hook, Kernel, Paging, Scoring, Side, Window};
+use attn_spec::{Batch, DType, Error, LseBase, Operands, Queries, Result, Tensor};
 use std::f32::consts::LOG2_E;
 
 /// The sides that are given, in the order of [`Side`], with their names.
 type Sides<'a, B> = Vec<(Side, &'static str, Tensor<&'a B>)>;
 
 impl<'a, E: Executor> Plan<'a, E> {
-    pub(crate) fn attend(
+    /// The launches of one run.
+    pub(crate) fn launches(
         &self,
         operands: &Operands<&'a E::Buffer>,
         custom: Option<Hook>,
-    ) -> Result<Launch<'a, E::Buffer>> {
+    ) -> Result<Vec<Launch<'a, E::Buffer>>> {
         let sides = sides(operands, &self.batch)?;
         let bp = self.blueprint(operands, &sides, custom);
-        let (buffers, scalars) = self.attend_arguments(operands, &bp)?;
-        let mut launch = Launch::new(Kernel::Attend(bp), self.strategy.blocks, buffers, scalars);
-        launch.maps.extend(
-            bp.bulk_keys.into_iter().flat_map(|keys| caches(operands).map(|cache| tensor_map(cache, keys))),
-        );
-        let extras = operands.extras.iter().map(|extra| ("extras", extra));
-        for (name, tensor) in sides.iter().map(|side| (side.1, &side.2)).chain(extras) {
-            let (binding, layout) = self.gpu.bind_view(name, tensor)?;
-            launch.push(binding, layout);
-        }
-        Ok(launch)
+        let launch = |kernel| {
+            let (buffers, scalars) = self.attend_arguments(operands, &bp)?;
+            let mut launch = Launch::new(kernel, self.strategy.blocks, buffers, scalars);
+            launch.maps.extend(
+                bp.bulk_keys
+                    .into_iter()
+                    .flat_map(|keys| caches(operands).map(|cache| tensor_map(cache, keys))),
+            );
+            let extras = operands.extras.iter().map(|extra| ("extras", extra));
+            for (name, tensor) in sides.iter().map(|side| (side.1, &side.2)).chain(extras) {
+                let (binding, layout) = self.binder().bind_view(name, tensor)?;
+                launch.push(binding, layout);
+            }
+            Ok(launch)
+        };
+        let tree =
+            sides.iter().find(|side| side.0 == Side::Tree && bp.tree_window && self.tree_outreaches_items());
+        let listing = tree.map(|tree| self.listing(tree.2.shape[3].saturating_mul(32)));
+        let merge = (!bp.arch.shares_writes_among_blocks()).then(|| launch(Kernel::MergeSplits(bp)));
+        listing.into_iter().chain([launch(Kernel::Attend(bp))]).chain(merge).collect()
+    }
+
+    /// Whether a tree mask could bring keys into a row's window that its item lacks. An item with all of a request's
+    /// rows lacks none, since the drafts' positions stay between the first's and the last's place.
+    fn tree_outreaches_items(&self) -> bool {
+        let Self { config, batch, strategy, .. } = self;
+        let rows = strategy::typical_rows(config, batch);
+        !matches!(batch.queries, Queries::Uniform { .. }) || rows > strategy.tiles.rows as usize
     }
 
     fn blueprint(
@@ -43,8 +60,12 @@ impl<'a, E: Executor> Plan<'a, E> {
         let parts = [config.value_size, config.head_size.saturating_sub(config.value_size)];
         let changes_scores =
             |side: &(Side, _, _)| !matches!(side.0, Side::ValueScale | Side::Mask | Side::Tree | Side::Sinks);
-        let foldable =
-            scale(config, operands) > 1e-20 && custom.is_none() && !sides.iter().any(changes_scores);
+        let arch = self.binder().arch;
+        let foldable = operands.known_scale(config) > 1e-20
+            && arch.is_ieee()
+            && custom.is_none()
+            && !sides.iter().any(changes_scores);
+        let has_window = config.window_left.or(config.window_right).is_some();
         let paging =
             |ids: &Tensor<_>| Paging { page_size: config.page_size as u32, wide: ids.dtype == DType::I64 };
         let mut bp = Blueprint {
@@ -57,10 +78,11 @@ impl<'a, E: Executor> Plan<'a, E> {
                 None if foldable => Scoring::Raw,
                 None => Scoring::Scaled,
             },
+            tree_window: has_window && sides.iter().any(|side| side.0 == Side::Tree),
             custom,
             extras: std::array::from_fn(|i| operands.extras.get(i).map(|extra| extra.dtype)),
             lse: operands.lse.is_some(),
-            ..strategy::blueprint(config, self.gpu.arch(), self.strategy.tiles)
+            ..strategy::blueprint(config, arch, self.strategy.tiles)
         };
         sides.iter().for_each(|(side, _, tensor)| bp.sides[*side as usize] = Some(tensor.dtype));
         Blueprint { bulk_keys: bulk_keys(&bp, caches(operands)), ..bp }
@@ -71,7 +93,7 @@ impl<'a, E: Executor> Plan<'a, E> {
         operands: &Operands<&'a E::Buffer>,
         bp: &Blueprint,
     ) -> Result<(AttendBuffers<Binding<'a, E::Buffer>>, AttendScalars)> {
-        let (Self { gpu, config, batch, .. }, format) = (self, bp.cache);
+        let (Self { gpu, config, batch, .. }, binder, format) = (self, self.binder(), bp.cache);
         require_writable::<E>("out", operands.out.buffer)?;
         operands.lse.iter().try_for_each(|lse| require_writable::<E>("lse", lse.buffer))?;
         // Ragged requests all index one run of tokens.
@@ -80,7 +102,7 @@ impl<'a, E: Executor> Plan<'a, E> {
             _ => 0,
         };
         let rows = |name, tensor: Option<&Tensor<&'a E::Buffer>>, rank, step| {
-            let bound = gpu.bind(name, tensor, step)?;
+            let bound = binder.bind(name, tensor, step)?;
             if tensor.is_some_and(|tensor| tensor.shape.len() < rank) {
                 bound.with_requests(name, uniform_len)
             } else {
@@ -90,12 +112,14 @@ impl<'a, E: Executor> Plan<'a, E> {
         let piece = Step::Run(bp.chunk_elements() as usize);
         let q = rows("q", Some(&operands.q), 4, piece)?;
         let q_rope = rows("q_rope", operands.q_rope.as_ref(), 4, piece)?;
-        let k = gpu.bind_cache("k", Some(&operands.k), format)?;
-        let v = gpu.bind_cache("v", operands.v.as_ref(), format)?;
+        let k = binder.bind_cache("k", Some(&operands.k), format)?;
+        let v = binder.bind_cache("v", operands.v.as_ref(), format)?;
         let out = rows("out", Some(&operands.out), 4, Step::Eight)?;
         let lse = rows("lse", operands.lse.as_ref(), 3, Step::Element)?;
-        let table = gpu.bind("page ids", self.page_ids().map(|(_, ids)| ids), Step::Element)?;
+        let table = binder.bind("page ids", self.page_ids().map(|(_, ids)| ids), Step::Element)?;
 
+        // Whatever a tree does, no key left of the first query's window may be read.
+        let left = reach(config.window_left, 0);
         let scalars = AttendScalars {
             q: q.leading(),
             q_rope: q_rope.leading(),
@@ -106,13 +130,16 @@ impl<'a, E: Executor> Plan<'a, E> {
             uniform_len: uniform_len as u32,
             pages: operands.k.shape[0].min(i32::MAX as usize) as u32,
             item_capacity: self.strategy.item_capacity,
-            window: window(config),
-            scale: scale(config, operands) * config.soft_cap.map_or(LOG2_E, f32::recip),
-            cap: config.soft_cap.unwrap_or(0.0) * LOG2_E,
-            lse_per_log2: lse_per_log2(config.lse_base),
-            v_scale: operands.v_scale.host().unwrap_or(1.0),
+            window: Window { left, ..window(config, if bp.tree_window { usize::MAX } else { 0 }) },
+            tree_window: Window { left, right: reach(config.window_right, 0) },
+            scale: operands.known_scale(config),
+            base_2_scale: operands.known_scale(config) * LOG2_E,
+            cap: config.soft_cap.unwrap_or(0.0),
+            per_cap: config.soft_cap.map_or(0.0, f32::recip),
+            lse_per_nat: if config.lse_base == LseBase::Two { LOG2_E } else { 1.0 },
+            v_scale: operands.value_scale().host().unwrap_or(1.0),
         };
-        let [items, counters, partial_out, partial_lse, carry] = self.workspace();
+        let [items, counters, partial_out, partial_mass, carry] = self.workspace();
         let buffers = AttendBuffers {
             q: q.binding,
             q_rope: q_rope.binding,
@@ -120,14 +147,14 @@ impl<'a, E: Executor> Plan<'a, E> {
             k: k.binding,
             v: v.binding,
             table: table.binding,
-            items,
-            out: out.binding,
-            lse: lse.binding,
+            items: Binding { access: Access::Read, ..items },
+            out: gpu.written(out.binding),
+            lse: gpu.written(lse.binding),
             partial_out,
-            partial_lse,
+            partial_mass,
             carry,
             counters,
-            status: gpu.status_word(),
+            status: gpu.status_words(),
         };
         Ok((buffers, scalars))
     }
@@ -135,11 +162,6 @@ impl<'a, E: Executor> Plan<'a, E> {
 
 fn caches<B>(operands: &Operands<B>) -> [&Tensor<B>; 2] {
     [&operands.k, operands.v.as_ref().unwrap_or(&operands.k)]
-}
-
-/// As much of the factor on products as the host knows.
-fn scale<B>(config: &Config, operands: &Operands<B>) -> f32 {
-    config.scale * operands.q_scale.host().unwrap_or(1.0) * operands.k_scale.host().unwrap_or(1.0)
 }
 
 /// The same elements, with an axis of length 1 at `axis`.
@@ -169,7 +191,7 @@ fn sides<'a, B, C>(operands: &Operands<&'a B>, batch: &Batch<C>) -> Result<Sides
     let all = [
         (Side::QueryScale, "q_scale", operands.q_scale.device().cloned()),
         (Side::KeyScale, "k_scale", operands.k_scale.device().cloned()),
-        (Side::ValueScale, "v_scale", operands.v_scale.device().cloned()),
+        (Side::ValueScale, "v_scale", operands.value_scale().device().cloned()),
         (Side::Mask, "mask", operands.mask.clone()),
         (Side::Tree, "tree_mask", tree.transpose()?.filter(has_columns)),
         (Side::Bias, "bias", operands.bias.clone()),
@@ -218,7 +240,7 @@ fn tensor_map<'a, B>(cache: &Tensor<&'a B>, box_keys: u32) -> TensorMap<'a, B> {
     let stride =
         |axis: usize| halves(if cache.shape[axis] == 1 { cache.shape[3] } else { cache.strides[axis] });
     TensorMap {
-        data: Binding { buffer: cache.buffer, offset: cache.offset * cache.dtype.bytes(), len: 0 },
+        data: Binding::new(cache.buffer, cache.offset * cache.dtype.bytes(), 0),
         shape: [cache.shape[0], cache.shape[2], cache.shape[1], halves(cache.shape[3])],
         strides: [stride(0), stride(2), stride(1), 1],
         box_keys: box_keys as usize,

@@ -2,7 +2,7 @@
 
 use crate::Gpu;
 use crate::executor::{Binding, Executor};
-use attn_kernels::{Axis, Format, IndexList, Strides, ViewLayout};
+use attn_kernels::{Arch, Axis, Format, IndexList, Strides, ViewLayout};
 use attn_spec::{CacheLayout, DType, Error, Result, Tensor};
 
 /// A tensor's place, and its strides in the steps by which a kernel indexes it.
@@ -66,15 +66,27 @@ pub fn format_of<E: Executor>(
     }
 }
 
+/// Binds tensors for a kernel of `arch`.
+pub struct Binder<'a, E: Executor> {
+    pub gpu: &'a Gpu<E>,
+    pub arch: Arch,
+}
+
 impl<E: Executor> Gpu<E> {
-    pub(crate) fn bind<'a>(
-        &'a self,
+    pub(crate) fn binder(&self) -> Binder<'_, E> {
+        Binder { gpu: self, arch: self.arch() }
+    }
+}
+
+impl<'a, E: Executor> Binder<'a, E> {
+    pub fn bind(
+        &self,
         name: &str,
         tensor: Option<&Tensor<&'a E::Buffer>>,
         step: Step,
     ) -> Result<Bound<'a, E::Buffer>> {
         let Some(tensor) = tensor.filter(|tensor| !tensor.is_empty()) else {
-            return Ok(Bound { binding: self.spare(), strides: [0; 4] });
+            return Ok(Bound { binding: self.gpu.spare(), strides: [0; 4] });
         };
         let bad_strides =
             |accepted: String| Error::invalid(name, format_args!("strides {:?}", tensor.strides), accepted);
@@ -97,7 +109,7 @@ impl<E: Executor> Gpu<E> {
         let offset = tensor.offset * tensor.dtype.bytes();
         let (start, element) = (E::start(tensor.buffer) + offset, (run * tensor.dtype.bytes()).min(16));
         let element = if run == 1 { 4 } else { element };
-        let alignment = element.max(self.executor().binding_alignment());
+        let alignment = element.max(self.gpu.executor().binding_alignment());
         if !start.is_multiple_of(alignment) {
             return Err(Error::invalid(
                 name,
@@ -105,16 +117,16 @@ impl<E: Executor> Gpu<E> {
                 format_args!("a multiple of {alignment}"),
             ));
         }
-        if !self.arch().has_wide_addresses() {
+        if !self.arch.has_wide_addresses() {
             require_addressable(name, tensor, run.min(16 / tensor.dtype.bytes()))?;
         }
         let len = (span(tensor) * tensor.dtype.bytes()).div_ceil(element);
-        Ok(Bound { binding: Binding { buffer: tensor.buffer, offset, len }, strides })
+        Ok(Bound { binding: Binding::new(tensor.buffer, offset, len), strides })
     }
 
     /// A cache, in pieces. Inside a shuffled slab, kernels follow the layout and not the shape.
-    pub(crate) fn bind_cache<'a>(
-        &'a self,
+    pub fn bind_cache(
+        &self,
         name: &str,
         cache: Option<&Tensor<&'a E::Buffer>>,
         format: Format,
@@ -122,7 +134,7 @@ impl<E: Executor> Gpu<E> {
         let mut cache = cache.cloned();
         if let Some(cache) = cache.as_mut().filter(|_| format.shuffled.is_some()) {
             cache.shape[3] *= std::mem::replace(&mut cache.shape[1], 1);
-            if format.dtype == DType::Nvfp4 && !self.arch().has_wide_addresses() {
+            if format.dtype == DType::Nvfp4 && !self.arch.has_wide_addresses() {
                 require_addressable(name, cache, 2)?;
             }
         }
@@ -130,8 +142,8 @@ impl<E: Executor> Gpu<E> {
     }
 
     /// A tensor that is read an element at a time.
-    pub(crate) fn bind_view<'a>(
-        &'a self,
+    pub fn bind_view(
+        &self,
         name: &str,
         tensor: &Tensor<&'a E::Buffer>,
     ) -> Result<([Binding<'a, E::Buffer>; 1], ViewLayout)> {
@@ -143,8 +155,8 @@ impl<E: Executor> Gpu<E> {
     }
 
     /// Index tensors are addressed in 32-bit words on every target.
-    pub(crate) fn bind_indices<'a>(
-        &'a self,
+    pub fn bind_indices(
+        &self,
         name: &str,
         tensor: Option<&Tensor<&'a E::Buffer>>,
     ) -> Result<(Bound<'a, E::Buffer>, IndexList)> {

@@ -4,7 +4,9 @@ use crate::Gpu;
 use crate::bind::{Step, format_of, is_aligned, require_writable};
 use crate::executor::{Executor, Launch};
 use attn_kernels::{CopyBuffers, CopyScalars, Kernel, WriteBlueprint, WriteBuffers, WriteScalars};
-use attn_spec::{Append, Cache, CacheLayout, Config, MlaWrite, PageCopy, PageOrder, Result, Scale, Tensor};
+use attn_spec::{
+    Append, Cache, CacheLayout, Config, MlaWrite, PageCopy, PageOrder, Result, Scale, Tensor, require_apart,
+};
 
 /// One of the two parts of the new tokens. Each tensor comes with its name.
 struct Part<'t, 'a, B> {
@@ -31,6 +33,7 @@ impl<E: Executor> Gpu<E> {
     /// Queues a write of new keys and values. A write of no tokens compiles the kernel ahead.
     pub fn append(&self, write: &Append<&E::Buffer>) -> Result<()> {
         write.check(|buffer| E::size(buffer))?;
+        write.require_apart(|buffer| E::place(buffer))?;
         let parts = [
             Part {
                 tokens: ("k", &write.k),
@@ -49,6 +52,7 @@ impl<E: Executor> Gpu<E> {
     /// Queues a write of new tokens into an MLA cache. A write of no tokens compiles the kernel ahead.
     pub fn write_mla_cache(&self, write: &MlaWrite<&E::Buffer>) -> Result<()> {
         write.check(|buffer| E::size(buffer))?;
+        write.require_apart(|buffer| E::place(buffer))?;
         let part = |tokens| Part { tokens, cache: ("cache", &write.cache), scale: ("scale", &write.scale) };
         self.write(
             [("latent", &write.latent), ("rope", &write.rope)].map(part),
@@ -79,12 +83,12 @@ impl<E: Executor> Gpu<E> {
         let [first, second] = parts.each_ref().map(|Part { tokens, cache, scale }| {
             require_writable::<E>(cache.0, cache.1.buffer)?;
             let chunk = Step::Run(16 / bp.input_type.bytes());
-            let source = self.bind(tokens.0, Some(tokens.1), chunk)?.with_requests(tokens.0, 0)?;
+            let source = self.binder().bind(tokens.0, Some(tokens.1), chunk)?.with_requests(tokens.0, 0)?;
             let factor = 1.0 / scale.1.host().unwrap_or(1.0);
-            Ok((source, self.bind_cache(cache.0, Some(cache.1), bp.format)?, factor))
+            Ok((source, self.binder().bind_cache(cache.0, Some(cache.1), bp.format)?, factor))
         });
         let ((first, first_cache, first_factor), (second, second_cache, second_factor)) = (first?, second?);
-        let (slots, slot_list) = self.bind_indices("slots", Some(slots))?;
+        let (slots, slot_list) = self.binder().bind_indices("slots", Some(slots))?;
 
         let (count, heads) = (tokens.shape[0] * tokens.shape[1].min(1), tokens.shape[1].max(1));
         let scalars = WriteScalars {
@@ -99,19 +103,21 @@ impl<E: Executor> Gpu<E> {
             first_factor,
             second_factor,
         };
+        // A write of nothing must not leave its failure on the cache.
+        let written = |cache| self.written(if count == 0 { self.spare() } else { cache });
         let buffers = WriteBuffers {
             first: first.binding,
             second: second.binding,
             slots: slots.binding,
-            scales: first_cache.binding.words(),
-            first_cache: first_cache.binding,
-            second_cache: second_cache.binding,
-            status: self.status_word(),
+            scales: written(first_cache.binding.words()),
+            first_cache: written(first_cache.binding),
+            second_cache: written(second_cache.binding),
+            status: self.status_words(),
         };
         let pieces = count.next_multiple_of(bp.interleave() as usize) * heads * bp.pieces() as usize;
         let mut launch = Launch::flat(Kernel::Write(bp), ("tokens", pieces), buffers, scalars)?;
         for (name, scales) in parts.iter().filter_map(|part| Some((part.scale.0, part.scale.1.device()?))) {
-            let (binding, layout) = self.bind_view(name, scales)?;
+            let (binding, layout) = self.binder().bind_view(name, scales)?;
             launch.push(binding, layout);
         }
         self.executor().launch(launch)
@@ -121,6 +127,8 @@ impl<E: Executor> Gpu<E> {
     pub fn copy_pages(&self, copy: &PageCopy<&E::Buffer>) -> Result<()> {
         copy.check(|buffer| E::size(buffer))?;
         require_writable::<E>("target", copy.target.buffer)?;
+        let lists = [("from", &copy.from), ("to", &copy.to)];
+        require_apart(&[("target", &copy.target)], lists, |buffer| E::place(buffer))?;
         let mut caches = [copy.source.clone(), copy.target.clone()];
         // Rows that follow each other in both caches move as one.
         for axis in [1, 2, 1] {
@@ -136,10 +144,12 @@ impl<E: Executor> Gpu<E> {
             let given = format_args!("rows of {}", copy.source.shape[3]);
             return Err(attn_spec::Error::invalid("source", given, "a multiple of 8"));
         }
-        let source = self.bind("source", Some(&caches[0]), Step::Run(piece))?;
-        let target = self.bind("target", Some(&caches[1]), Step::Run(piece))?;
-        let (from, to) =
-            (self.bind_indices("from", Some(&copy.from))?, self.bind_indices("to", Some(&copy.to))?);
+        let source = self.binder().bind("source", Some(&caches[0]), Step::Run(piece))?;
+        let target = self.binder().bind("target", Some(&caches[1]), Step::Run(piece))?;
+        let (from, to) = (
+            self.binder().bind_indices("from", Some(&copy.from))?,
+            self.binder().bind_indices("to", Some(&copy.to))?,
+        );
 
         let counts = [copy.from.len(), shape[1], shape[2], shape[3] / piece];
         let all_pieces = counts.iter().fold(1, |product: usize, count| product.saturating_mul(*count));
@@ -158,10 +168,10 @@ impl<E: Executor> Gpu<E> {
         };
         let buffers = CopyBuffers {
             source: source.binding,
-            target: target.binding,
+            target: self.written(if all_pieces == 0 { self.spare() } else { target.binding }),
             from: from.0.binding,
             to: to.0.binding,
-            status: self.status_word(),
+            status: self.status_words(),
         };
         let kernel = Kernel::CopyPages(self.arch(), piece_bytes);
         self.executor().launch(Launch::flat(kernel, ("copies", all_pieces), buffers, scalars)?)

@@ -1,21 +1,25 @@
-use crate::executor::{Binding, Executor};
+use crate::executor::{Access, Binding, Executor};
+use crate::status::{Faults, STATUS_BYTES};
 use crate::strategy::tuning::Table;
 use crate::{Attention, strategy};
 use attn_kernels::Arch;
-use attn_spec::{Batch, Config, DeviceInfo, Error, Operands, Result, Status, Target};
+use attn_spec::{Batch, Config, DType, DeviceInfo, Error, Operands, Result, Target};
 
 /// Longer than any row of a tensor, since a kernel may read the first row of an empty one.
 const SPARE_BYTES: usize = 2048;
 
-/// A GPU, the target that kernels are built for on it, and its status word.
+/// A GPU, the target that kernels are built for on it, and the faults that they have met.
 pub struct Gpu<E: Executor> {
     executor: E,
     device: DeviceInfo,
     target: Target,
     /// The first that has an entry for a batch serves it.
     pub(crate) tables: Vec<Table>,
+    pub(crate) faults: Faults,
     status: E::Buffer,
     spare: E::Buffer,
+    /// What stands in for an output that is absent or empty.
+    discard: E::Buffer,
 }
 
 impl<E: Executor> Gpu<E> {
@@ -28,9 +32,10 @@ impl<E: Executor> Gpu<E> {
     /// Plans as if the executor's GPU were `device`.
     #[doc(hidden)]
     pub fn described_as(executor: E, device: DeviceInfo) -> Result<Self> {
-        let (status, spare) = (executor.upload(&[0; 4])?, executor.upload(&[0; SPARE_BYTES])?);
+        let (status, spare) = (executor.upload(&[0; STATUS_BYTES])?, executor.upload(&[0; SPARE_BYTES])?);
+        let (discard, faults) = (executor.allocate(SPARE_BYTES)?, Faults::default());
         let tables = Vec::from_iter(Table::embedded(&device));
-        Ok(Self { target: device.best_target(), executor, device, tables, status, spare })
+        Ok(Self { target: device.best_target(), executor, device, tables, faults, status, spare, discard })
     }
 
     /// Forces another target that the chip supports.
@@ -61,7 +66,7 @@ impl<E: Executor> Gpu<E> {
         &self.device
     }
 
-    /// The target in use.
+    /// The target in use. Attention in f32 runs on the portable one, whatever this is.
     pub fn target(&self) -> Target {
         self.target
     }
@@ -76,16 +81,11 @@ impl<E: Executor> Gpu<E> {
         self.executor.upload(bytes)
     }
 
-    /// Waits for earlier calls and reads a buffer.
+    /// Waits for earlier calls and reads a buffer. If they met a fault that no call has told of, that is the error,
+    /// and the buffer can be read by calling again.
     pub fn download(&self, buffer: &E::Buffer) -> Result<Vec<u8>> {
-        self.executor.download(buffer)
-    }
-
-    /// Waits for earlier calls, and gives the bad entries that they met since the status was last taken.
-    pub fn take_status(&self) -> Result<Status> {
-        let word = self.download(&self.status);
-        self.executor.clear(&self.status)?;
-        Ok(Status::from_bits(word?.first_chunk().copied().map_or(0, u32::from_le_bytes)))
+        let bytes = self.executor.download(buffer)?;
+        self.require_no_faults().map(|()| bytes)
     }
 
     /// Any attention in one call: prefill, decode or MLA. It allocates a workspace and plans each time, so
@@ -102,16 +102,28 @@ impl<E: Executor> Gpu<E> {
         attention.run(&attention.plan(batch, &mut workspace)?, operands)
     }
 
+    /// The target that attention under `config` runs on: none but the portable one multiplies in f32.
+    #[doc(hidden)]
+    pub fn target_for(&self, config: &Config) -> Target {
+        if config.query_type == DType::F32 { Target::Portable } else { self.target }
+    }
+
     pub(crate) fn arch(&self) -> Arch {
         strategy::arch(&self.device, self.target)
     }
 
-    pub(crate) fn status_word(&self) -> Binding<'_, E::Buffer> {
-        Binding { buffer: &self.status, offset: 0, len: 1 }
+    pub(crate) fn status_words(&self) -> Binding<'_, E::Buffer> {
+        Binding { access: Access::Report, ..Binding::new(&self.status, 0, STATUS_BYTES / 4) }
     }
 
     /// What stands in for a tensor that is absent or empty.
     pub(crate) fn spare(&self) -> Binding<'_, E::Buffer> {
-        Binding { buffer: &self.spare, offset: 0, len: SPARE_BYTES / 16 }
+        Binding::new(&self.spare, 0, SPARE_BYTES / 16)
+    }
+
+    /// `binding` as an output. The spare is never one, since a failure that marked it would stop every later call.
+    pub(crate) fn written<'a>(&'a self, binding: Binding<'a, E::Buffer>) -> Binding<'a, E::Buffer> {
+        let buffer = if std::ptr::eq(binding.buffer, &self.spare) { &self.discard } else { binding.buffer };
+        Binding { buffer, access: Access::Write, ..binding }
     }
 }

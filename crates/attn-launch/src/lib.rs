@@ -17,6 +17,7 @@ mod executor;
 mod gpu;
 mod merge;
 mod plan;
+mod status;
 #[doc(hidden)]
 pub mod strategy;
 

@@ -4,19 +4,23 @@ use crate::Gpu;
 use crate::bind::{Step, require_writable};
 use crate::executor::{Binding, Executor, Launch};
 use attn_kernels::{Kernel, MergeBlueprint, MergeScalars, PartialBuffers, PartialScalars};
-use attn_spec::{LseBase, Merge, Result, Tensor};
+use attn_spec::{LseBase, Merge, Result, Tensor, require_apart};
 
 /// The factor that takes a base-2 log-sum-exp to `base`.
-pub(crate) fn lse_per_log2(base: LseBase) -> f32 {
+fn lse_per_log2(base: LseBase) -> f32 {
     if base == LseBase::Two { 1.0 } else { std::f32::consts::LN_2 }
 }
 
 impl<E: Executor> Gpu<E> {
-    /// Queues a merge. Outputs must not overlap the parts. A merge of no tokens compiles the kernel ahead.
+    /// Queues a merge. A merge of no tokens compiles the kernel ahead.
     pub fn merge(&self, merge: &Merge<&E::Buffer>) -> Result<()> {
         merge.check(|buffer| E::size(buffer))?;
         require_writable::<E>("out", merge.out.buffer)?;
         merge.lse.iter().try_for_each(|lse| require_writable::<E>("lse", lse.buffer))?;
+        let outputs =
+            Vec::from_iter([("out", &merge.out)].into_iter().chain(merge.lse.iter().map(|lse| ("lse", lse))));
+        let inputs = merge.parts.iter().flat_map(|part| [("a part", &part.out), ("a part", &part.lse)]);
+        require_apart(&outputs, inputs, |buffer| E::place(buffer))?;
         let bp = MergeBlueprint {
             arch: self.arch(),
             parts: std::array::from_fn(|i| merge.parts.get(i).map(|part| part.out.dtype)),
@@ -38,7 +42,9 @@ impl<E: Executor> Gpu<E> {
             .iter()
             .enumerate()
             .map(|(i, part)| (format!("parts[{i}]."), &part.out, Some(&part.lse)));
-        for (prefix, out, lse) in [(String::new(), &merge.out, merge.lse.as_ref())].into_iter().chain(parts) {
+        let (PartialBuffers { out, lse }, strides) = self.bind_partial("", &merge.out, merge.lse.as_ref())?;
+        launch.push(PartialBuffers { out: self.written(out), lse: self.written(lse) }, strides);
+        for (prefix, out, lse) in parts {
             let (buffers, strides) = self.bind_partial(&prefix, out, lse)?;
             launch.push(buffers, strides);
         }
@@ -52,7 +58,7 @@ impl<E: Executor> Gpu<E> {
         lse: Option<&Tensor<&'a E::Buffer>>,
     ) -> Result<(PartialBuffers<Binding<'a, E::Buffer>>, PartialScalars)> {
         let bind = |name: &str, tensor, step| {
-            let bound = self.bind(&format!("{prefix}{name}"), tensor, step)?;
+            let bound = self.binder().bind(&format!("{prefix}{name}"), tensor, step)?;
             if out.shape.len() == 3 { bound.with_requests(name, 0) } else { Ok(bound) }
         };
         let (values, lse) = (bind("out", Some(out), Step::Eight)?, bind("lse", lse, Step::Element)?);

@@ -1,27 +1,39 @@
 //! The launch that lists a batch's work items.
 
+use crate::Gpu;
+use crate::bind::Binder;
 use crate::executor::{Binding, Executor, Launch};
 use crate::strategy::{self, Strategy};
-use crate::{Attention, Gpu};
 use attn_kernels::{Kernel, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars, Window};
-use attn_spec::{Batch, Config, Error, Keys, MAX_LENGTH, Offset, Queries, Result, Tensor};
+use attn_spec::{
+    Batch, Config, DType, Error, Keys, MAX_LENGTH, Offset, Queries, Result, Tensor, require_apart,
+};
+use cubecl_environment::stream::StreamId;
+use std::sync::{Mutex, PoisonError};
 
-/// A batch's work items, in the workspace that it borrows. One plan serves every layer of a step, as long
-/// as its runs are queued one after another.
+/// A batch's work items, in the workspace that it borrows. One plan serves every layer of a step.
+///
+/// Its runs share that workspace, so they take turns. On a CubeCL client, a run from another thread than the plan's
+/// waits for the device.
 pub struct Plan<'a, E: Executor> {
     pub(crate) gpu: &'a Gpu<E>,
     pub(crate) config: Config,
     pub(crate) batch: Batch<&'a E::Buffer>,
     pub(crate) strategy: Strategy,
     workspace: &'a E::Buffer,
+    /// The stream that it was made on. A run holds the lock while it is queued.
+    home: Mutex<StreamId>,
 }
 
-pub(crate) fn window(config: &Config) -> Window {
-    let reach = |keys: Option<usize>| keys.unwrap_or(usize::MAX).min(Window::UNBOUNDED as usize) as i32;
-    Window {
-        left: reach(config.window_left),
-        right: if config.causal { 0 } else { reach(config.window_right) },
-    }
+/// How far a query sees to one side, if that is a number of `keys` and so many `more`.
+pub(crate) fn reach(keys: Option<usize>, more: usize) -> i32 {
+    keys.unwrap_or(usize::MAX).saturating_add(more).min(Window::UNBOUNDED as usize) as i32
+}
+
+/// The keys that a query may see by its place, where a tree mask can move positions by up to `drafts`.
+pub(crate) fn window(config: &Config, drafts: usize) -> Window {
+    let right = if config.causal { 0 } else { reach(config.window_right, drafts) };
+    Window { left: reach(config.window_left, drafts), right }
 }
 
 pub(crate) fn unknown(argument: &str) -> Error {
@@ -30,12 +42,13 @@ pub(crate) fn unknown(argument: &str) -> Error {
 
 impl<'a, E: Executor> Plan<'a, E> {
     pub(crate) fn launch(
-        attention: &Attention<'a, E>,
+        gpu: &'a Gpu<E>,
+        config: &Config,
         batch: &Batch<&'a E::Buffer>,
         strategy: Strategy,
         workspace: &'a E::Buffer,
     ) -> Result<Self> {
-        let (gpu, needed) = (attention.gpu, strategy.workspace_bytes());
+        let needed = strategy.workspace_bytes();
         let (size, start) = (E::size(workspace), E::start(workspace));
         let alignment = gpu.executor().binding_alignment().max(16);
         if size < needed || !start.is_multiple_of(alignment) {
@@ -46,20 +59,44 @@ impl<'a, E: Executor> Plan<'a, E> {
                 format_args!("{needed} bytes from a multiple of {alignment}"),
             ));
         }
-        let plan = Self { gpu, config: attention.config.clone(), batch: batch.clone(), strategy, workspace };
-        let (buffers, scalars) = plan.arguments()?;
-        let blocks = strategy.item_capacity.div_ceil(PLAN_THREADS).min(gpu.device().multiprocessors.max(1));
-        gpu.executor().launch(Launch::new(Kernel::Plan(gpu.arch()), blocks, buffers, scalars))?;
-        Ok(plan)
+        let (config, batch, home) = (config.clone(), batch.clone(), Mutex::new(StreamId::current()));
+        let plan = Self { gpu, config, batch, strategy, workspace, home };
+        require_apart(&[("workspace", &plan.whole_workspace())], plan.batch.tensors(), |buffer| {
+            E::place(buffer)
+        })?;
+        gpu.executor().launch(plan.listing(0)?).map(|()| plan)
     }
 
-    /// The items, counters, partial outputs, partial log-sum-exps and carried states.
+    /// The launch that lists the items, with every key tile that a tree mask of `drafts` could bring into a window.
+    pub(crate) fn listing(&self, drafts: usize) -> Result<Launch<'a, E::Buffer>> {
+        let (buffers, scalars) = self.arguments(drafts)?;
+        let blocks =
+            self.strategy.item_capacity.div_ceil(PLAN_THREADS).min(self.gpu.device().multiprocessors.max(1));
+        Ok(Launch::new(Kernel::Plan(self.binder().arch), blocks, buffers, scalars))
+    }
+
+    /// Queues the launches of one run.
+    pub(crate) fn queue(&self, launches: Vec<Launch<E::Buffer>>) -> Result<()> {
+        let (executor, home) =
+            (self.gpu.executor(), self.home.lock().unwrap_or_else(PoisonError::into_inner));
+        executor.in_order_with(*home, || launches.into_iter().try_for_each(|launch| executor.launch(launch)))
+    }
+
+    pub(crate) fn binder(&self) -> Binder<'a, E> {
+        Binder { gpu: self.gpu, arch: strategy::arch(self.gpu.device(), self.gpu.target_for(&self.config)) }
+    }
+
+    pub(crate) fn whole_workspace(&self) -> Tensor<&'a E::Buffer> {
+        Tensor::new(self.workspace, DType::Bool, [self.strategy.workspace_bytes()])
+    }
+
+    /// The items, counters, partial outputs, their masses and carried states.
     pub(crate) fn workspace(&self) -> [Binding<'a, E::Buffer>; 5] {
         let layout = self.strategy.workspace_layout();
-        let element_bytes = [16, 4, 16, 4, 16];
+        let element_bytes = [16, 4, 16, 8, 16];
         std::array::from_fn(|region| {
             let len = (layout[region + 1] - layout[region]) / element_bytes[region];
-            Binding { buffer: self.workspace, offset: layout[region], len }
+            self.gpu.written(Binding::new(self.workspace, layout[region], len))
         })
     }
 
@@ -75,7 +112,7 @@ impl<'a, E: Executor> Plan<'a, E> {
     /// The distance from one row of page ids to the next.
     fn table_stride(&self) -> Result<u32> {
         let Some((name, ids)) = self.page_ids() else { return Ok(0) };
-        let strides = self.gpu.bind_indices(name, Some(ids))?.0.strides;
+        let strides = self.binder().bind_indices(name, Some(ids))?.0.strides;
         let last = ids.shape.len() - 1;
         if strides[last] != u32::from(ids.shape[last] > 1 && !ids.is_empty()) {
             return Err(Error::invalid(
@@ -92,14 +129,14 @@ impl<'a, E: Executor> Plan<'a, E> {
         name: &str,
         offset: Option<&Offset<&'a E::Buffer>>,
     ) -> Result<(Binding<'a, E::Buffer>, Offsets)> {
-        let (bound, list) = self.gpu.bind_indices(name, offset.and_then(Offset::device))?;
+        let (bound, list) = self.binder().bind_indices(name, offset.and_then(Offset::device))?;
         let host = offset.and_then(Offset::host);
         let given = if host.is_some() { OffsetKind::HOST } else { OffsetKind::DEVICE };
         let kind = if offset.is_some() { given } else { OffsetKind::NONE };
         Ok((bound.binding, Offsets { kind, host: host.unwrap_or(0) as i32, list }))
     }
 
-    fn arguments(&self) -> Result<(PlanBuffers<Binding<'a, E::Buffer>>, PlanScalars)> {
+    fn arguments(&self, drafts: usize) -> Result<(PlanBuffers<Binding<'a, E::Buffer>>, PlanScalars)> {
         let Self { gpu, config, batch, strategy, .. } = self;
         let (tokens, indptr) = match &batch.queries {
             Queries::Uniform { len } => (*len, None),
@@ -122,9 +159,9 @@ impl<'a, E: Executor> Plan<'a, E> {
             ),
             _ => return Err(unknown("keys")),
         };
-        let query_indptr = gpu.bind_indices("query indptr", indptr)?;
-        let key_index = gpu.bind_indices(names[0], index)?;
-        let key_extra = gpu.bind_indices(names[1], extra.as_ref())?;
+        let query_indptr = self.binder().bind_indices("query indptr", indptr)?;
+        let key_index = self.binder().bind_indices(names[0], index)?;
+        let key_extra = self.binder().bind_indices(names[1], extra.as_ref())?;
         let causal_offsets = self.offsets("causal_offset", batch.causal_offset.as_ref())?;
         let key_offsets = self.offsets("key_offset", Some(&batch.key_offset))?;
 
@@ -143,12 +180,14 @@ impl<'a, E: Executor> Plan<'a, E> {
             page_size: config.page_size as u32,
             causal_offsets: causal_offsets.1,
             key_offsets: key_offsets.1,
-            window: window(config),
+            window: window(config, 0),
+            reach: window(config, drafts),
             kv_heads: config.kv_heads as u32,
             group: (config.heads / config.kv_heads) as u32,
             tile_rows: strategy.tiles.rows,
             tile_keys: strategy.tiles.keys,
-            segment_tiles: strategy::segment_tiles(config, strategy.tiles).unwrap_or(0),
+            segment_tiles: strategy::blueprint(config, self.binder().arch, strategy.tiles).segment_tiles(),
+            batch_invariant: config.batch_invariant.into(),
             blocks: strategy.blocks,
             item_rows: strategy.item_rows,
             target_items: strategy.target_items,
@@ -167,7 +206,7 @@ impl<'a, E: Executor> Plan<'a, E> {
             key_offsets: key_offsets.0,
             items,
             counters,
-            status: gpu.status_word(),
+            status: gpu.status_words(),
         };
         Ok((buffers, scalars))
     }

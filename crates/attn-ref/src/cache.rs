@@ -91,9 +91,11 @@ fn write_rows(
     for token in 0..slots.len() {
         let Ok(slot) = usize::try_from(element(slots, &[token]) as i64) else { continue };
         for head in 0..cache.shape[2] {
-            let factor = 1.0 / scale_of(scale, head);
+            // Any scale serves a head of zeros.
+            let scale = scale_of(scale, head);
+            let scaled = |x: f32| if scale.is_normal() { x * (1.0 / scale) } else { x };
             let bytes = parts.iter().flat_map(|part| {
-                let values: Vec<_> = last_axis(part, &[token, head]).map(|x| x as f32 * factor).collect();
+                let values: Vec<_> = last_axis(part, &[token, head]).map(|x| scaled(x as f32)).collect();
                 encode_part(cache.dtype, &values)
             });
             let places =

@@ -6,7 +6,9 @@ mod attention;
 mod cache;
 mod merge;
 pub mod number;
+mod softmax;
 
-pub use attention::{Oracle, Pair, Row};
+pub use attention::{Oracle, Pair};
 pub use cache::{append, copy_pages, write_mla_cache};
 pub use merge::merge;
+pub use softmax::{Row, rounding};

@@ -1,5 +1,5 @@
 use crate::error::{require, require_at_most};
-use crate::{CacheLayout, Config, DType, MAX_LENGTH, MAX_ROWS, Offset, Result, Tensor};
+use crate::{CacheLayout, Config, DType, MAX_LENGTH, MAX_ROWS, Named, Offset, Result, Tensor};
 
 /// Which query tokens belong to which request.
 #[derive(Clone, Debug)]
@@ -87,6 +87,29 @@ impl<B> Batch<B> {
             Queries::Uniform { len } => self.requests.saturating_mul(len),
             Queries::Ragged { tokens, .. } => tokens,
         }
+    }
+
+    /// Every tensor.
+    #[doc(hidden)]
+    pub fn tensors(&self) -> impl Iterator<Item = Named<'_, B>> {
+        let indptr = if let Queries::Ragged { indptr, .. } = &self.queries { Some(indptr) } else { None };
+        let keys = match &self.keys {
+            Keys::Dense { .. } => [("", None); 3],
+            Keys::Table { table, lens, rows } => {
+                [("page table", Some(table)), ("key lengths", Some(lens)), ("table rows", rows.as_ref())]
+            }
+            Keys::Csr { indptr, indices, last_page_lens } => [
+                ("key indptr", Some(indptr)),
+                ("page indices", Some(indices)),
+                ("last page lengths", last_page_lens.as_ref()),
+            ],
+        };
+        let others = [
+            ("query indptr", indptr),
+            ("causal_offset", self.causal_offset.as_ref().and_then(Offset::device)),
+            ("key_offset", self.key_offset.device()),
+        ];
+        keys.into_iter().chain(others).filter_map(|(name, tensor)| Some((name, tensor?)))
     }
 
     /// The same batch in other buffers.

@@ -22,7 +22,7 @@ pub enum LseBase {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
-    /// The type of the queries: bf16, f16 or fp8; or f32, on the CPU and the portable target.
+    /// The type of the queries: bf16, f16, f32 or fp8.
     pub query_type: DType,
     /// The type of the keys and values: that of the queries or, unless that is f32, fp8 or NVFP4. fp8 queries also take
     /// bf16 and f16.
@@ -47,7 +47,7 @@ pub struct Config {
     pub causal: bool,
     /// How many keys before its position a query sees.
     pub window_left: Option<usize>,
-    /// How many keys after its position a query sees, if it is not causal.
+    /// How many keys after its position a query sees. Causality hides them all.
     pub window_right: Option<usize>,
     /// `cap` in `score = cap * tanh(score / cap)`.
     pub soft_cap: Option<f32>,
@@ -179,9 +179,6 @@ impl Config {
             require_part_size("head_size - value_size", head_size - value_size)?;
         }
         self.cache_layout.check("cache_layout", cache_type, page_size)?;
-        if let Some(right @ 1..) = self.window_right {
-            require(!self.causal, "window_right", right, "none, as attention is causal")?;
-        }
         require_finite("scale", self.scale)?;
         self.soft_cap.map_or(Ok(()), |cap| require_positive("soft_cap", cap))
     }

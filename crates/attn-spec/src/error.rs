@@ -1,5 +1,5 @@
-use std::fmt::{self, Display};
-use std::ops::BitOr;
+use crate::Status;
+use std::fmt::Display;
 
 /// The result of every fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -25,6 +25,9 @@ pub enum Error {
     /// The compiler or the driver failed.
     #[error("the device failed: {0}")]
     Device(String),
+    /// Earlier calls met faults that only the device could see. The rows involved are NaN.
+    #[error("an earlier call met {0}")]
+    Reported(Status),
 }
 
 impl Error {
@@ -56,58 +59,16 @@ pub(crate) fn require_finite(argument: &str, value: f32) -> Result<()> {
     require(value.is_finite(), argument, value, "a finite number")
 }
 
+/// A factor on scores or outputs must leave room in f32 for those that the kernels add.
+pub(crate) fn require_factor(argument: &str, value: f32) -> Result<()> {
+    require(
+        value.abs() <= 2f32.powi(64),
+        argument,
+        format_args!("{value:e}"),
+        "a number of at most 2^64 in size",
+    )
+}
+
 pub(crate) fn require_at_most(argument: &str, value: usize, limit: usize) -> Result<()> {
     require(value <= limit, argument, value, format_args!("at most {limit}"))
-}
-
-/// The bad entries that kernels met, and skipped, in tensors that only the device can read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Status(u32);
-
-impl Status {
-    /// A length, offset, position or table row was out of range.
-    pub const BAD_LENGTH: Self = Self(1);
-    /// A page or token id lay outside the cache.
-    pub const BAD_PAGE: Self = Self(2);
-    /// A slot of a cache write lay past the end of the cache.
-    pub const BAD_SLOT: Self = Self(4);
-
-    /// The status that a device's word stands for.
-    #[doc(hidden)]
-    pub const fn from_bits(bits: u32) -> Self {
-        Self(bits)
-    }
-
-    /// The device's word.
-    #[doc(hidden)]
-    pub const fn bits(self) -> u32 {
-        self.0
-    }
-
-    /// Whether no kernel met a bad entry.
-    pub const fn is_ok(self) -> bool {
-        self.0 == 0
-    }
-
-    /// Whether every fault in `other` was reported.
-    pub const fn contains(self, other: Self) -> bool {
-        self.0 & other.0 == other.0
-    }
-}
-
-impl BitOr for Status {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-}
-
-impl Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = [(Self::BAD_LENGTH, "length"), (Self::BAD_PAGE, "page id"), (Self::BAD_SLOT, "slot")];
-        let faults: Vec<_> =
-            names.iter().filter(|(fault, _)| self.contains(*fault)).map(|named| named.1).collect();
-        if faults.is_empty() { f.write_str("ok") } else { write!(f, "out of range: {}", faults.join(", ")) }
-    }
 }

@@ -3,18 +3,21 @@
 use crate::operands::require_cover;
 use crate::value::require_offset;
 use crate::{
-    Append, Batch, Config, DType, Error, Keys, MAX_LENGTH, MlaWrite, Offset, Operands, PageCopy, Queries,
-    Result, Tensor, Value,
+    Append, Batch, Config, DType, Error, Keys, MAX_LENGTH, MlaWrite, Offset, Operands, PageCopy, Place,
+    Queries, Result, Scale, Tensor, Value,
 };
 use std::collections::HashSet;
 use std::ops::Range;
 
 type Host<'a> = Tensor<&'a [u8]>;
 
+fn element<'a>(tensor: &Host<'a>, at: &[usize]) -> &'a [u8] {
+    let steps: usize = at.iter().zip(&tensor.strides).map(|(at, stride)| at * stride).sum();
+    &tensor.buffer[(tensor.offset + steps) * tensor.dtype.bytes()..][..tensor.dtype.bytes()]
+}
+
 fn entry(tensor: &Host, at: &[usize]) -> i64 {
-    let element =
-        tensor.offset + at.iter().zip(&tensor.strides).map(|(at, stride)| at * stride).sum::<usize>();
-    let bytes = &tensor.buffer[element * tensor.dtype.bytes()..];
+    let bytes = element(tensor, at);
     match tensor.dtype {
         DType::I64 => i64::from_le_bytes(std::array::from_fn(|i| bytes[i])),
         _ => i32::from_le_bytes(std::array::from_fn(|i| bytes[i])).into(),
@@ -40,6 +43,7 @@ fn span(name: &str, indptr: &Host, request: usize, limit: usize) -> Result<Range
 fn offset_of(name: &str, offset: &Offset<&[u8]>, request: usize, least: i64) -> Result<i64> {
     match offset {
         Value::Host(offset) => Ok(*offset),
+        Value::Unset => Ok(0),
         Value::Device(offsets) => {
             let offset = entry(offsets, &[request]);
             require_offset(&format!("{name}[{request}]"), offset, least).map(|()| offset)
@@ -139,19 +143,45 @@ fn check_slots(slots: &Host, cache: &Host) -> Result<()> {
     distinct("slots", slots, used, cache.shape[0].saturating_mul(cache.shape[1])).map(drop)
 }
 
+/// Calibration gives a scale of 0 to a head of zeros. It is refused only if there is anything else to divide by it.
+fn check_scales(name: &str, scale: &Scale<&[u8]>, tokens: &Host, slots: &Host) -> Result<()> {
+    let Some(scales) = scale.device().filter(|_| !tokens.is_empty()) else { return Ok(()) };
+    let is_zero = |at: [usize; 3]| match element(tokens, &at) {
+        [low @ .., sign] => sign & 0x7f == 0 && low.iter().all(|byte| *byte == 0),
+        [] => true,
+    };
+    for head in 0..tokens.shape[1] {
+        let at = head % scales.len();
+        let scale = f32::from_le_bytes(std::array::from_fn(|i| element(scales, &[at])[i]));
+        let mut written = (0..slots.len()).filter(|&token| entry(slots, &[token]) >= 0);
+        if !scale.is_normal() && !written.all(|token| (0..tokens.shape[2]).all(|i| is_zero([token, head, i])))
+        {
+            let accepted = "one that can be divided by, as its head has values that are not 0";
+            return Err(Error::invalid(format_args!("{name}[{at}]"), scale, accepted));
+        }
+    }
+    Ok(())
+}
+
 impl Append<&[u8]> {
-    /// Checks this write, then that every slot is in the cache and none repeats.
+    /// Checks this write, then its scales, and that every slot is in the cache and none repeats.
     pub fn check_on_host(&self) -> Result<()> {
         self.check(|buffer| buffer.len())?;
-        check_slots(&self.slots, &self.k_cache)
+        self.require_apart(|buffer| Some(Place { allocation: 0, start: buffer.as_ptr().addr() as u64 }))?;
+        check_slots(&self.slots, &self.k_cache)?;
+        check_scales("k_scale", &self.k_scale, &self.k, &self.slots)?;
+        check_scales("v_scale", &self.v_scale, &self.v, &self.slots)
     }
 }
 
 impl MlaWrite<&[u8]> {
-    /// Checks this write, then that every slot is in the cache and none repeats.
+    /// Checks this write, then its scales, and that every slot is in the cache and none repeats.
     pub fn check_on_host(&self) -> Result<()> {
         self.check(|buffer| buffer.len())?;
-        check_slots(&self.slots, &self.cache)
+        check_slots(&self.slots, &self.cache)?;
+        [&self.latent, &self.rope]
+            .iter()
+            .try_for_each(|part| check_scales("scale", &self.scale, part, &self.slots))
     }
 }
 

@@ -10,7 +10,7 @@ pub const MAX_MERGED: usize = 16;
 pub struct Partial<B> {
     /// `[tokens, heads, value_size]` or `[requests, len, heads, value_size]`: bf16, f16 or f32.
     pub out: Tensor<B>,
-    /// The same without the last axis, f32. Where it is minus infinity, `out` may hold anything.
+    /// The same without the last axis, f32. Where it is infinite, the part is empty and `out` may hold anything.
     pub lse: Tensor<B>,
 }
 

@@ -1,5 +1,5 @@
-use crate::error::{require, require_at_most, require_finite};
-use crate::{Batch, Config, DType, Keys, Queries, Result, Scale, Tensor};
+use crate::error::{require, require_at_most, require_factor, require_finite};
+use crate::{Batch, Config, DType, Keys, Named, Queries, Result, Scale, Tensor};
 
 /// The most tensors of a custom score function.
 pub const MAX_EXTRAS: usize = 4;
@@ -25,8 +25,11 @@ pub struct Operands<B> {
     pub lse: Option<Tensor<B>>,
     /// `[requests, heads, queries, key positions]`, bool: true shows a key. An axis of length 1 is broadcast.
     pub mask: Option<Tensor<B>>,
-    /// `[tokens, words]`, i32 or i64: bit `d` of a token's words, from the lowest, shows the key at the
-    /// position of its request's query `d`. Other keys are left alone.
+    /// `[tokens, words]`, i32 or i64: bit `d` of a token's words, from the lowest, shows the key that lies `d` places
+    /// after its request's first query. Keys before that query, and past the last bit, are left alone.
+    ///
+    /// A query's position, and that of its own key, is then the first query's plus the number of earlier queries
+    /// that its words do not hide.
     pub tree_mask: Option<Tensor<B>>,
     /// Shaped like `mask`; bf16, f16 or f32: added to the scores.
     pub bias: Option<Tensor<B>>,
@@ -43,7 +46,7 @@ pub struct Operands<B> {
     pub q_scale: Scale<B>,
     /// The factor that dequantises keys.
     pub k_scale: Scale<B>,
-    /// The factor that dequantises values. If those are in the keys, it is usually `k_scale` again.
+    /// The factor that dequantises values. If those are in the keys and it is not given, it is `k_scale`.
     pub v_scale: Scale<B>,
 }
 
@@ -58,7 +61,7 @@ macro_rules! optional_tensors {
 
             /// One cache that holds both keys and values: see [`Config::with_values_in_keys`].
             pub fn latent(q: Tensor<B>, k: Tensor<B>, out: Tensor<B>) -> Self {
-                let [q_scale, k_scale, v_scale] = [1.0; 3].map(Scale::Host);
+                let [q_scale, k_scale, v_scale] = [Scale::Host(1.0), Scale::Host(1.0), Scale::Unset];
                 Self { q, k, v: None, out, $($field: None,)* extras: Vec::new(), q_scale, k_scale, v_scale }
             }
 
@@ -68,6 +71,21 @@ macro_rules! optional_tensors {
                     Self { $field: Some($field), ..self }
                 }
             )*
+
+            /// Every tensor but `out` and `lse`.
+            #[doc(hidden)]
+            pub fn inputs(&self) -> impl Iterator<Item = Named<'_, B>> {
+                let optional = [
+                    ("v", self.v.as_ref()),
+                    ("q_scale", self.q_scale.device()),
+                    ("k_scale", self.k_scale.device()),
+                    ("v_scale", self.v_scale.device()),
+                    $((stringify!($field), self.$field.as_ref()),)*
+                ];
+                let given = optional.into_iter().filter_map(|(name, tensor)| Some((name, tensor?)));
+                let extras = self.extras.iter().map(|extra| ("extras", extra));
+                [("q", &self.q), ("k", &self.k)].into_iter().chain(given.filter(|named| named.0 != "lse")).chain(extras)
+            }
 
             /// The same operands in other buffers.
             pub fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> Operands<C> {
@@ -110,6 +128,19 @@ impl<B> Operands<B> {
         Self { q_scale: q.into(), k_scale: k.into(), v_scale: v.into(), ..self }
     }
 
+    /// The factor on the values, whether it was given or follows the keys'.
+    #[doc(hidden)]
+    pub fn value_scale(&self) -> &Scale<B> {
+        if self.v.is_none() && matches!(self.v_scale, Scale::Unset) { &self.k_scale } else { &self.v_scale }
+    }
+
+    /// As much of the factor on `dot(q, k)` as the host knows.
+    #[doc(hidden)]
+    pub fn known_scale(&self, config: &Config) -> f32 {
+        let [q, k] = [&self.q_scale, &self.k_scale].map(|scale| f64::from(scale.host().unwrap_or(1.0)));
+        (f64::from(config.scale) * q * k) as f32
+    }
+
     /// Checks types and shapes against a checked config and batch. `bytes` gives a buffer's size.
     #[doc(hidden)]
     pub fn check<C>(&self, config: &Config, batch: &Batch<C>, bytes: impl Fn(&B) -> usize) -> Result<()> {
@@ -121,11 +152,8 @@ impl<B> Operands<B> {
         {
             scale.check(name, config.kv_heads, require_finite, &bytes)?;
         }
-        let known = |scale: &Scale<B>| scale.host().unwrap_or(1.0);
-        require_finite(
-            "scale * q_scale * k_scale",
-            config.scale * known(&self.q_scale) * known(&self.k_scale),
-        )
+        require_factor("scale * q_scale * k_scale", self.known_scale(config))?;
+        require_factor("v_scale", self.value_scale().host().unwrap_or(1.0))
     }
 
     /// The tensors that have a row for each query token.

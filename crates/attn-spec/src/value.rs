@@ -9,6 +9,8 @@ pub enum Value<T, B> {
     Host(T),
     /// Numbers that are read when the kernel runs.
     Device(Tensor<B>),
+    /// Not given: 1 for a scale and 0 for an offset, unless the field says otherwise.
+    Unset,
 }
 
 /// A factor that dequantises. On the device it is f32: `[1]`, or `[kv_heads]` for one a KV head.
@@ -53,6 +55,7 @@ impl<T: Copy, B> Value<T, B> {
         match self {
             Self::Host(number) => Value::Host(*number),
             Self::Device(tensor) => Value::Device(tensor.map(buffer)),
+            Self::Unset => Value::Unset,
         }
     }
 }
@@ -69,6 +72,7 @@ impl<B> Scale<B> {
         match self {
             Self::Host(scale) => on_host(name, *scale),
             Self::Device(scales) => scales.check(name, &[DType::F32], &[scales.one_or(0, kv_heads)], bytes),
+            Self::Unset => Ok(()),
         }
     }
 }
@@ -84,6 +88,7 @@ impl<B> Offset<B> {
         match self {
             Self::Host(offset) => require_offset(name, *offset, least),
             Self::Device(offsets) => offsets.check(name, DType::INDICES, &[Some(requests)], bytes),
+            Self::Unset => Ok(()),
         }
     }
 }

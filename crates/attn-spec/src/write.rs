@@ -2,7 +2,7 @@
 
 use crate::cache::require_part_size;
 use crate::error::{require, require_at_most, require_positive};
-use crate::{CacheLayout, DType, MAX_LENGTH, Result, Scale, Tensor};
+use crate::{CacheLayout, DType, MAX_LENGTH, Place, Result, Scale, Tensor, require_apart};
 
 const MAX_SIZE: usize = 1 << 12;
 
@@ -109,6 +109,16 @@ impl<B> Append<B> {
         self.k_scale.check("k_scale", heads, require_positive, &bytes)?;
         self.v_scale.check("v_scale", heads, require_positive, &bytes)
     }
+
+    /// Refuses caches that overlap each other or an input, unless no token is written.
+    #[doc(hidden)]
+    pub fn require_apart(&self, place: impl Fn(&B) -> Option<Place>) -> Result<()> {
+        let caches = [("k_cache", &self.k_cache), ("v_cache", &self.v_cache)];
+        let scales =
+            [&self.k_scale, &self.v_scale].into_iter().filter_map(|scale| Some(("a scale", scale.device()?)));
+        let inputs = [("k", &self.k), ("v", &self.v), ("slots", &self.slots)].into_iter().chain(scales);
+        if self.k.is_empty() { Ok(()) } else { require_apart(&caches, inputs, place) }
+    }
 }
 
 impl<B> MlaWrite<B> {
@@ -154,5 +164,14 @@ impl<B> MlaWrite<B> {
         self.cache_layout.check_strides("cache", cache)?;
         check_cache("cache", cache, latent.dtype)?;
         self.scale.check("scale", heads, require_positive, &bytes)
+    }
+
+    /// Refuses a cache that overlaps an input, unless no token is written.
+    #[doc(hidden)]
+    pub fn require_apart(&self, place: impl Fn(&B) -> Option<Place>) -> Result<()> {
+        let scale = self.scale.device().map(|scale| ("scale", scale));
+        let inputs =
+            [("latent", &self.latent), ("rope", &self.rope), ("slots", &self.slots)].into_iter().chain(scale);
+        if self.latent.is_empty() { Ok(()) } else { require_apart(&[("cache", &self.cache)], inputs, place) }
     }
 }

@@ -4,7 +4,7 @@ use super::recipe::Recipe;
 use super::{Generator, POISON, case, indices};
 use attn_cases::{Case, Operation, UNWRITTEN};
 use attn_launch::{
-    Batch, CacheLayout, Config, DType, Keys, LseBase, MlaWrite, Offset, Operands, Queries, Tensor,
+    Batch, CacheLayout, Config, DType, Keys, LseBase, MlaWrite, Offset, Operands, Queries, Scale, Tensor,
 };
 
 const FLOATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
@@ -33,7 +33,8 @@ impl Generator {
             &[1, 2, 4, 5, 7, 8, 16, 20, 70]
         };
         let (kv_heads, group) = (self.rng.usize(1..=3), self.pick(groups));
-        let any_size = 8 * self.rng.usize(if recipe.has("rope") { 9..=32 } else { 1..=32 });
+        let most = self.pick(&[32, 32, 64]);
+        let any_size = 8 * self.rng.usize(if recipe.has("rope") { 9..=most } else { 1..=most });
         let size = self.pick(&[
             if recipe.has("rope") { 192 } else { 64 },
             128,
@@ -46,7 +47,8 @@ impl Generator {
         let mut config = Config::new(query_type, kv_heads * group, kv_heads, size);
         config.page_size = self.pick(&[1, 1, 3, 8, 16, 16, 24, 64, 100, 256]);
         if recipe.has("shuffled") {
-            let (latent, rope) = self.pick(&[(512, 64), (128, 32), (64, 128), (256, 64)]);
+            let (latent, rope) =
+                self.pick(&[(512, 64), (128, 32), (64, 128), (256, 64), (32, 512), (64, 256)]);
             config =
                 Config::new(query_type, config.heads, kv_heads, latent + rope).with_values_in_keys(latent);
             config.cache_layout = CacheLayout::Shuffled;
@@ -58,7 +60,7 @@ impl Generator {
         } else if recipe.has("values in keys") {
             config = config.with_values_in_keys(8 * self.rng.usize(1..=size / 8));
         } else if recipe.has("unequal sizes") {
-            let most = self.pick(&[32, 32, 64]);
+            config.head_size = self.pick(&[size, size, size, 576]);
             config.value_size = 8 * self.rng.usize(1..=most);
         } else if self.one_in(8) {
             config = Config::new(query_type, group, 1, 512).with_page_size(config.page_size);
@@ -72,7 +74,8 @@ impl Generator {
         config.scale *= self.pick(&[1.0, 1.0, 0.3, 5.0]);
         config.causal = recipe.has("causal");
         config.window_left = recipe.has("left window").then(|| self.pick(&[0, 1, 40, 127, 300, 2200]));
-        config.window_right = recipe.has("right window").then(|| self.pick(&[0, 1, 40, 300]));
+        let is_moot = config.causal && self.one_in(4);
+        config.window_right = (recipe.has("right window") || is_moot).then(|| self.pick(&[0, 1, 40, 300]));
         config.soft_cap = recipe.has("cap").then(|| self.pick(&[0.5, 5.0, 50.0]));
         config.lse_base = self.pick(&[LseBase::E, LseBase::Two]);
         config.with_batch_invariant(recipe.has("invariant"))
@@ -325,14 +328,15 @@ impl Generator {
         batch.causal_offset = given.map(|given| given.1);
 
         let pages = [pages, if recipe.has("dense") { kv_lens[0] } else { config.page_size }];
-        let rope = if recipe.has("rope") { (config.head_size - 1) % 64 + 1 } else { 0 };
+        let q_size = recipe.has("rope").then(|| 64 * self.rng.usize(1..=(config.head_size - 1) / 64));
+        let rope = config.head_size - q_size.unwrap_or(config.head_size);
         let mut operands = self.operands(&config, &token_axes, rope, pages, &slots);
         let rows = [&token_axes[..], &[config.heads]].concat();
         operands.lse = recipe.has("lse").then(|| self.tensor(DType::F32, &rows, rows.len(), 1, UNWRITTEN));
         if !recipe.has("16-bit cache") || recipe.has("device scales") {
             let [q, k, v] =
                 [1.25, 0.6, 0.8].map(|scale| self.scale(scale, config.kv_heads, recipe.has("device scales")));
-            operands = operands.with_scales(q, k, v);
+            operands = operands.with_scales(q, k, if self.one_in(3) { Scale::Unset } else { v });
         }
         let lengths = Lengths { queries: q_lens, keys: kv_lens, key_offsets, token_axes };
         self.add_score_options(recipe, &config, &lengths, &mut operands);

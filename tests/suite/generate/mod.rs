@@ -4,10 +4,12 @@
 mod attention;
 mod others;
 mod recipe;
+mod stretch;
 
 pub use attention::{attention, attention_in_f32, plain, with_lens};
 pub use others::{append, merge, mla_write, page_copy, write_from_f32};
 pub use recipe::covering_seeds;
+pub use stretch::stretched;
 
 use attn_cases::{Buffers, Case, Operation};
 use attn_launch::{CacheLayout, DType, Scale, Tensor};

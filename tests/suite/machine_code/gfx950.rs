@@ -99,7 +99,9 @@ fn toolkit_compiles_every_config() {
         types.iter().flat_map(|dtype| tile_classes::all(*dtype)).map(|(name, case)| outline(name, case));
     let mut all = kernels(&gpu, classes.chain(workloads()));
     all.extend(
-        kernels(&gpu.with_target(Target::Portable).unwrap(), workloads().filter(|call| call.0 == "D6")).pop(),
+        kernels(&gpu.with_target(Target::Portable).unwrap(), workloads().filter(|call| call.0 == "D6"))
+            .into_iter()
+            .find(|named| matches!(named.1, Kernel::Attend(_))),
     );
 
     let compiled: Vec<_> =

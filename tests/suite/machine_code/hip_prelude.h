@@ -32,6 +32,8 @@ ATOMIC(atomicAnd, __hip_atomic_fetch_and)
 ATOMIC(atomicOr, __hip_atomic_fetch_or)
 ATOMIC(atomicExch, __hip_atomic_exchange)
 
+INLINE unsigned __popc(unsigned x) { return __builtin_popcount(x); }
+INLINE int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 INLINE float fabs(float x) { return __builtin_fabsf(x); }
 INLINE float exp(float x) { return __builtin_expf(x); }
 INLINE float log(float x) { return __builtin_logf(x); }

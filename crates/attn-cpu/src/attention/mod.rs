@@ -8,26 +8,30 @@ mod request;
 mod score;
 mod softmax;
 mod source;
+mod tree;
 mod walk;
 mod wide;
 
-use crate::merge::{Outputs, fold};
-use crate::number::{encode, float_at};
+use crate::fold::Mass;
+use crate::merge::{Outputs, encoded};
+use crate::number::float_at;
 use crate::slice::require_rows;
 use crate::{Cpu, Slice};
 use attn_spec::{Batch, Config, Error, Operands, Result};
 use rayon::prelude::*;
 use request::{Request, Rows};
-use std::f32::consts::LOG2_E;
+use softmax::SEGMENT_KEYS;
 use std::iter::repeat;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
-use walk::{Partial, Walk};
+use walk::Walk;
 
 /// Whole blocks of the products at every vector width.
 const TILE_ROWS: usize = 192;
 /// A request with few rows is split at multiples of this many keys, whatever the number of threads.
 const SPLIT_KEYS: usize = 1024;
+/// The parts that are held at once, for each thread.
+const PARTS_IN_HAND: usize = 16;
 /// The most KV heads that walk together.
 const MOST_HEADS: usize = 8;
 
@@ -54,69 +58,74 @@ impl Cpu {
         {
             tensor.map_or(Ok(()), |tensor| require_rows(name, tensor))?;
         }
-        let requests = Request::all(config, batch)?;
         let outputs = Mutex::new(Outputs::take(&mut operands.out, operands.lse.as_mut(), config.lse_base)?);
+        if batch.tokens() == 0 {
+            return Ok(());
+        }
         let problem = Problem { config, batch, operands: operands.map(Slice::bytes) };
+        let requests = Request::all(config, batch, problem.operands.tree_mask.as_ref())?;
 
         work(config, &requests).into_iter().par_bridge().for_each(|(rows, kv_heads)| {
-            let Partial { mut out, mut lse } = self.attend_rows(&problem, rows, &kv_heads);
+            let (mut means, mut masses) = self.attend_rows(&problem, rows, &kv_heads);
             let query_and_head =
                 |n| Rows { kv_head: kv_heads.start + n / rows.len, ..rows }.query_and_head(n % rows.len);
             if let Some(sinks) = &problem.operands.sinks {
-                for (n, (out, lse)) in out.chunks_mut(config.value_size).zip(&mut lse).enumerate() {
-                    fold(out, lse, repeat(0.0), float_at(sinks, &[query_and_head(n).1]) * LOG2_E);
+                for (n, (means, mass)) in means.chunks_mut(config.value_size).zip(&mut masses).enumerate() {
+                    mass.fold(means, Mass::of(float_at(sinks, &[query_and_head(n).1]).into()), repeat(0.0));
                 }
             }
             let dtype = problem.operands.out.dtype;
-            let mut encoded = vec![0; out.len() * dtype.bytes()];
-            encode(dtype, &out, &mut encoded);
+            let out = encoded(dtype, &means);
 
             let mut outputs = outputs.lock().unwrap_or_else(PoisonError::into_inner);
-            for (n, (out, lse)) in encoded.chunks(config.value_size * dtype.bytes()).zip(lse).enumerate() {
+            for (n, (out, mass)) in out.chunks(config.value_size * dtype.bytes()).zip(masses).enumerate() {
                 let (query, head) = query_and_head(n);
-                outputs.write(rows.request.first_token + query, head, out, lse);
+                outputs.write(rows.request.first_token + query, head, out, mass);
             }
         });
         Ok(())
     }
 
-    /// Splits run side by side, and fold in their own order.
-    fn attend_rows(&self, problem: &Problem, rows: Rows, kv_heads: &Range<usize>) -> Partial {
-        let (config, all) = (problem.config, rows.keys(problem.config));
-        let walk = |keys| {
+    /// The means and the mass of each row of each KV head. Parts run side by side, and fold in their own order.
+    fn attend_rows(&self, problem: &Problem, rows: Rows, kv_heads: &Range<usize>) -> (Vec<f64>, Vec<Mass>) {
+        let (config, all, size) = (problem.config, rows.keys(problem.config), problem.config.value_size);
+        let (part_keys, parts) = parts(config, rows);
+        let walk = |part: usize| {
+            let keys = all.start.max(part * part_keys)..all.end.min((part + 1) * part_keys);
             let walk = Walk { problem, rows, kv_heads: kv_heads.clone(), keys };
             self.isa.run(walk).expect("a `Cpu` has an available set")
         };
-        if splits(config, rows) == 1 {
-            return walk(all);
-        }
-        let split = |n: usize| walk(all.start.max(n * SPLIT_KEYS)..all.end.min((n + 1) * SPLIT_KEYS));
-        let splits = (all.start / SPLIT_KEYS..all.end.div_ceil(SPLIT_KEYS)).into_par_iter().with_max_len(1);
-        let mut results: Vec<_> = splits.map(split).collect();
-        let mut whole = results.remove(0);
-        for part in results {
-            let others = part.out.chunks(config.value_size).zip(part.lse);
-            for ((out, lse), (other, other_lse)) in
-                whole.out.chunks_mut(config.value_size).zip(&mut whole.lse).zip(others)
-            {
-                fold(out, lse, other.iter().copied(), other_lse);
+        let mut masses = vec![Mass::NONE; rows.len * kv_heads.len()];
+        let (mut means, in_hand) =
+            (vec![0.0; masses.len() * size], PARTS_IN_HAND * rayon::current_num_threads());
+        for first in parts.clone().step_by(in_hand) {
+            let results: Vec<_> =
+                (first..parts.end.min(first + in_hand)).into_par_iter().with_max_len(1).map(walk).collect();
+            for part in results {
+                let others = part.out.chunks(size).zip(part.masses);
+                for ((means, mass), (other_means, other)) in
+                    means.chunks_mut(size).zip(&mut masses).zip(others)
+                {
+                    mass.fold(means, other, other_means.iter().copied());
+                }
             }
         }
-        whole
+        (means, masses)
     }
 }
 
-/// About how many parts a tile's keys are walked in.
-fn splits(config: &Config, rows: Rows) -> usize {
-    // Without splits, a row's arithmetic does not depend on the rows beside it.
-    let whole = config.batch_invariant || rows.request.q_len * rows.group > TILE_ROWS;
-    if whole { 1 } else { rows.keys(config).len().div_ceil(SPLIT_KEYS).max(1) }
+/// The keys in each of the parts that a tile is walked in, and which parts those are.
+fn parts(config: &Config, rows: Rows) -> (usize, Range<usize>) {
+    // With parts of one size, a row's arithmetic does not depend on the rows beside it.
+    let has_work_enough = config.batch_invariant || rows.request.q_len * rows.group > TILE_ROWS;
+    let (size, keys) = (if has_work_enough { SEGMENT_KEYS } else { SPLIT_KEYS }, rows.keys(config));
+    (size, if keys.is_empty() { 0..0 } else { keys.start / size..keys.end.div_ceil(size) })
 }
 
 /// Row tiles and their KV heads, the longest first: threads take them in turn, so short ones fill the last gaps.
 fn work<'a>(config: &Config, requests: &'a [Request]) -> Vec<(Rows<'a>, Range<usize>)> {
     let tiles = Vec::from_iter(requests.iter().flat_map(|request| request.row_tiles(config, TILE_ROWS)));
-    let walks = config.kv_heads * tiles.iter().map(|rows| splits(config, *rows)).sum::<usize>();
+    let walks = config.kv_heads * tiles.iter().map(|rows| parts(config, *rows).1.len().max(1)).sum::<usize>();
     // Reading part of a token's heads wastes bandwidth, so they are parted only to leave each thread two walks.
     let most_heads = (walks / (2 * rayon::current_num_threads())).clamp(1, MOST_HEADS);
     let mut work = Vec::new();

@@ -1,13 +1,14 @@
 //! Requests, their rows, and the keys that those see.
 
-use crate::slice::integer_at;
+use super::tree::lags;
+use crate::slice::{Host, integer_at};
 use attn_spec::{Batch, Config, Error, Keys, Offset, Queries, Result};
 use std::ops::Range;
 
 /// Further than any key from any position.
 pub const UNBOUNDED: usize = 1 << 30;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Request {
     pub index: usize,
     pub first_token: usize,
@@ -18,6 +19,14 @@ pub struct Request {
     pub key_offset: usize,
     /// Its row of a table, or its first entry in a list.
     pages: usize,
+    /// Under a tree mask, how far each query's position lies behind its place.
+    lags: Vec<usize>,
+    most_lag: usize,
+}
+
+/// How far a query sees to the left of its position, and to the right.
+pub fn reach(config: &Config) -> [i64; 2] {
+    [config.window_left, config.window_right].map(|keys| keys.unwrap_or(UNBOUNDED).min(UNBOUNDED) as i64)
 }
 
 fn unknown(argument: &str) -> Error {
@@ -26,7 +35,7 @@ fn unknown(argument: &str) -> Error {
 
 impl Request {
     /// The requests of a checked batch, and two with no keys for the padding at either end.
-    pub fn all(config: &Config, batch: &Batch<&[u8]>) -> Result<Vec<Self>> {
+    pub fn all(config: &Config, batch: &Batch<&[u8]>, tree: Option<&Host>) -> Result<Vec<Self>> {
         let count = |list, at| integer_at(list, &[at]) as usize;
         let start = |request| match &batch.queries {
             Queries::Uniform { len } => Ok(request * len),
@@ -57,11 +66,13 @@ impl Request {
                 .as_ref()
                 .and_then(offset)
                 .map_or(kv_len as i64 - q_len as i64, |given| given - key_offset);
-            Ok(Self { index, first_token, q_len, kv_len, position, key_offset: key_offset as usize, pages })
+            let lags = tree.map_or(Vec::new(), |tree| lags(tree, first_token, q_len));
+            let (key_offset, most_lag) = (key_offset as usize, lags.iter().copied().max().unwrap_or(0));
+            Ok(Self { index, first_token, q_len, kv_len, position, key_offset, pages, lags, most_lag })
         };
         let padding = [0..start(0)?, start(batch.requests)?..batch.tokens()]
             .map(|tokens| Ok(Self { first_token: tokens.start, q_len: tokens.len(), ..Self::default() }));
-        (0..batch.requests).map(read).chain(padding).collect()
+        (0..if batch.tokens() == 0 { 0 } else { batch.requests }).map(read).chain(padding).collect()
     }
 
     /// The tiles of KV head 0.
@@ -73,13 +84,19 @@ impl Request {
         (0..all).step_by(tile_rows).map(tile)
     }
 
-    /// The keys that a query sees, but for its masks.
+    /// The position of the query or key at `place`, counted from the first key.
+    #[inline(always)]
+    pub fn position_of(&self, place: i64) -> i64 {
+        let lag = usize::try_from(place - self.position).ok().and_then(|query| self.lags.get(query));
+        place - lag.map_or(0, |lag| *lag as i64)
+    }
+
+    /// The keys that a query may see. It sees them all, but for its masks and the positions that a tree gives.
     pub fn window(&self, config: &Config, query: usize) -> Range<usize> {
-        let reach = |keys: Option<usize>| keys.unwrap_or(UNBOUNDED).min(UNBOUNDED) as i64;
-        let (position, right) =
-            (self.position + query as i64, if config.causal { 0 } else { reach(config.window_right) });
+        let ([left, right], place) = (reach(config), self.position + query as i64);
         let key = |key: i64| key.clamp(0, self.kv_len as i64) as usize;
-        key(position - reach(config.window_left))..key(position + right + 1)
+        let end = place + 1 + if config.causal { 0 } else { right + self.most_lag as i64 };
+        key(place - self.most_lag.min(query) as i64 - left)..key(end)
     }
 
     /// Lists the (page, slot in the page) of each of `keys`.

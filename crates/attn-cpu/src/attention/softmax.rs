@@ -1,15 +1,21 @@
-//! The online softmax, in base 2, with vectors across the queries.
+//! The online softmax, with vectors across the queries.
 
 use super::matrix::Matrix;
 use crate::isa::{Kernels, lanes};
 use crate::number::exp2_each;
 use pulp::Simd;
+use std::f32::consts::LOG2_E;
+
+/// The most keys that one softmax takes. Sums in f32 would lose the faint ones among many more.
+pub const SEGMENT_KEYS: usize = 8192;
+/// Weights are scaled by 2 to this power, so that a segment's sum of any finite values is finite.
+pub const WEIGHT_SHIFT: i32 = -1 - SEGMENT_KEYS.ilog2() as i32;
 
 /// The state of each query, in a matrix of one row.
 pub struct Softmax {
-    /// The largest exponent so far: minus infinity until a key is visible.
+    /// The largest score so far, which is finite even while no key is visible.
     pub peak: Matrix,
-    /// The sum of `exp2(exponent - peak)`.
+    /// The sum of the weights.
     pub total: Matrix,
     /// What the latest tile did to all earlier weights.
     pub decay: Matrix,
@@ -18,11 +24,11 @@ pub struct Softmax {
 impl Softmax {
     pub fn new<K: Kernels>(queries: usize) -> Self {
         let [mut peak, total, decay] = [(); 3].map(|()| Matrix::new::<K>(1, queries));
-        peak.row_mut(0).fill(f32::NEG_INFINITY);
+        peak.row_mut(0).fill(f32::MIN);
         Self { peak, total, decay }
     }
 
-    /// Replaces the exponents of the first `keys` by their weights.
+    /// Replaces the scores of the first `keys` by their weights.
     #[inline(always)]
     pub fn absorb<K: Kernels>(&mut self, kernels: K, scores: &mut Matrix, keys: usize) {
         let (simd, row_width) = (kernels.simd(), scores.width);
@@ -33,7 +39,7 @@ impl Softmax {
         scores.numbers_mut()[end..][..(steps * together - keys) * row_width].fill(f32::NEG_INFINITY);
         let distances = (0..together.ilog2()).map(|level| row_width << level);
 
-        let scores = scores.vectors_mut::<K>();
+        let (scores, log2_e) = (scores.vectors_mut::<K>(), simd.splat_f32s(LOG2_E));
         for column in 0..width {
             let earlier = self.peak.vectors_mut::<K>()[column];
             let mut peak = earlier;
@@ -43,14 +49,12 @@ impl Softmax {
             for distance in distances.clone() {
                 peak = simd.max_f32s(simd.rotate_right_f32s(peak, distance), peak);
             }
-            // With nothing visible yet, any finite shift gives weights of zero where -inf would give NaN.
-            let blind = simd.equal_f32s(peak, simd.splat_f32s(f32::NEG_INFINITY));
-            let shift = simd.select_f32s(blind, simd.splat_f32s(0.0), peak);
-            let decay = exp2_each(simd, simd.sub_f32s(earlier, shift));
+            let decay = exp2_each::<_, 0>(simd, simd.mul_f32s(simd.sub_f32s(earlier, peak), log2_e));
             let mut added = simd.splat_f32s(0.0);
             for step in 0..steps {
                 let score = &mut scores[step * stride + column];
-                *score = exp2_each(simd, simd.sub_f32s(*score, shift));
+                *score =
+                    exp2_each::<_, WEIGHT_SHIFT>(simd, simd.mul_f32s(simd.sub_f32s(*score, peak), log2_e));
                 added = simd.add_f32s(added, *score);
             }
             for distance in distances.clone() {

@@ -5,21 +5,22 @@ use super::matrix::{BLOCK, Matrix};
 use super::narrow::Narrow;
 use super::prefetch::Prefetcher;
 use super::request::Rows;
-use super::softmax::Softmax;
+use super::softmax::{Softmax, WEIGHT_SHIFT};
 use super::source::Source;
 use super::wide::Wide;
 use super::{Problem, score};
+use crate::fold::Mass;
 use crate::isa::{Kernels, Task, lanes};
 use crate::number::{decode, scale_at};
 use crate::slice::token_byte_at;
 use attn_spec::{CacheLayout, DType};
 use std::ops::Range;
 
-/// For each row of each KV head, its weighted values and its log-sum-exp in base 2.
+/// For each row of each KV head, the weighted means of its values, and its mass.
 #[derive(Default)]
 pub struct Partial {
     pub out: Vec<f32>,
-    pub lse: Vec<f32>,
+    pub masses: Vec<Mass>,
 }
 
 /// The same rows of several KV heads take turns at each tile, since the heads of a token are usually neighbours in
@@ -137,9 +138,9 @@ impl<'a> Head<'a> {
             }
             L::set_query(&mut queries, row, &words);
         }
-        let scale = config.scale
-            * scale_at(&operands.q_scale, rows.kv_head)
-            * scale_at(&operands.k_scale, rows.kv_head);
+        let [q_scale, k_scale] =
+            [&operands.q_scale, &operands.k_scale].map(|scale| scale_at(scale, rows.kv_head));
+        let scale = (f64::from(config.scale) * f64::from(q_scale) * f64::from(k_scale)) as f32;
         Self {
             rows,
             scale,
@@ -151,16 +152,17 @@ impl<'a> Head<'a> {
 
     fn finish<K: Kernels, L: Layout<K>>(&self, problem: &Problem, partial: &mut Partial) {
         let (v_scale, size) =
-            (scale_at(&problem.operands.v_scale, self.rows.kv_head), problem.config.value_size);
+            (scale_at(problem.operands.value_scale(), self.rows.kv_head), problem.config.value_size);
         let first = partial.out.len();
         partial.out.resize(first + self.rows.len * size, 0.0);
         for (row, out) in partial.out[first..].chunks_exact_mut(size).enumerate() {
             let (total, peak) = (self.softmax.total.row(0)[row], self.softmax.peak.row(0)[row]);
-            let total = if total == 0.0 { 1.0 } else { total };
             L::read_sums(&self.sums, row, out);
-            // Adding zero drops a zero's sign, which hidden keys could otherwise change.
-            out.iter_mut().for_each(|sum| *sum = *sum * (v_scale / total) + 0.0);
-            partial.lse.push(peak + total.log2());
+            let norm = f64::from(v_scale) / f64::from(total);
+            out.iter_mut().for_each(|sum| *sum = (f64::from(*sum) * norm) as f32);
+            partial
+                .masses
+                .push(Mass { peak: peak.into(), total: f64::from(total) * 0.5f64.powi(WEIGHT_SHIFT) });
         }
     }
 }

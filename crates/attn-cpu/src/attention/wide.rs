@@ -149,9 +149,6 @@ unsafe fn blocks<K: Kernels, const PAIRS: bool, const ADD: bool, const HEIGHT: u
         unsafe {
             let mut sums = [[Lanes::<K>::zeroed(); WIDTH]; HEIGHT];
             let place = |i: usize| c.add((block + i) * c_stride + column).cast::<[Lanes<K>; WIDTH]>();
-            for i in 0..if ADD { HEIGHT } else { 0 } {
-                sums[i] = place(i).read_unaligned();
-            }
             let (mut left, mut right) =
                 (a.numbers.as_ptr().add(block * a.row_stride), b.numbers().as_ptr().add(column));
             for _ in 0..depth {
@@ -165,6 +162,10 @@ unsafe fn blocks<K: Kernels, const PAIRS: bool, const ADD: bool, const HEIGHT: u
                 (left, right) = (left.wrapping_add(a.depth_stride), right.wrapping_add(b.stride));
             }
             for i in 0..HEIGHT {
+                // A tile's products are summed apart first, so that a large sum does not swallow each in turn.
+                for j in 0..if ADD { WIDTH } else { 0 } {
+                    sums[i][j] = kernels.simd().add_f32s(place(i).read_unaligned()[j], sums[i][j]);
+                }
                 place(i).write_unaligned(sums[i]);
             }
         }

@@ -21,11 +21,6 @@ impl Fragment {
     /// One row that a single lane holds whole.
     pub const SOLO: Self = Self { lanes: 1, rows: 1, run: 1, partners: 1, partner_stride: 1 };
 
-    /// The same rows, with one number each that a lane has to itself.
-    pub fn unshared(self) -> Self {
-        Self { rows: self.rows, ..Self::SOLO }
-    }
-
     /// The distance in the tile from one of a lane's rows to the next.
     pub fn row_stride(self) -> u32 {
         self.lanes / self.partners

@@ -6,6 +6,7 @@
 pub mod fragment;
 mod gfx950;
 pub mod hopper;
+pub mod ieee;
 mod native;
 mod nvidia;
 mod portable;
@@ -14,8 +15,8 @@ pub mod tile;
 
 use crate::blueprint::{Blueprint, Tiles};
 use crate::number;
-use crate::signature::Chunk;
-use attn_spec::DType;
+use crate::signature::{Chunk, report};
+use attn_spec::{DType, Status};
 use cubecl::prelude::*;
 pub use fragment::Fragment;
 pub use nvidia::{broadcast, copy_word, sync_warp};
@@ -48,6 +49,16 @@ impl Arch {
 
     /// Whether buffers are indexed with 64 bits.
     pub fn has_wide_addresses(self) -> bool {
+        self != Self::Portable
+    }
+
+    /// Whether f32 has infinities and subnormal numbers, and divides exactly. WGSL promises none of that.
+    pub fn is_ieee(self) -> bool {
+        self != Self::Portable
+    }
+
+    /// Whether a block can read what another has written in the same launch.
+    pub fn shares_writes_among_blocks(self) -> bool {
         self != Self::Portable
     }
 
@@ -258,9 +269,20 @@ pub fn exchange(word: u32, #[comptime] mask: u32, smem: &mut Smem, #[comptime] a
     }
 }
 
+/// A chunk that all threads read together. WGSL lets only such a value decide which barriers they reach.
 #[cube]
-pub fn minus_infinity(#[comptime] arch: Arch) -> f32 {
-    if arch == Arch::Portable { portable::minus_infinity() } else { f32::NEG_INFINITY.runtime() }
+pub fn read_together(smem: &Smem, at: usize, #[comptime] arch: Arch) -> Chunk {
+    if arch == Arch::Portable { workgroup_uniform_load(&smem.chunks[at]) } else { smem.chunks[at] }
+}
+
+/// For the end of a kernel whose loops may be long.
+#[cube]
+pub fn report_cut_loops(status: &[Atomic<u32>], #[comptime] arch: Arch) {
+    if arch == Arch::Portable {
+        if portable::cuts_loops() {
+            report(status, Status::CUT_SHORT);
+        }
+    }
 }
 
 #[cube]
@@ -272,10 +294,9 @@ pub fn exp2(x: f32, #[comptime] arch: Arch) -> f32 {
     }
 }
 
-/// `sum + log2(x)`, which no compiler may round in two ways.
 #[cube]
-pub fn add_log2(sum: f32, x: f32, #[comptime] arch: Arch) -> f32 {
-    if arch.is_nvidia() { sum + nvidia::log2(x) } else { fma(x.ln(), std::f32::consts::LOG2_E, sum) }
+pub fn log2(x: f32, #[comptime] arch: Arch) -> f32 {
+    if arch.is_nvidia() { nvidia::log2(x) } else { x.ln() * std::f32::consts::LOG2_E }
 }
 
 #[cube]

@@ -19,10 +19,15 @@ pub fn weight_chunks(bp: Blueprint) -> u32 {
     bp.workers() / bp.fragment().partners * bp.chunks(bp.tiles.keys)
 }
 
-/// WGSL refuses a constant that is not finite. A block's third coordinate is always 0, but is no constant.
+/// Once a thread has used up Mesa's software Vulkan's allowance of iterations, each of its loops runs only once. This
+/// one should run twice: a grid's third axis is always 1, but is no constant.
 #[cube]
-pub fn minus_infinity() -> f32 {
-    f32::reinterpret(CUBE_POS_Z | 0xff80_0000)
+pub fn cuts_loops() -> bool {
+    let mut laps = 1u32;
+    for _ in 0..2 * CUBE_COUNT_Z {
+        laps *= 3;
+    }
+    laps != 9
 }
 
 #[cube]

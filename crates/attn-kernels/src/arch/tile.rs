@@ -21,11 +21,6 @@ impl Smem {
         let chunks = Shared::<[Chunk]>::new_aligned_slice(bp.shared_chunks() as usize, 1024usize);
         Smem { chunks, words: Shared::<[u32]>::new_slice(bp.shared_words() as usize) }
     }
-
-    /// For a kernel whose lanes never meet.
-    pub fn none() -> Smem {
-        Smem { chunks: Shared::<[Chunk]>::new_slice(1usize), words: Shared::<[u32]>::new_slice(1usize) }
-    }
 }
 
 /// The stage that the `step`th tile of an operand occupies.

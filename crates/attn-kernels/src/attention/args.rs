@@ -1,6 +1,6 @@
 //! The one argument list of the attention kernel.
 
-use crate::blueprint::{Blueprint, Side};
+use crate::blueprint::{Blueprint, Scoring, Side};
 use crate::cache::PieceWords;
 use crate::schedule::Window;
 use crate::signature::{Chunk, Strides, Words, buffers, reborrow, scalars};
@@ -30,17 +30,17 @@ buffers! {
         items: Chunk,
         /// Written: the output.
         out: Chunk,
-        /// Written: the log-sum-exp.
-        lse: f32,
+        /// Written: the bits of the log-sum-exp.
+        lse: u32,
         /// Scratch: each split's output, in f32.
         partial_out: Chunk,
-        /// Scratch: each split's log-sum-exp, in base 2.
-        partial_lse: f32,
+        /// Scratch: each split's peak and total.
+        partial_mass: Vector<f32, Const<2>>,
         /// Scratch: each block's state between segments.
         carry: Chunk,
         /// The plan's counters, which are zero before and after the kernel.
         counters: Atomic<u32>,
-        /// The status word.
+        /// The status words.
         status: Atomic<u32>,
     }
 }
@@ -66,14 +66,20 @@ scalars! {
         pages: u32,
         /// The items that the workspace holds.
         item_capacity: u32,
-        /// What a position sees.
+        /// The keys that a query sees by its place.
         window: Window,
-        /// The factor that makes a product a base-2 exponent, or with a cap the argument of `tanh`.
+        /// Under a tree mask, those that it sees by its position.
+        tree_window: Window,
+        /// The factor that makes a product a score.
         scale: f32,
-        /// The cap, times `log2(e)`.
+        /// The same, times `log2(e)`.
+        base_2_scale: f32,
+        /// The soft cap.
         cap: f32,
-        /// The factor that takes a base-2 log-sum-exp to the caller's base.
-        lse_per_log2: f32,
+        /// Its reciprocal.
+        per_cap: f32,
+        /// The factor that takes a natural logarithm to the caller's base.
+        lse_per_nat: f32,
         /// The factor on the output.
         v_scale: f32,
     }
@@ -120,6 +126,15 @@ impl Args {
     /// A side that the blueprint has.
     pub fn side(&self, #[comptime] side: Side, #[comptime] bp: Blueprint) -> &View {
         self.sides.index(bp.view_of(side))
+    }
+
+    /// The positive factor that takes scores to base 2.
+    pub fn to_base_2(&self, #[comptime] bp: Blueprint) -> f32 {
+        if bp.scoring == Scoring::Raw {
+            self.scalars.base_2_scale
+        } else {
+            std::f32::consts::LOG2_E.runtime()
+        }
     }
 
     /// `factor`, times a scale that is on the device if the blueprint has it.

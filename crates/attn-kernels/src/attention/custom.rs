@@ -2,14 +2,13 @@
 
 #![allow(missing_docs, reason = "CubeCL leaves what it generates undocumented")]
 
-use crate::arch::{self, Arch};
+use super::softmax::HIDDEN;
 use crate::view::View;
 use cubecl::{intrinsic, prelude::*};
 use std::any::{TypeId, type_name};
-use std::f32::consts::{LN_2, LOG2_E};
 use std::hash::{Hash, Hasher};
 
-/// The query and the key that a score belongs to.
+/// The query and the key that a score belongs to. Positions follow a tree mask, if there is one.
 #[derive(CubeType)]
 #[non_exhaustive]
 pub struct Pair {
@@ -43,15 +42,11 @@ pub trait Score: 'static {
 }
 
 #[cube]
-fn exponent<S: Score>(exponent: f32, pair: &Pair, extras: &Sequence<View>, #[comptime] arch: Arch) -> f32 {
-    select(
-        S::is_visible(pair, extras),
-        S::score(exponent * LN_2, pair, extras) * LOG2_E,
-        arch::minus_infinity(arch),
-    )
+fn visible_score<S: Score>(score: f32, pair: &Pair, extras: &Sequence<View>) -> f32 {
+    select(S::is_visible(pair, extras) && score != HIDDEN, S::score(score, pair, extras), HIDDEN)
 }
 
-type Expand = fn(&Scope, NativeExpand<f32>, &PairExpand, &SequenceExpand<View>, Arch) -> NativeExpand<f32>;
+type Expand = fn(&Scope, NativeExpand<f32>, &PairExpand, &SequenceExpand<View>) -> NativeExpand<f32>;
 
 /// A [`Score`] as plain data.
 #[derive(Clone, Copy)]
@@ -70,7 +65,7 @@ impl Hook {
             id: TypeId::of::<S>(),
             name: type_name::<S>(),
             extras: S::EXTRAS,
-            expand: exponent::expand::<S>,
+            expand: visible_score::expand::<S>,
         }
     }
 }
@@ -95,15 +90,9 @@ impl std::fmt::Debug for Hook {
     }
 }
 
-/// A base-2 exponent, once the user's functions have seen it.
+/// A score, once the user's functions have seen it.
 #[cube]
 #[allow(unused_variables)]
-pub fn apply(
-    exponent: f32,
-    pair: &Pair,
-    extras: &Sequence<View>,
-    #[comptime] hook: Hook,
-    #[comptime] arch: Arch,
-) -> f32 {
-    intrinsic!(|scope| (hook.expand)(scope, exponent, pair, extras, arch))
+pub fn apply(score: f32, pair: &Pair, extras: &Sequence<View>, #[comptime] hook: Hook) -> f32 {
+    intrinsic!(|scope| (hook.expand)(scope, score, pair, extras))
 }

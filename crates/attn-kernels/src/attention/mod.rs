@@ -2,16 +2,19 @@
 
 pub mod args;
 pub mod custom;
+pub mod mass;
 pub mod output;
 pub mod piece;
 mod place;
 mod score;
+mod segments;
 pub mod softmax;
 pub mod source;
-mod splits;
+pub mod splits;
+mod tree;
 
-use crate::arch::{self, fragment::lane_row, tile::Smem};
-use crate::blueprint::{Blueprint, Side};
+use crate::arch::{self, tile::Smem};
+use crate::blueprint::{Blueprint, Scoring, Side};
 use crate::schedule::Item;
 use args::Args;
 use attn_spec::DType;
@@ -36,7 +39,7 @@ impl Attention {
             scores: Array::<f32>::new(fragment.registers(bp.tiles.keys)),
             weights: Array::<u32>::new(fragment.registers(bp.tiles.keys) * bp.values().dtype.bytes() / 4),
             sums: Array::<f32>::new(fragment.registers(bp.warp_columns())),
-            softmax: Softmax::new(fragment, bp.arch),
+            softmax: Softmax::new(bp),
         }
     }
 
@@ -52,16 +55,17 @@ impl Attention {
     /// Turns the products of a tile into unnormalised probabilities. It leaves `weights` and `sums` alone,
     /// so the previous tile's values may still be accumulating.
     pub fn weigh(&mut self, item: &Item, tile: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
-        let factor = score::apply(&mut self.scores, item, tile, args, bp);
+        score::apply(&mut self.scores, item, tile, args, bp);
+        let factor = args.to_base_2(bp);
         // A decode fills few of its rows, and the time that the others would take is the expanders'.
         let skips_rows = bp.expands_late() && bp.has_spare_registers();
         let is_full = if skips_rows { output::has_rows(1usize, item, bp) } else { true.runtime() };
         if is_full {
-            self.softmax.absorb(&mut self.scores, factor, smem);
+            self.softmax.absorb(&mut self.scores, factor, bp.fragment().rows, smem);
         } else if output::has_rows(0usize, item, bp) {
-            self.softmax.absorb_rows(&mut self.scores, factor, 1usize, smem);
+            self.softmax.absorb(&mut self.scores, factor, 1usize, smem);
         } else {
-            self.softmax.absorb_rows(&mut self.scores, factor, 0usize, smem);
+            self.softmax.absorb(&mut self.scores, factor, 0usize, smem);
         }
     }
 
@@ -81,33 +85,25 @@ impl Attention {
         self.softmax.rescale(&mut self.sums);
     }
 
-    /// Writes the item's rows, or its share of them if their keys were split.
+    /// Writes the item's rows, or its share of them if their keys were split, or keeps them for its next segment.
     pub fn finish(&mut self, item: &Item, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
-        score::check_cover(item, args, Side::Mask, bp);
-        score::check_cover(item, args, Side::Bias, bp);
+        let outgrown =
+            score::outgrows(item, args, Side::Mask, bp) | score::outgrows(item, args, Side::Bias, bp);
+        let spoilt = item.spoilt | item.read_mark(smem.chunks.as_slice()) | outgrown;
+        let scale = if bp.scoring == Scoring::Raw { args.scalars.scale } else { 1.0f32.runtime() };
         let v_scale = args.scaled(args.scalars.v_scale, item.kv_head, Side::ValueScale, bp);
-        let mut lse = self.softmax.normalise(&mut self.sums, v_scale, smem);
-        if item.whole == 0 {
-            output::write_partials(&self.sums, &lse, item, args, smem, bp);
-            splits::merge_if_last(item, args, smem, bp);
+        let mut masses = self.softmax.normalise(&mut self.sums, scale, v_scale, spoilt, smem);
+
+        // Batch-invariant segments fold one by one, so where blocks share them each leaves its own result.
+        let carries = if bp.batch_invariant { item.whole == 1 } else { true.runtime() };
+        if carries && item.resumes + item.later_tiles > 0 {
+            segments::carry(&self.sums, &mut masses, item, args, smem, bp);
         } else {
-            if bp.segment_tiles.is_some() {
-                if item.splits > 1 {
-                    splits::carry(&mut self.sums, &mut lse, item, args, smem, bp);
-                }
-            }
-            if item.later_tiles == 0 {
-                splits::conclude(
-                    &mut self.sums,
-                    &mut lse,
-                    item,
-                    lane_row(0usize, bp),
-                    bp.fragment(),
-                    args,
-                    smem,
-                    bp,
-                );
-                output::write_rows(&self.sums, &lse, item, args, smem, bp);
+            output::deliver(&mut self.sums, &masses, 0u32, item, args, smem, bp);
+        }
+        if bp.arch.shares_writes_among_blocks() {
+            if item.whole == 0 && (item.later_tiles == 0 || !carries) {
+                splits::merge_if_last(item, args, smem, bp);
             }
         }
     }

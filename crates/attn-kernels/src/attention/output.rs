@@ -1,12 +1,14 @@
 //! From a lane's sums to global memory, eight neighbouring columns at a time.
 
 use super::args::Args;
+use super::mass::{Mass, Masses};
 use crate::arch::fragment::{lane_row, part, warp_column, warp_row};
-use crate::arch::{self, Arch, tile::Smem};
-use crate::blueprint::Blueprint;
+use crate::arch::{self, Arch, Fragment, tile::Smem};
+use crate::blueprint::{Blueprint, Side};
 use crate::schedule::Item;
 use crate::signature::{Chunk, chunk_of};
 use cubecl::prelude::*;
+use std::f32::consts::{LN_2, LOG2_E};
 
 /// Eight sums as the words of `dtype` elements.
 #[cube]
@@ -42,12 +44,7 @@ pub fn store_eight(out: &mut [Chunk], at: usize, words: &Array<u32>) {
 /// Trades runs among partners, as in a transposition, until each lane's eight values are neighbours.
 /// Gives the chunk of the row that they then are.
 #[cube]
-fn regroup(
-    words: &mut Array<u32>,
-    #[comptime] group: usize,
-    smem: &mut Smem,
-    #[comptime] bp: Blueprint,
-) -> u32 {
+fn regroup(words: &mut Array<u32>, group: u32, smem: &mut Smem, #[comptime] bp: Blueprint) -> u32 {
     let fragment = bp.fragment();
     let runs = 8 / fragment.run as u32;
     let run_words = words.len().comptime() / runs as usize;
@@ -66,7 +63,7 @@ fn regroup(
         }
     }
     let in_group = part(bp) % runs * (fragment.partners / runs) + part(bp) / runs;
-    warp_column(bp) / 8 + in_group + group as u32 * fragment.partners
+    warp_column(bp) / 8 + in_group + group * fragment.partners
 }
 
 fn registers(row: usize, group: usize, bp: Blueprint) -> [usize; 8] {
@@ -86,18 +83,73 @@ fn leads_row(#[comptime] bp: Blueprint) -> bool {
     part(bp) + warp_column(bp) == 0
 }
 
+/// What is done once to finished rows, and their masses after that. `means` has the layout of `fragment`, whose first row is `first_row`.
 #[cube]
-pub fn write_lse(lse: f32, item: &Item, row: u32, args: &mut Args, #[comptime] bp: Blueprint) {
+pub fn conclude(
+    means: &mut Array<f32>,
+    masses: &Masses,
+    item: &Item,
+    first_row: u32,
+    #[comptime] fragment: Fragment,
+    args: &Args,
+    #[comptime] bp: Blueprint,
+) -> Masses {
+    let mut masses = masses.copy();
+    if bp.has(Side::Sinks) {
+        #[unroll]
+        for row in 0..fragment.rows {
+            let head = item.query_and_head(first_row + row as u32 * fragment.row_stride(), bp.group).1;
+            let sink = Mass::of(args.side(Side::Sinks, bp).get(head, 0u32, 0u32, 0u32), true);
+            let share = masses.add(row, &sink, LOG2_E).mix(1.0f32, 0.0f32);
+            #[unroll]
+            for n in 0..means.len().comptime() / fragment.rows {
+                means[fragment.register(row, n)] *= share;
+            }
+        }
+    }
+    if bp.batch_invariant {
+        // Folding an empty segment changes nothing but the sign of a zero.
+        #[unroll]
+        for i in 0..means.len() {
+            means[i] = select(u32::reinterpret(means[i]) << 1 == 0, 0.0f32, means[i]);
+        }
+    }
+    masses
+}
+
+#[cube]
+pub fn write_lse(mass: &Mass, item: &Item, row: u32, args: &mut Args, #[comptime] bp: Blueprint) {
     if bp.lse {
         let at = item.offset(row, &args.scalars.lse, bp.group);
-        args.slices.lse[at] = lse * args.scalars.lse_per_log2;
+        args.slices.lse[at] = mass.lse(LN_2, args.scalars.lse_per_nat, bp.arch);
+    }
+}
+
+/// Writes a lane's result, or the part of it that starts at its `first_group` of eight columns: to the output, or to the
+/// workspace if other blocks share its rows.
+#[cube]
+pub fn deliver(
+    means: &mut Array<f32>,
+    masses: &Masses,
+    first_group: u32,
+    item: &Item,
+    args: &mut Args,
+    smem: &mut Smem,
+    #[comptime] bp: Blueprint,
+) {
+    if item.whole == 0 {
+        write_partials(&*means, masses, first_group, item, args, smem, bp);
+    } else {
+        let masses = conclude(means, masses, item, lane_row(0usize, bp), bp.fragment(), args, bp);
+        write_rows(&*means, &masses, first_group, item, args, smem, bp);
     }
 }
 
 #[cube]
-pub fn write_rows(
+fn write_rows(
     sums: &Array<f32>,
-    lse: &Array<f32>,
+    masses: &Masses,
+    first_group: u32,
     item: &Item,
     args: &mut Args,
     smem: &mut Smem,
@@ -111,19 +163,19 @@ pub fn write_rows(
             #[unroll]
             for group in 0..sums.len().comptime() / bp.fragment().rows / 8 {
                 let mut words = words_of(sums, comptime![registers(held, group, bp)], bp.out_type, bp.arch);
-                let chunk = regroup(&mut words, group, smem, bp);
+                let chunk = regroup(&mut words, first_group + group as u32, smem, bp);
                 if row < item.rows && chunk < bp.value_size / 8 {
                     store_eight(&mut args.slices.out, start + chunk as usize, &words);
                 }
             }
             if leads_row(bp) && row < item.rows {
-                write_lse(lse[held], item, row, args, bp);
+                write_lse(&masses.get(held), item, row, args, bp);
             }
         }
     }
 }
 
-/// Where a split keeps a row: its place in `partial_lse`, and its first chunk in `partial_out`.
+/// Where a split keeps a row: its place in `partial_mass`, and its first chunk in `partial_out`.
 #[cube]
 pub fn partial_at(item: &Item, split: u32, row: u32, #[comptime] bp: Blueprint) -> (usize, usize) {
     let at = (item.partial_row + split * item.rows + row) as usize;
@@ -131,9 +183,10 @@ pub fn partial_at(item: &Item, split: u32, row: u32, #[comptime] bp: Blueprint) 
 }
 
 #[cube]
-pub fn write_partials(
+fn write_partials(
     sums: &Array<f32>,
-    lse: &Array<f32>,
+    masses: &Masses,
+    first_group: u32,
     item: &Item,
     args: &mut Args,
     smem: &mut Smem,
@@ -143,19 +196,22 @@ pub fn write_partials(
     for held in 0..bp.fragment().rows {
         if has_rows(held, item, bp) {
             let row = lane_row(held, bp);
-            let (lse_at, start) = partial_at(item, item.split, row, bp);
+            let (mass_at, start) = partial_at(item, item.split, row, bp);
             #[unroll]
             for group in 0..sums.len().comptime() / bp.fragment().rows / 8 {
                 let mut words =
                     words_of(sums, comptime![registers(held, group, bp)], attn_spec::DType::F32, bp.arch);
-                let chunk = regroup(&mut words, group, smem, bp);
+                let chunk = regroup(&mut words, first_group + group as u32, smem, bp);
                 if row < item.rows && chunk < bp.value_size / 8 {
                     args.slices.partial_out[start + 2 * chunk as usize] = chunk_of(&words, 0usize);
                     args.slices.partial_out[start + 2 * chunk as usize + 1] = chunk_of(&words, 4usize);
                 }
             }
             if leads_row(bp) && row < item.rows {
-                args.slices.partial_lse[lse_at] = lse[held];
+                let (mass, mut both) = (masses.get(held), Vector::<f32, Const<2>>::empty());
+                both.insert(0usize, mass.peak);
+                both.insert(1usize, mass.total);
+                args.slices.partial_mass[mass_at] = both;
             }
         }
     }

@@ -4,183 +4,224 @@
 
 use super::args::Args;
 use super::custom::{self, Pair};
+use super::softmax::HIDDEN;
+use super::tree;
+use crate::arch;
 use crate::arch::fragment::{lane_row, part};
-use crate::arch::{self, Arch};
 use crate::blueprint::{Blueprint, Scoring, Side};
 use crate::schedule::Item;
 use crate::signature::report;
-use attn_spec::Status;
+use attn_spec::{LOWEST_BIAS, Status};
 use cubecl::prelude::*;
 use std::f32::consts::LOG2_E;
 
 /// The loads of relative bias that a lane has in flight together. More would spill.
 const BIAS_BATCH: usize = 16;
 
-/// Gives the positive factor that makes the scores base-2 exponents.
+/// One of a lane's rows in a tile.
+#[derive(CubeType)]
+struct Row {
+    /// Which of the lane's it is.
+    #[cube(comptime)]
+    held: usize,
+    query: u32,
+    head: u32,
+    /// The query's position and the place of the lane's first key, both counted from the request's first key.
+    position: i32,
+    first_key: u32,
+}
+
 #[cube]
-pub fn apply(scores: &mut Array<f32>, item: &Item, tile: u32, args: &Args, #[comptime] bp: Blueprint) -> f32 {
+impl Row {
+    /// How far the row's `n`th key lies before the query.
+    fn distance(&self, #[comptime] n: usize, lags: &Array<u32>, #[comptime] bp: Blueprint) -> i32 {
+        self.position - (self.first_key + bp.fragment().column(n)) as i32 + lags[n] as i32
+    }
+}
+
+/// Makes scores of a tile's products, but for the scale if they stay [`Scoring::Raw`].
+#[cube]
+pub fn apply(scores: &mut Array<f32>, item: &Item, tile: u32, args: &Args, #[comptime] bp: Blueprint) {
     let first_key = tile * bp.tiles.keys + part(bp) * bp.fragment().run as u32;
     if bp.scoring != Scoring::Raw {
         let scale = args.scaled(args.scalars.scale, item.kv_head, Side::QueryScale, bp);
         let scale = args.scaled(scale, item.kv_head, Side::KeyScale, bp);
         #[unroll]
         for i in 0..scores.len() {
-            let scaled = scores[i] * scale;
-            scores[i] =
-                if bp.scoring == Scoring::Capped { tanh(scaled, bp.arch) * args.scalars.cap } else { scaled };
+            let scaled = fma(scores[i], scale, 0.0f32);
+            scores[i] = if bp.scoring == Scoring::Capped { soft_cap(scaled, args, bp) } else { scaled };
         }
     }
+    let lags = tree::key_lags(first_key, item, args, bp);
     #[unroll]
-    for row in 0..bp.fragment().rows {
-        let (query, head) = item.query_and_head(lane_row(row, bp), bp.group);
-        let first = Pair {
-            request: item.request,
-            head,
-            token: item.request * args.scalars.uniform_len + item.first_token + query,
-            query,
-            position: item.position + (item.key_offset + query) as i32,
-            key: item.key_offset + first_key,
-        };
-        apply_options(scores, row, &first, item, args, bp);
+    for held in 0..bp.fragment().rows {
+        let (query, head) = item.query_and_head(lane_row(held, bp), bp.group);
+        let position = item.position + (query - tree::lag(query, item, args, bp)) as i32;
+        let row = Row { held, query, head, position, first_key };
+        add_biases(scores, &row, &lags, item, args, bp);
+        apply_custom(scores, &row, &lags, item, args, bp);
+        apply_masks(scores, &row, &lags, item, args, bp);
     }
     if !item.is_clear(tile) {
         hide_out_of_range(scores, item, first_key, args, bp);
     }
-    if bp.scoring == Scoring::Raw { args.scalars.scale } else { 1.0f32.runtime() }
 }
 
-/// The hardware's approximation has 11 bits, too few once multiplied by a cap of 50.
+/// `cap * tanh(score / cap)`. The hardware's `tanh` has 11 bits, too few once multiplied by a cap of 50.
 #[cube]
-fn tanh(x: f32, #[comptime] arch: Arch) -> f32 {
-    let far = 1.0 - 2.0 / (arch::exp2(x * (2.0 * LOG2_E), arch) + 1.0);
-    // Near zero that difference cancels, and the series is exact to f32.
+fn soft_cap(score: f32, args: &Args, #[comptime] bp: Blueprint) -> f32 {
+    let x = score * args.scalars.per_cap;
+    let x =
+        if bp.arch.is_ieee() { x } else { select(x > 20.0f32, 20.0f32, select(x < -20.0f32, -20.0f32, x)) };
+    let falling = arch::reciprocal(arch::exp2(x * (2.0 * LOG2_E), bp.arch) + 1.0, bp.arch);
+    // Near zero that difference cancels, and the series is exact to f32 even where `x` has vanished.
     let square = x * x;
-    let near = fma(x * square, fma(square, 2.0f32 / 15.0, -1.0f32 / 3.0), x);
-    select(square < 0.01, near, far)
+    let near = fma(score * square, fma(square, 2.0f32 / 15.0, -1.0f32 / 3.0), score);
+    select(square < 0.01, near, fma(falling, -2.0f32, 1.0f32) * args.scalars.cap)
 }
 
-/// For one of a lane's rows, whose first score belongs to `first`.
+/// This goes by the bits, since a bias may be minus infinity.
 #[cube]
-fn apply_options(
+fn hides(bias: f32) -> bool {
+    let first = comptime![LOWEST_BIAS.to_bits() + 1];
+    u32::reinterpret(bias) - first <= comptime![f32::NEG_INFINITY.to_bits() - first]
+}
+
+#[cube]
+fn add_biases(
     scores: &mut Array<f32>,
-    #[comptime] row: usize,
-    first: &Pair,
+    row: &Row,
+    lags: &Array<u32>,
     item: &Item,
     args: &Args,
     #[comptime] bp: Blueprint,
 ) {
-    let fragment = bp.fragment();
-    let count = scores.len().comptime() / fragment.rows;
-    if bp.has(Side::RelativeBias) {
-        if lane_row(row, bp) < item.rows {
-            add_relative_bias(scores, row, first, item, args, bp);
+    let (fragment, held) = comptime![(bp.fragment(), row.held)];
+    if bp.has(Side::Slopes) {
+        let slope = -args.side(Side::Slopes, bp).get(row.head, 0u32, 0u32, 0u32);
+        #[unroll]
+        for n in 0..lags.len() {
+            let at = fragment.register(held, n);
+            scores[at] = fma(slope, (row.distance(n, lags, bp) as f32).abs(), scores[at]);
         }
     }
-    if bp.has(Side::Slopes) {
-        let slope = args.side(Side::Slopes, bp).get(first.head, 0u32, 0u32, 0u32) * -LOG2_E;
-        #[unroll]
-        for n in 0..count {
-            let distance = (first.position - (first.key + fragment.column(n)) as i32) as f32;
-            scores[fragment.register(row, n)] = fma(slope, distance.abs(), scores[fragment.register(row, n)]);
+    if bp.has(Side::RelativeBias) {
+        if lane_row(held, bp) < item.rows {
+            add_relative_bias(scores, row, lags, item, args, bp);
         }
     }
     if bp.has(Side::Bias) {
         let bias = args.side(Side::Bias, bp);
-        let start = bias.row(first.request, first.head, first.query);
+        let start = bias.row(item.request, row.head, row.query);
         #[unroll]
-        for n in 0..count {
-            let at = fragment.register(row, n);
-            scores[at] = fma(bias.number(start, first.key + fragment.column(n)), LOG2_E, scores[at]);
+        for n in 0..lags.len() {
+            let at = fragment.register(held, n);
+            let added = bias.number(start, item.key_offset + row.first_key + fragment.column(n));
+            let was_hidden = if bp.has(Side::RelativeBias) { scores[at] == HIDDEN } else { false.runtime() };
+            scores[at] = select(hides(added) || was_hidden, HIDDEN, scores[at] + added);
         }
     }
-    if let Some(hook) = bp.custom {
-        #[unroll]
-        for n in 0..count {
-            let pair = Pair {
-                request: first.request,
-                head: first.head,
-                token: first.token,
-                query: first.query,
-                position: first.position,
-                key: first.key + fragment.column(n),
-            };
-            let at = fragment.register(row, n);
-            scores[at] = custom::apply(scores[at], &pair, &args.extras, hook, bp.arch);
-        }
-    }
-    if bp.has(Side::Mask) {
-        let mask = args.side(Side::Mask, bp);
-        let start = mask.row(first.request, first.head, first.query);
-        #[unroll]
-        for n in 0..count {
-            hide_unless(
-                mask.bits(start, first.key + fragment.column(n)) != 0,
-                scores,
-                fragment.register(row, n),
-                bp,
-            );
-        }
-    }
-    if bp.has(Side::Tree) {
-        hide_other_branches(scores, row, first, item, args, bp);
-    }
-}
-
-#[cube]
-fn hide_unless(visible: bool, scores: &mut Array<f32>, #[comptime] at: usize, #[comptime] bp: Blueprint) {
-    scores[at] = select(visible, scores[at], arch::minus_infinity(bp.arch));
 }
 
 #[cube]
 fn add_relative_bias(
     scores: &mut Array<f32>,
-    #[comptime] row: usize,
-    first: &Pair,
+    row: &Row,
+    lags: &Array<u32>,
     item: &Item,
     args: &Args,
     #[comptime] bp: Blueprint,
 ) {
-    let fragment = bp.fragment();
-    let count = scores.len().comptime() / fragment.rows;
+    let (fragment, count) = (bp.fragment(), lags.len().comptime());
     let bias = args.side(Side::RelativeBias, bp);
-    let farthest = first.position - first.key as i32;
     #[unroll]
     for batch in 0..count.div_ceil(BIAS_BATCH) {
         let end = count.min((batch + 1) * BIAS_BATCH);
-        if farthest - fragment.column(end - 1) as i32 <= bias.layout.d.last as i32 {
-            let start = bias.row(item.request, item.first_token + first.query, first.head);
+        if row.position - (row.first_key + fragment.column(end - 1)) as i32 <= bias.layout.d.last as i32 {
+            let start = bias.row(item.request, item.first_token + row.query, row.head);
             #[unroll]
             for n in batch * BIAS_BATCH..end {
-                let distance = (farthest - fragment.column(n) as i32) as u32;
+                let (at, distance) =
+                    (fragment.register(comptime![row.held], n), row.distance(n, lags, bp) as u32);
                 let added = select(distance <= bias.layout.d.last, bias.number(start, distance), 0.0f32);
-                scores[fragment.register(row, n)] = fma(added, LOG2_E, scores[fragment.register(row, n)]);
+                scores[at] = select(hides(added), HIDDEN, scores[at] + added);
             }
         }
     }
 }
 
 #[cube]
-fn hide_other_branches(
+fn apply_custom(
     scores: &mut Array<f32>,
-    #[comptime] row: usize,
-    first: &Pair,
+    row: &Row,
+    lags: &Array<u32>,
     item: &Item,
     args: &Args,
     #[comptime] bp: Blueprint,
 ) {
-    let fragment = bp.fragment();
-    let tree = args.side(Side::Tree, bp);
-    let first_draft = first.key as i32 - (first.position - first.query as i32);
-    if first_draft > -(bp.tiles.keys as i32) && first_draft >> 5 <= tree.layout.d.last as i32 {
-        let start = tree.row(item.request, item.first_token + first.query, 0u32);
+    if let Some(hook) = bp.custom {
         #[unroll]
-        for n in 0..scores.len().comptime() / fragment.rows {
-            let draft = first_draft + fragment.column(n) as i32;
-            let word = (draft >> 5) as u32;
-            let shown = (tree.bits(start, word) >> (draft as u32 % 32)) & 1 == 1;
-            hide_unless(shown || word > tree.layout.d.last, scores, fragment.register(row, n), bp);
+        for n in 0..lags.len() {
+            let pair = Pair {
+                request: item.request,
+                head: row.head,
+                token: item.request * args.scalars.uniform_len + item.first_token + row.query,
+                query: row.query,
+                position: row.position + item.key_offset as i32,
+                key: item.key_offset + row.first_key + bp.fragment().column(n) - lags[n],
+            };
+            let at = bp.fragment().register(comptime![row.held], n);
+            scores[at] = custom::apply(scores[at], &pair, &args.extras, hook);
         }
     }
+}
+
+#[cube]
+fn apply_masks(
+    scores: &mut Array<f32>,
+    row: &Row,
+    lags: &Array<u32>,
+    item: &Item,
+    args: &Args,
+    #[comptime] bp: Blueprint,
+) {
+    let (fragment, held) = comptime![(bp.fragment(), row.held)];
+    if bp.has(Side::Mask) {
+        let mask = args.side(Side::Mask, bp);
+        let start = mask.row(item.request, row.head, row.query);
+        #[unroll]
+        for n in 0..lags.len() {
+            let shown = mask.bits(start, item.key_offset + row.first_key + fragment.column(n)) != 0;
+            hide_unless(shown, scores, fragment.register(held, n));
+        }
+    }
+    if bp.has(Side::Tree) {
+        let first_draft = row.first_key as i32 - item.position;
+        if tree::reaches(first_draft, args, bp) {
+            #[unroll]
+            for n in 0..lags.len() {
+                let shown = tree::shows(row.query, first_draft + fragment.column(n) as i32, item, args, bp);
+                hide_unless(shown, scores, fragment.register(held, n));
+            }
+        }
+    }
+    if bp.tree_window {
+        let window = &args.scalars.tree_window;
+        #[unroll]
+        for n in 0..lags.len() {
+            let distance = row.distance(n, lags, bp);
+            hide_unless(
+                distance <= window.left && distance >= -window.right,
+                scores,
+                fragment.register(held, n),
+            );
+        }
+    }
+}
+
+#[cube]
+fn hide_unless(visible: bool, scores: &mut Array<f32>, #[comptime] at: usize) {
+    scores[at] = select(visible, scores[at], HIDDEN);
 }
 
 #[cube]
@@ -200,21 +241,25 @@ fn hide_out_of_range(
         #[unroll]
         for n in 0..scores.len().comptime() / fragment.rows {
             let column = fragment.column(n) as i32;
-            let visible = if bp.windowed { end > column && first <= column } else { end > column };
-            hide_unless(visible, scores, fragment.register(row, n), bp);
+            let visible =
+                if bp.windowed && !bp.tree_window { end > column && first <= column } else { end > column };
+            hide_unless(visible, scores, fragment.register(row, n));
         }
     }
 }
 
-/// Reports a request that has outgrown a mask or bias, whose last row or column then stood in for the rest.
+/// 1 if the item's request has outgrown a mask or bias, which this reports.
 #[cube]
-pub fn check_cover(item: &Item, args: &Args, #[comptime] side: Side, #[comptime] bp: Blueprint) {
+pub fn outgrows(item: &Item, args: &Args, #[comptime] side: Side, #[comptime] bp: Blueprint) -> u32 {
+    let mut outgrown = false;
     if bp.has(side) {
         let layout = &args.side(side, bp).layout;
-        let few_rows = layout.c.last > 0 && item.query_and_head(item.rows, bp.group).0 > layout.c.last;
+        let few_rows = layout.c.last > 0 && item.q_len - 1 > layout.c.last;
         let few_columns = layout.d.last > 0 && item.key_offset + item.kv_len - 1 > layout.d.last;
-        if (few_rows || few_columns) && item.kv_len > 0 && UNIT_POS_X == 0 {
+        outgrown = (few_rows || few_columns) && item.kv_len > 0;
+        if outgrown && UNIT_POS_X == 0 {
             report(&args.slices.status, Status::BAD_LENGTH);
         }
     }
+    outgrown as u32
 }

@@ -1,39 +1,53 @@
-//! The online softmax, in base 2. It folds key tiles and, with a log-sum-exp as each one's score, splits.
+//! The online softmax over the key tiles of one segment.
 
+use super::mass::{LOWEST, Mass, Masses, quarter_gap, weight};
 use crate::arch::tile::Smem;
-use crate::arch::{self, Arch, Fragment};
+use crate::arch::{self, Fragment};
+use crate::blueprint::Blueprint;
+use attn_spec::DType;
 use cubecl::prelude::*;
 
+/// The score of a key that a row does not see. It is far enough below any peak to have no weight.
+pub const HIDDEN: f32 = -3.402e38;
 /// Independent chains of comparisons, to hide each one's latency.
 const CHAINS: usize = 4;
-/// How far an exponent may pass the peak before the peak follows. Sums are then seldom rescaled, and weights
-/// of up to 256 are as exact as any.
+/// How many doublings a weight may pass the peak's before the peak follows. Sums are then seldom rescaled.
 const SLACK: f32 = 8.0;
+/// Up to here in base 2, a peak is rounded too little to matter, and one `fma` both scales a score and subtracts it.
+const NEAR: f32 = 256.0;
 
-/// The state of each of a lane's rows.
+/// The base-2 logarithm of the peak's weight. In f16 that is as large as can be, to keep the faintest keys. Otherwise it
+/// is so small that a segment's sum of any finite values is finite.
+fn lift(bp: Blueprint) -> f32 {
+    if bp.values().dtype == DType::F16 {
+        15.0 - SLACK
+    } else {
+        -(bp.segment_keys().ilog2() as f32 + SLACK + 1.0)
+    }
+}
+
+/// The state of each of a lane's rows. Scores come with the positive `factor` that takes them to base 2.
 #[derive(CubeType)]
 pub struct Softmax {
-    /// Within [`SLACK`] of the largest exponent so far: minus infinity until a key is visible.
+    /// Within [`SLACK`] of the largest score so far.
     pub peak: Array<f32>,
-    /// This lane's share of the sum of `exp2(exponent - peak)`.
+    /// This lane's share of the sum of the weights.
     pub total: Array<f32>,
     /// What the latest rise of the peak did to all earlier weights.
-    pub decay: Array<f32>,
+    decay: Array<f32>,
     #[cube(comptime)]
-    fragment: Fragment,
-    #[cube(comptime)]
-    arch: Arch,
+    bp: Blueprint,
 }
 
 #[cube]
 impl Softmax {
-    pub fn new(#[comptime] fragment: Fragment, #[comptime] arch: Arch) -> Softmax {
+    pub fn new(#[comptime] bp: Blueprint) -> Softmax {
+        let rows = bp.fragment().rows;
         let mut softmax = Softmax {
-            peak: Array::<f32>::new(fragment.rows),
-            total: Array::<f32>::new(fragment.rows),
-            decay: Array::<f32>::new(fragment.rows),
-            fragment,
-            arch,
+            peak: Array::<f32>::new(rows),
+            total: Array::<f32>::new(rows),
+            decay: Array::<f32>::new(rows),
+            bp,
         };
         softmax.reset();
         softmax
@@ -42,86 +56,131 @@ impl Softmax {
     pub fn reset(&mut self) {
         #[unroll]
         for row in 0..self.peak.len() {
-            self.peak[row] = arch::minus_infinity(comptime![self.arch]);
+            self.peak[row] = LOWEST;
             self.total[row] = 0.0;
             self.decay[row] = 1.0;
         }
     }
 
-    /// What to subtract from exponents. With nothing visible yet, any finite number gives weights of zero where
-    /// minus infinity would give NaN.
-    fn shift(&self, peak: f32) -> f32 {
-        select(peak == arch::minus_infinity(comptime![self.arch]), 0.0f32, peak)
-    }
-
-    pub fn move_peak(&mut self, #[comptime] row: usize, peak: f32) {
-        self.decay[row] = arch::exp2(self.peak[row] - self.shift(peak), comptime![self.arch]);
+    pub fn move_peak(&mut self, #[comptime] row: usize, peak: f32, factor: f32) {
+        self.decay[row] = weight(self.peak[row], peak, factor, comptime![self.bp.arch]);
         self.peak[row] = peak;
+        self.total[row] = fma(self.total[row], self.decay[row], 0.0f32);
     }
 
-    /// Replaces each score by its weight, `exp2(score * factor - peak)`. `factor` is positive.
-    pub fn absorb(&mut self, scores: &mut Array<f32>, factor: f32, smem: &mut Smem) {
-        self.absorb_rows(scores, factor, comptime![self.fragment.rows], smem);
-    }
-
-    /// The same for a lane's first `rows`. The others get weights of zero, on which tensor cores draw little power.
-    pub fn absorb_rows(
-        &mut self,
-        scores: &mut Array<f32>,
-        factor: f32,
-        #[comptime] rows: usize,
-        smem: &mut Smem,
-    ) {
-        let fragment = comptime![self.fragment];
-        let arch = comptime![self.arch];
+    /// Replaces each score of a lane's first `rows` by its weight. The others get weights of zero, on which tensor
+    /// cores draw little power.
+    pub fn absorb(&mut self, scores: &mut Array<f32>, factor: f32, #[comptime] rows: usize, smem: &mut Smem) {
+        let bp = comptime![self.bp];
+        let fragment = bp.fragment();
+        let mut shifts = Array::<f32>::new(fragment.rows);
         if rows > 0 {
-            self.follow_peaks(&*scores, factor, rows, smem);
+            self.follow_peaks(scores, &mut shifts, factor, rows, smem);
         }
         #[unroll]
         for row in 0..fragment.rows {
-            let (shift, mut added) = (self.shift(self.peak[row]), 0.0f32);
+            let mut added = 0.0f32;
             #[unroll]
             for n in 0..scores.len().comptime() / fragment.rows {
                 let at = fragment.register(row, n);
-                scores[at] = if row < rows {
-                    arch::exp2(fma(scores[at], factor, -shift), arch)
-                } else {
+                scores[at] = if row >= rows {
                     0.0f32.runtime()
+                } else if bp.arch.is_ieee() {
+                    arch::exp2(fma(scores[at], factor, shifts[row]), bp.arch)
+                } else {
+                    fma(
+                        weight(scores[at], self.peak[row], factor, bp.arch),
+                        comptime![lift(bp).exp2()],
+                        0.0f32,
+                    )
                 };
                 added = if n == 0 { scores[at] } else { added + scores[at] };
             }
             if row < rows {
-                self.total[row] = fma(self.total[row], self.decay[row], added);
+                self.total[row] += added;
             }
         }
     }
 
-    /// Moves the peaks that an exponent has passed by more than the slack.
-    fn follow_peaks(&mut self, scores: &Array<f32>, factor: f32, #[comptime] rows: usize, smem: &mut Smem) {
-        let fragment = comptime![self.fragment];
+    /// What to add to a row's scores in base 2, and whether that is exact enough.
+    fn shift(&self, #[comptime] row: usize, factor: f32) -> (f32, bool) {
+        let shift = fma(-self.peak[row], factor, comptime![lift(self.bp)]);
+        (shift, if comptime![self.bp.arch.is_ieee()] { shift.abs() < NEAR } else { false.runtime() })
+    }
+
+    /// Whether `high` passes a peak that is near by more than the slack.
+    fn passes(&self, high: f32, shift: f32, factor: f32) -> bool {
+        fma(high, factor, shift) > comptime![SLACK + lift(self.bp)]
+    }
+
+    /// Moves the peaks that a score has passed by more than the slack, and gives the rows' shifts.
+    fn follow_peaks(
+        &mut self,
+        scores: &mut Array<f32>,
+        shifts: &mut Array<f32>,
+        factor: f32,
+        #[comptime] rows: usize,
+        smem: &mut Smem,
+    ) {
+        let bp = comptime![self.bp];
         let mut highs = Array::<f32>::new(rows);
-        let mut risen = false;
+        let mut has_news = false;
         #[unroll]
         for row in 0..rows {
-            highs[row] = highest(scores, row, fragment) * factor;
-            risen |= highs[row] > self.peak[row] + SLACK;
+            let (shift, is_near) = self.shift(row, factor);
+            highs[row] = highest(&*scores, row, bp.fragment());
+            has_news |= self.passes(highs[row], shift, factor) | !is_near;
+            shifts[row] = shift;
             self.decay[row] = 1.0;
         }
         // Partners compare only when some lane has news, which after the first tile is seldom.
-        let must_compare = if fragment.partners > 1 {
-            arch::may_hold_in_warp(risen, comptime![self.arch])
-        } else {
-            true.runtime()
-        };
-        if must_compare {
+        if arch::may_hold_in_warp(has_news, bp.arch) {
             #[unroll]
             for row in 0..rows {
-                let mut high = highs[row];
+                let (mut high, peak) = (highs[row], self.peak[row]);
                 #[unroll]
-                for level in 0..fragment.partners.ilog2() {
+                for level in 0..bp.fragment().partners.ilog2() {
                     high = high.max(self.partner(high, level, smem));
                 }
-                self.move_peak(row, select(high > self.peak[row] + SLACK, high, self.peak[row]));
+                let (shift, is_near) = self.shift(row, factor);
+                let passes_far = quarter_gap(high, peak, factor) > SLACK / 4.0;
+                self.move_peak(
+                    row,
+                    select(select(is_near, self.passes(high, shift, factor), passes_far), high, peak),
+                    factor,
+                );
+            }
+            if bp.arch.is_ieee() {
+                self.subtract_far_peaks(scores, shifts, factor, rows);
+            }
+        }
+    }
+
+    /// A peak that is not near is taken from the scores before they are scaled, which is exact where it matters.
+    fn subtract_far_peaks(
+        &self,
+        scores: &mut Array<f32>,
+        shifts: &mut Array<f32>,
+        factor: f32,
+        #[comptime] rows: usize,
+    ) {
+        let bp = comptime![self.bp];
+        let mut origins = Array::<f32>::new(rows);
+        let mut any = false;
+        #[unroll]
+        for row in 0..rows {
+            let (shift, is_near) = self.shift(row, factor);
+            shifts[row] = select(is_near, shift, comptime![lift(bp)]);
+            origins[row] = select(is_near, 0.0f32, self.peak[row]);
+            // A row that has seen no key gives hidden ones no weight either way.
+            any |= !is_near & (self.peak[row] > LOWEST);
+        }
+        if arch::may_hold_in_warp(any, bp.arch) {
+            #[unroll]
+            for at in 0..scores.len() {
+                if bp.fragment().row_of(at) < rows {
+                    scores[at] -= origins[bp.fragment().row_of(at)];
+                }
             }
         }
     }
@@ -134,40 +193,42 @@ impl Softmax {
             moved = moved || self.decay[row] != 1.0;
         }
         if moved {
-            scale_rows(sums, &self.decay, comptime![self.fragment]);
+            scale_rows(sums, &self.decay, comptime![self.bp.fragment()]);
         }
     }
 
-    /// Turns the sums into `factor` times the weighted means, and gives each row's log-sum-exp in base 2.
-    /// A row that saw no key becomes zeros and minus infinity.
-    pub fn normalise(&self, sums: &mut Array<f32>, factor: f32, smem: &mut Smem) -> Array<f32> {
-        let (norms, lse) = self.norms(factor, smem);
-        scale_rows(sums, &norms, comptime![self.fragment]);
-        lse
-    }
-
-    /// For each row, `factor` over its total, and its log-sum-exp.
-    pub fn norms(&self, factor: f32, smem: &mut Smem) -> (Array<f32>, Array<f32>) {
-        let fragment = comptime![self.fragment];
-        let mut lse = Array::<f32>::new(fragment.rows);
-        let mut norms = Array::<f32>::new(fragment.rows);
+    /// Turns the sums into `v_scale` times the weighted means, and gives each row's mass. `scale` takes a peak to a
+    /// true score. Rows that saw no key become zeros, and all become NaN if `spoilt` is 1.
+    pub fn normalise(
+        &self,
+        sums: &mut Array<f32>,
+        scale: f32,
+        v_scale: f32,
+        spoilt: u32,
+        smem: &mut Smem,
+    ) -> Masses {
+        let bp = comptime![self.bp];
+        let mut masses = Masses::new(bp.fragment().rows, bp.arch);
+        let mut norms = Array::<f32>::new(bp.fragment().rows);
         #[unroll]
-        for row in 0..fragment.rows {
-            let mut total = self.total[row];
+        for row in 0..bp.fragment().rows {
+            let mut total = self.total[row] + f32::reinterpret(spoilt * 0x7fc0_0000);
             #[unroll]
-            for level in 0..fragment.partners.ilog2() {
+            for level in 0..bp.fragment().partners.ilog2() {
                 total += self.partner(total, level, smem);
             }
-            let total = select(total == 0.0, 1.0f32, total);
-            norms[row] = factor * arch::reciprocal(total, comptime![self.arch]);
-            lse[row] = arch::add_log2(self.peak[row], total, comptime![self.arch]);
+            let is_none = u32::reinterpret(total) == 0;
+            norms[row] = v_scale * arch::reciprocal(select(is_none, 1.0f32, total), bp.arch);
+            let peak = select(is_none, LOWEST, self.peak[row] * scale);
+            masses.set(row, &Mass { peak, total: total * comptime![(-lift(bp)).exp2()] });
         }
-        (norms, lse)
+        scale_rows(sums, &norms, bp.fragment());
+        masses
     }
 
     fn partner(&self, mine: f32, #[comptime] level: u32, smem: &mut Smem) -> f32 {
-        let mask = comptime![self.fragment.partner_stride << level];
-        f32::reinterpret(arch::exchange(u32::reinterpret(mine), mask, smem, comptime![self.arch]))
+        let mask = comptime![self.bp.fragment().partner_stride << level];
+        f32::reinterpret(arch::exchange(u32::reinterpret(mine), mask, smem, comptime![self.bp.arch]))
     }
 }
 
@@ -190,40 +251,9 @@ fn highest(scores: &Array<f32>, #[comptime] row: usize, #[comptime] fragment: Fr
 }
 
 #[cube]
-pub fn scale_rows(sums: &mut Array<f32>, factors: &Array<f32>, #[comptime] fragment: Fragment) {
+fn scale_rows(sums: &mut Array<f32>, factors: &Array<f32>, #[comptime] fragment: Fragment) {
     #[unroll]
     for i in 0..sums.len() {
         sums[i] *= factors[fragment.row_of(i)];
-    }
-}
-
-/// Attention over partial results, for eight columns of one row: each one's log-sum-exp is its score, and
-/// its output its value.
-#[derive(CubeType)]
-pub struct Blend {
-    softmax: Softmax,
-    pub sums: Array<f32>,
-}
-
-#[cube]
-impl Blend {
-    pub fn new(#[comptime] arch: Arch) -> Blend {
-        Blend { softmax: Softmax::new(Fragment::SOLO, arch), sums: Array::<f32>::new(8usize) }
-    }
-
-    /// Folds in the result whose columns start at `values[first]`.
-    pub fn add(&mut self, lse: f32, values: &Array<f32>, #[comptime] first: usize, smem: &mut Smem) {
-        let mut weight = Array::<f32>::new(1usize);
-        weight[0] = lse;
-        self.softmax.absorb(&mut weight, 1.0f32, smem);
-        #[unroll]
-        for i in 0..8usize {
-            self.sums[i] = fma(weight[0], values[first + i], self.sums[i] * self.softmax.decay[0]);
-        }
-    }
-
-    /// Makes the sums the result, and gives its log-sum-exp.
-    pub fn finish(&mut self, smem: &mut Smem) -> Array<f32> {
-        self.softmax.normalise(&mut self.sums, 1.0f32, smem)
     }
 }

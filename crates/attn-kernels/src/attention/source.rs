@@ -29,8 +29,8 @@ pub fn copy_queries(item: &Item, tile: u32, args: &Args, smem: &mut Smem, #[comp
         let from = query_row(item, to.row, &args.scalars.q, bp);
         copy_row::<QueryWords>(&args.slices.q, &args.slices.k_words, from, &to, tile, smem, first, bp);
         if bp.rope_size > 0 {
-            let (from, tile) =
-                (query_row(item, to.row, &args.scalars.q_rope, bp), tile + first.stages.size());
+            let (to, tile) = (Place::new(pass, rope, bp), tile + first.stages.size());
+            let from = query_row(item, to.row, &args.scalars.q_rope, bp);
             copy_row::<QueryWords>(
                 &args.slices.q_rope,
                 &args.slices.k_words,
@@ -142,13 +142,14 @@ impl Pages {
         }
     }
 
-    /// The first `count` ids, with [`NOWHERE`] for a key that must not be read.
+    /// The first `count` ids, with [`NOWHERE`] for a key that must not be read. A bad one spoils the item.
     pub fn checked(
         &self,
         item: &Item,
         first_key: u32,
         #[comptime] count: u32,
         args: &Args,
+        smem: &mut Smem,
         #[comptime] bp: Blueprint,
     ) -> Array<u32> {
         let mut pages = Array::<u32>::new(count as usize);
@@ -162,6 +163,7 @@ impl Pages {
         }
         if corrupt {
             report(&args.slices.status, Status::BAD_PAGE);
+            item.write_mark(1u32, smem.chunks.as_mut_slice());
         }
         pages
     }
@@ -197,7 +199,7 @@ impl Pages {
                 copy_operand(from, &Place::new(pass, sweep, bp), operand, stage, args, smem, sweep, bp);
             }
         } else {
-            let pages = self.checked(item, gathered_key(tile, bp), bp.lookups(), args, bp);
+            let pages = self.checked(item, gathered_key(tile, bp), bp.lookups(), args, smem, bp);
             #[unroll]
             for pass in 0..sweep.passes() {
                 let own = pages[(pass / sharers) as usize];

@@ -16,7 +16,7 @@ buffers! {
         from: u32,
         /// Pages of the target.
         to: u32,
-        /// The status word.
+        /// The status words.
         status: Atomic<u32>,
     }
 }

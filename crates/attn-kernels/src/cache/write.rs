@@ -5,7 +5,7 @@
 
 use super::PieceWords;
 use super::format::{Format, locate};
-use crate::arch::{self, Arch};
+use crate::arch::{self, Arch, ieee};
 use crate::number::{Narrow, element, encode};
 use crate::signature::{Chunk, IndexList, Strides, buffers, flat_thread, report, scalars, vector_of};
 use crate::view::View;
@@ -52,6 +52,10 @@ impl WriteBlueprint {
         self.sizes[0] / self.format.piece_values
     }
 
+    fn has_device_scales(self) -> bool {
+        self.device_scales.contains(&true)
+    }
+
     fn scale_view(self, part: usize) -> Option<usize> {
         self.device_scales[part].then_some(usize::from(part == 1 && self.device_scales[0]))
     }
@@ -72,7 +76,7 @@ buffers! {
         second_cache: Vector<u32, PieceWords>,
         /// Written: the first cache again, for NVFP4's scales, which share no piece with its data.
         scales: Atomic<u32>,
-        /// The status word.
+        /// The status words.
         status: Atomic<u32>,
     }
 }
@@ -121,24 +125,29 @@ fn scaled(chunks: &Array<Chunk>, factor: f32, #[comptime] bp: WriteBlueprint) ->
     #[unroll]
     for i in 0..values.len() {
         let word = chunks[i / per_word / 4].extract(i / per_word % 4);
-        values[i] = element(word, (i % per_word) as u32, bp.input_type) * factor;
+        values[i] = ieee::product(element(word, (i % per_word) as u32, bp.input_type), factor, bp.arch);
     }
     values
 }
 
 /// Quantises the 16 values of `group` into two of `words`, and gives their unrounded scale.
 #[cube]
-fn quantise_group(values: &Array<f32>, words: &mut Array<u32>, #[comptime] group: usize) -> f32 {
+fn quantise_group(
+    values: &Array<f32>,
+    words: &mut Array<u32>,
+    #[comptime] group: usize,
+    #[comptime] arch: Arch,
+) -> f32 {
     let mut peak = 0.0f32;
     #[unroll]
     for i in 16 * group..16 * group + 16 {
-        peak = peak.max(values[i].abs());
+        peak = ieee::larger_size(peak, values[i], arch);
     }
-    let scale = peak / 6.0;
-    let inverse = 1.0 / scale;
+    let scale = ieee::quotient(peak, 6.0f32, arch);
+    let inverse = ieee::quotient(1.0f32, scale, arch);
     #[unroll]
     for i in 16 * group..16 * group + 16 {
-        words[i / 8] |= encode(values[i] * inverse, Narrow::E2M1) << (i as u32 % 8 * 4);
+        words[i / 8] |= encode(ieee::product(values[i], inverse, arch), Narrow::E2M1) << (i as u32 % 8 * 4);
     }
     scale
 }
@@ -150,8 +159,8 @@ fn encode_piece(values: &Array<f32>, #[comptime] bp: WriteBlueprint) -> (Vector<
     let mut words = Array::<u32>::new(4usize);
     let mut scales = 0u32;
     if dtype == DType::Nvfp4 {
-        let first = quantise_group(values, &mut words, 0usize);
-        let second = quantise_group(values, &mut words, 1usize);
+        let first = quantise_group(values, &mut words, 0usize, bp.arch);
+        let second = quantise_group(values, &mut words, 1usize, bp.arch);
         scales = arch::pair(first, second, DType::E4M3, bp.arch);
     } else if dtype == DType::F32 {
         #[unroll]
@@ -169,9 +178,39 @@ fn encode_piece(values: &Array<f32>, #[comptime] bp: WriteBlueprint) -> (Vector<
     (vector_of::<PieceWords>(&words, 0usize), scales)
 }
 
+/// (the reciprocal of a part's scale, whether there is one). Calibration gives a scale of 0 to a head of zeros.
 #[cube]
-fn factor_of(on_host: f32, scales: &Sequence<View>, head: u32, #[comptime] view: Option<usize>) -> f32 {
-    if let Some(view) = view { 1.0 / scales.index(view).get(head, 0u32, 0u32, 0u32) } else { on_host }
+fn factor_of(
+    on_host: f32,
+    scales: &Sequence<View>,
+    head: u32,
+    #[comptime] part: usize,
+    #[comptime] bp: WriteBlueprint,
+) -> (f32, bool) {
+    let mut scale = 1.0f32;
+    if let Some(view) = bp.scale_view(part) {
+        scale = scales.index(view).get(head, 0u32, 0u32, 0u32);
+    }
+    let is_normal = (u32::reinterpret(scale) >> 23) % 256 - 1 < 254;
+    let factor = if bp.scale_view(part).is_some() {
+        ieee::quotient(1.0f32, select(is_normal, scale, 1.0f32), bp.arch)
+    } else {
+        on_host
+    };
+    (factor, is_normal)
+}
+
+/// Makes NaN of the values that are not zeros, and says whether there were any.
+#[cube]
+fn spoil(values: &mut Array<f32>) -> bool {
+    let mut any = false;
+    #[unroll]
+    for i in 0..values.len() {
+        let bits = u32::reinterpret(values[i]);
+        any |= bits << 1 != 0;
+        values[i] = f32::reinterpret(select(bits << 1 != 0, 0x7fff_ffffu32, bits));
+    }
+    any
 }
 
 #[cube]
@@ -200,12 +239,17 @@ pub fn write(
     } else {
         read_piece(&slices.second, scalars.second.offset(0u32, token, head) + first_chunk, bp)
     };
-    let factor = select(
-        in_first,
-        factor_of(scalars.first_factor, scales, head, bp.scale_view(0usize)),
-        factor_of(scalars.second_factor, scales, head, bp.scale_view(1usize)),
-    );
-    let (stored, scale_pair) = encode_piece(&scaled(&chunks, factor, bp), bp);
+    let first = factor_of(scalars.first_factor, scales, head, 0usize, bp);
+    let second = factor_of(scalars.second_factor, scales, head, 1usize, bp);
+    let mut values = scaled(&chunks, select(in_first, first.0, second.0), bp);
+    if bp.has_device_scales() {
+        if !select(in_first, first.1, second.1) && slot < scalars.capacity {
+            if spoil(&mut values) {
+                report(&slices.status, Status::BAD_SCALE);
+            }
+        }
+    }
+    let (stored, scale_pair) = encode_piece(&values, bp);
 
     let (page, in_page) = (slot / bp.page_size, slot % bp.page_size);
     if slot >= scalars.capacity {

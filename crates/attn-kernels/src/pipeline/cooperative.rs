@@ -6,25 +6,27 @@ use crate::attention::piece::expand_tile;
 use crate::attention::source::{Operand, Pages, copy_queries, gathered_key};
 use crate::attention::{Attention, args::Args};
 use crate::blueprint::Blueprint;
-use crate::schedule::queue;
+use crate::schedule::{Item, queue};
 use cubecl::prelude::*;
 
 #[cube]
 pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
     let mut turn = 0u32;
+    let mut ticket = CUBE_POS_X - CUBE_COUNT_X;
     loop {
         sync_cube();
-        let item = queue::item(turn, smem, bp);
+        let item = queue::uniform_item(turn, smem, bp);
         if item.is_end() {
             break;
         }
         let mut attention = Attention::new(bp);
-        walk(&mut attention, turn, args, smem, bp);
-        let ticket = queue::draw(turn, args, smem, bp);
+        walk(&mut attention, &item, turn, args, smem, bp);
+        ticket = queue::draw(turn, ticket, args, smem, bp);
         queue::post_next(turn, ticket, args, smem, bp);
-        attention.finish(&queue::item(turn, smem, bp), args, smem, bp);
+        attention.finish(&queue::uniform_item(turn, smem, bp), args, smem, bp);
         turn += 1;
     }
+    arch::report_cut_loops(&args.slices.status, bp.arch);
 }
 
 /// The pages of the latest keys, which their values share, and of the next.
@@ -72,14 +74,20 @@ fn receive(step: u32, tiles: u32, #[comptime] operand: Operand, smem: &mut Smem,
 }
 
 #[cube]
-fn walk(attention: &mut Attention, turn: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
+fn walk(
+    attention: &mut Attention,
+    item: &Item,
+    turn: u32,
+    args: &Args,
+    smem: &mut Smem,
+    #[comptime] bp: Blueprint,
+) {
     let stages = bp.tiles.stages;
     let separate = !bp.values_in_keys;
     let q = bp.queries().first;
-    let item = queue::item(turn, smem, bp);
-    let next = Pages::look_up(&item, gathered_key(item.first_tile, bp), args, bp);
+    let next = Pages::look_up(item, gathered_key(item.first_tile, bp), args, bp);
     let mut pages = Lookups { latest: Pages::new(bp), next };
-    copy_queries(&item, q, args, smem, bp);
+    copy_queries(item, q, args, smem, bp);
     for step in 0..stages {
         fetch(&mut pages, turn, step, Operand::Keys, args, smem, bp);
         if separate {

@@ -43,7 +43,7 @@ pub fn count_splits(request: &Request, work: &Work, scalars: &PlanScalars) -> (u
     let longest = request.longest(scalars);
     let mut splits = choose_splits(longest, work, scalars);
     let mut partials = splits;
-    if scalars.segment_tiles > 0 {
+    if scalars.batch_invariant != 0 {
         // Every segment leaves a result, and a request may take the share of the room that it has of the work.
         partials = div_ceil(longest, scalars.segment_tiles) + 1;
         let room =
@@ -92,18 +92,18 @@ impl Unit {
 
     pub fn item(&self, share: &Share, request: &Request, scalars: &PlanScalars) -> Item {
         let (range, split, splits) = (&self.range, share.split, share.splits);
-        // Splits divide whole segments, or else whole tiles.
-        let segmented = scalars.segment_tiles > 0;
-        let grain = scalars.segment_tiles.max(1);
+        // Batch-invariant segments lie at fixed places, and splits divide them whole. Others start with their split.
+        let segmented = scalars.batch_invariant != 0;
+        let grain = select(segmented, scalars.segment_tiles, 1u32);
         let (first_grain, end_tile) = (range.first / grain, range.first + range.count);
         let grains = (div_ceil(end_tile, grain) - first_grain).max(splits);
         let (from, to) = (grains * split / splits, grains * (split + 1) / splits);
         let first_tile = ((first_grain + from) * grain).clamp(range.first, end_tile);
         // An item with no keys visits one tile that its rows cannot see, which spares the pipelines a special case.
         let all_tiles = (((first_grain + to) * grain).min(end_tile) - first_tile).max(1);
-        let tiles = select(segmented, all_tiles.min(grain - first_tile % grain), all_tiles);
+        let tiles = all_tiles.min(scalars.segment_tiles - first_tile % grain);
 
-        // Only query ranges that overlap, which have been reported, can outgrow the workspace.
+        // Only lengths that change while they are read can outgrow the workspace.
         let fits = share.partial_row <= scalars.partial_capacity
             && share.partials * self.rows <= scalars.partial_capacity - share.partial_row;
         Item {
@@ -124,8 +124,12 @@ impl Unit {
             first_clear: range.first_clear,
             end_clear: range.end_clear,
             key_offset: request.key_offset,
+            q_len: request.rows / scalars.group,
             later_tiles: all_tiles - tiles,
             whole: (splits == 1 || !fits) as u32,
+            resumes: 0u32,
+            spoilt: request.spoilt as u32,
+            at: 0usize,
             streams: request.streams(scalars) as u32,
         }
     }

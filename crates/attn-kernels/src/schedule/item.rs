@@ -40,19 +40,31 @@ pub struct Item {
 
     /// The position of the request's first key in its sequence.
     pub key_offset: u32,
-    /// The tiles of later segments, which the same block runs next, as one split each.
+    /// The request's queries.
+    pub q_len: u32,
+    /// The tiles of later segments, which the same block runs next.
     pub later_tiles: u32,
     /// 1 if one block runs all the splits of these rows.
     pub whole: u32,
+    /// 1 if the same block has just run an earlier segment.
+    pub resumes: u32,
+    /// 1 if the request has a bad length, which makes its rows NaN.
+    pub spoilt: u32,
     /// 1 if these are all the request's rows, so that no other item reads the same keys.
     pub streams: u32,
+
+    /// The chunk that the item was read from.
+    pub at: usize,
 }
 
 #[cube]
 impl Item {
     pub fn read(chunks: &[Chunk], at: usize) -> Item {
-        let (a, b, c, d) = (chunks[at], chunks[at + 1], chunks[at + 2], chunks[at + 3]);
-        let e = chunks[at + 4];
+        Item::unpack(chunks[at], chunks[at + 1], chunks[at + 2], chunks[at + 3], chunks[at + 4], at)
+    }
+
+    pub fn unpack(a: Chunk, b: Chunk, c: Chunk, d: Chunk, e: Chunk, at: usize) -> Item {
+        let flags = e.extract(3usize);
         Item {
             split: a.extract(0usize),
             splits: a.extract(1usize),
@@ -71,9 +83,13 @@ impl Item {
             first_clear: d.extract(2usize),
             end_clear: d.extract(3usize),
             key_offset: e.extract(0usize),
-            later_tiles: e.extract(1usize),
-            whole: e.extract(2usize),
-            streams: e.extract(3usize),
+            q_len: e.extract(1usize),
+            later_tiles: e.extract(2usize),
+            streams: flags & 1,
+            whole: (flags >> 1) & 1,
+            resumes: (flags >> 2) & 1,
+            spoilt: flags >> 3,
+            at,
         }
     }
 
@@ -82,7 +98,18 @@ impl Item {
         chunks[at + 1] = chunk(self.request, self.kv_head, self.first_row, self.rows);
         chunks[at + 2] = chunk(self.first_token, self.position as u32, self.kv_len, self.first_entry);
         chunks[at + 3] = chunk(self.first_tile, self.tiles, self.first_clear, self.end_clear);
-        chunks[at + 4] = chunk(self.key_offset, self.later_tiles, self.whole, self.streams);
+        let flags = self.streams | (self.whole << 1) | (self.resumes << 2) | (self.spoilt << 3);
+        chunks[at + 4] = chunk(self.key_offset, self.q_len, self.later_tiles, flags);
+    }
+
+    /// In the mailbox, the chunk after an item is where its loaders mark it with a 1 if they meet a bad page id.
+    pub fn write_mark(&self, mark: u32, mailbox: &mut [Chunk]) {
+        mailbox[self.at + ITEM_CHUNKS as usize] = Chunk::new(mark);
+    }
+
+    /// For a thread that has received all the item's tiles.
+    pub fn read_mark(&self, mailbox: &[Chunk]) -> u32 {
+        mailbox[self.at + ITEM_CHUNKS as usize].extract(0usize)
     }
 
     pub fn is_end(&self) -> bool {

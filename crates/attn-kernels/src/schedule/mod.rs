@@ -9,7 +9,7 @@ mod range;
 mod request;
 mod work;
 
-pub use item::{ITEM_BYTES, Item};
+pub use item::{ITEM_BYTES, ITEM_CHUNKS, Item};
 pub use plan::{PLAN_THREADS, PlanBuffers, PlanScalars};
 pub use queue::MAILBOX_CHUNKS;
 pub use range::Window;

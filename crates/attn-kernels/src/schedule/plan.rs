@@ -33,7 +33,7 @@ buffers! {
         items: Chunk,
         /// Zeroed: the queue's counter, then one for each item.
         counters: u32,
-        /// The status word.
+        /// The status words.
         status: Atomic<u32>,
     }
 }
@@ -71,8 +71,10 @@ scalars! {
         causal_offsets: Offsets,
         /// How `key_offsets` is given.
         key_offsets: Offsets,
-        /// What a position sees.
+        /// What a query sees by its place.
         window: Window,
+        /// What it may see, once a tree mask has moved it and its keys.
+        reach: Window,
         /// KV heads.
         kv_heads: u32,
         /// Query heads to a KV head.
@@ -81,8 +83,10 @@ scalars! {
         tile_rows: u32,
         /// Keys in a tile.
         tile_keys: u32,
-        /// For batch invariance, the tiles in a segment; otherwise 0.
+        /// The tiles in a segment.
         segment_tiles: u32,
+        /// Whether segments lie at fixed places.
+        batch_invariant: u32,
         /// The blocks that run together.
         blocks: u32,
         /// The most rows that an item of this batch can have.
@@ -112,11 +116,18 @@ struct Tail {
 
 #[cube]
 impl Tail {
-    fn new(order: &Order, classes: &Classes, count: u32, slices: &PlanSlices, scalars: &PlanScalars) -> Tail {
+    fn new(
+        order: &Order,
+        classes: &Classes,
+        count: u32,
+        work: &Work,
+        slices: &PlanSlices,
+        scalars: &PlanScalars,
+    ) -> Tail {
         let (end, left_over) = (order.at(count), classes.end % scalars.blocks);
         let first = classes.end - left_over;
         let is_last = end.request == scalars.requests + 2 * scalars.ragged && first >= classes.first;
-        let is_whole = end.first_partial == 0 && scalars.segment_tiles == 0;
+        let is_whole = end.first_partial == 0 && scalars.batch_invariant == 0;
         let room = scalars
             .blocks
             .min(scalars.item_capacity - first)
@@ -124,7 +135,8 @@ impl Tail {
         let mut splits = 1u32;
         if is_last && is_whole && left_over > 0 && 2 * left_over <= room {
             let last = order.owner(classes.item_at(classes.end - 1), count);
-            let shortest = Request::read(last.request, slices, scalars).key_tiles(0u32, 1u32, scalars);
+            let shortest =
+                Request::read(last.request, work.fall, slices, scalars).key_tiles(0u32, 1u32, scalars);
             splits = worthwhile_splits((room / left_over) as f32, shortest.count, scalars);
         }
         Tail { first: select(splits > 1, first, classes.end), splits }
@@ -174,18 +186,18 @@ pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Ar
     let all_requests = scalars.requests + 2 * scalars.ragged;
     for first in range_stepped(0u32, all_requests, PLAN_THREADS) {
         let count = (all_requests - first).min(PLAN_THREADS);
-        let request = Request::read(first + UNIT_POS_X.min(count - 1), slices, scalars);
+        let request = Request::read(first + UNIT_POS_X.min(count - 1), work.fall, slices, scalars);
         let start = Placement { request: first, first_item: items, first_partial: partials };
         order.arrange(&request, &start, count, &work, scalars);
 
         let classes = order.classes(count);
-        let tail = Tail::new(&order, &classes, count, slices, scalars);
+        let tail = Tail::new(&order, &classes, count, &work, slices, scalars);
         items = tail.first + (classes.end - tail.first) * tail.splits;
         partials = order.at(count).first_partial;
         for place in range_stepped(classes.first + ABSOLUTE_POS_X, items, CUBE_COUNT_X * PLAN_THREADS) {
             let number = classes.item_at(tail.unsplit(place));
             let placement = order.owner(number, count);
-            let request = Request::read(placement.request, slices, scalars);
+            let request = Request::read(placement.request, work.fall, slices, scalars);
             let (unit, share) = locate(number, &placement, &request, &order, scalars);
             let item = unit.item(&tail.share(place, &share, scalars), &request, scalars);
             item.write(&mut slices.items, (place as usize + 1) * ITEM_CHUNKS as usize);
@@ -196,5 +208,6 @@ pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Ar
         slices.items[0] = Chunk::new(items);
         slices.counters[0] = 0;
     }
+    arch::report_cut_loops(&slices.status, arch);
     arch::flush_writes(arch);
 }

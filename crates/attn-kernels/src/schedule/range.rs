@@ -41,22 +41,28 @@ impl Window {
         ((position + self.right + 1).max(0) as u32).min(kv_len)
     }
 
-    pub(crate) fn tiles(
+    /// The tiles that hold a key that some of these positions see: (the first, how many).
+    pub(crate) fn any_tiles(
         &self,
         first_position: i32,
         last_position: i32,
         kv_len: u32,
         tile_keys: u32,
-    ) -> TileRange {
-        let first_key = self.first_key(first_position);
-        let end_key = self.end_key(last_position, kv_len);
+    ) -> (u32, u32) {
+        let (first_key, end_key) = (self.first_key(first_position), self.end_key(last_position, kv_len));
         let first = first_key / tile_keys;
-        TileRange {
-            first,
-            count: select(first_key < end_key, div_ceil(end_key, tile_keys) - first, 0u32),
-            first_clear: div_ceil(self.first_key(last_position), tile_keys),
-            end_clear: self.end_key(first_position, kv_len) / tile_keys,
-        }
+        (first, select(first_key < end_key, div_ceil(end_key, tile_keys) - first, 0u32))
+    }
+
+    /// The tiles whose every key they all see: (the first, the end).
+    pub(crate) fn clear_tiles(
+        &self,
+        first_position: i32,
+        last_position: i32,
+        kv_len: u32,
+        tile_keys: u32,
+    ) -> (u32, u32) {
+        (div_ceil(self.first_key(last_position), tile_keys), self.end_key(first_position, kv_len) / tile_keys)
     }
 }
 

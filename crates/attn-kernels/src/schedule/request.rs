@@ -66,27 +66,53 @@ pub struct Request {
     pub key_offset: u32,
     pub kv_len: u32,
     pub first_entry: u32,
+    pub spoilt: bool,
 }
 
-/// (first token, length, whether those are sound). The two requests past the batch own its padding.
+/// A request's tokens.
+#[derive(CubeType)]
+pub struct Tokens {
+    first: u32,
+    len: u32,
+    sound: bool,
+    /// Whether its offsets fall, which leaves no telling whose any token is.
+    pub fall: bool,
+}
+
+/// Where the tokens of a ragged `request` start, or past the batch, where all end.
 #[cube]
-fn queries(request: u32, slices: &PlanSlices, scalars: &PlanScalars) -> (u32, u32, bool) {
-    let mut start = 0u32;
-    let mut end = select(request < scalars.requests, scalars.tokens, 0u32);
-    if scalars.ragged != 0 {
-        let indptr = &scalars.query_indptr;
-        if request < scalars.requests {
-            start = indptr.entry(&slices.query_indptr, request);
-            end = indptr.entry(&slices.query_indptr, request + 1);
-        } else if request == scalars.requests {
-            start = indptr.entry(&slices.query_indptr, request);
-            end = scalars.tokens;
-        } else {
-            end = indptr.entry(&slices.query_indptr, 0u32);
+fn first_token(request: u32, slices: &PlanSlices, scalars: &PlanScalars) -> u32 {
+    let entry = scalars.query_indptr.entry(&slices.query_indptr, request.min(scalars.requests));
+    select(request > scalars.requests, scalars.tokens, entry)
+}
+
+#[cube]
+impl Tokens {
+    /// The two requests past the batch own its padding, at the end and at the start. Where an offset is out of range,
+    /// the request before it owns all up to the next that is not.
+    pub fn read(request: u32, slices: &PlanSlices, scalars: &PlanScalars) -> Tokens {
+        let mut start = 0u32;
+        let mut end = scalars.tokens;
+        let mut sound = true;
+        if scalars.ragged != 0 {
+            let is_leading = request > scalars.requests;
+            let mut next = select(is_leading, 0u32, request + 1);
+            start = select(is_leading, 0u32, first_token(request, slices, scalars));
+            end = first_token(next, slices, scalars);
+            sound = start <= end && end <= scalars.tokens;
+            while end > scalars.tokens && start <= scalars.tokens {
+                next += 1;
+                end = first_token(next, slices, scalars);
+            }
+        }
+        let starts = start <= scalars.tokens;
+        Tokens {
+            first: start,
+            len: select(starts && start <= end, end - start, 0u32),
+            sound,
+            fall: starts && end < start,
         }
     }
-    let sound = start <= end && end <= scalars.tokens;
-    (start, select(sound, end - start, 0u32), sound)
 }
 
 /// (first table entry, length, whether those are sound).
@@ -127,27 +153,30 @@ fn keys(request: u32, slices: &PlanSlices, scalars: &PlanScalars) -> (u32, u32, 
 
 #[cube]
 impl Request {
-    /// A request with a bad query range has no rows, and one with a bad key range or position no keys.
-    pub fn read(request: u32, slices: &PlanSlices, scalars: &PlanScalars) -> Request {
-        let (first_token, q_len, sound_queries) = queries(request, slices, scalars);
+    /// A request with a bad entry is spoilt, and has no keys. If any offsets `fall`, one such request has every token.
+    pub fn read(request: u32, fall: bool, slices: &PlanSlices, scalars: &PlanScalars) -> Request {
+        let tokens = Tokens::read(request, slices, scalars);
+        let q_len = select(fall, select(request == scalars.requests, scalars.tokens, 0u32), tokens.len);
         let (first_entry, kv_len, sound_keys) = keys(request, slices, scalars);
         let (key_offset, sound_offset) =
             offset(&scalars.key_offsets, &slices.key_offsets, request, 0i32, scalars);
         let (given, sound_position) =
             offset(&scalars.causal_offsets, &slices.causal_offsets, request, -(MAX_LENGTH as i32), scalars);
-        if !(sound_queries && sound_keys && sound_offset && sound_position) {
+        let spoilt = fall || !(tokens.sound && sound_keys && sound_offset && sound_position);
+        if spoilt {
             report(&slices.status, Status::BAD_LENGTH);
         }
         let is_last = scalars.causal_offsets.kind == OffsetKind::NONE;
-        let kv_len = select(sound_offset && sound_position, kv_len, 0u32);
+        let kv_len = select(spoilt, 0u32, kv_len);
         Request {
             number: select(request < scalars.requests, request, 0u32),
-            first_token,
+            first_token: select(fall, 0u32, tokens.first),
             rows: q_len * scalars.group,
             position: select(is_last, kv_len as i32 - q_len as i32, given - key_offset),
             key_offset: key_offset as u32,
             kv_len,
             first_entry: select(kv_len > 0, first_entry, 0u32),
+            spoilt,
         }
     }
 
@@ -164,15 +193,17 @@ impl Request {
         let last_row = first_row + rows - 1;
         let first = self.position + (first_row / scalars.group) as i32;
         let last = self.position + (last_row / scalars.group) as i32;
-        scalars.window.tiles(first, last, self.kv_len, scalars.tile_keys)
+        let (first_tile, count) = scalars.reach.any_tiles(first, last, self.kv_len, scalars.tile_keys);
+        let (first_clear, end_clear) =
+            scalars.window.clear_tiles(first, last, self.kv_len, scalars.tile_keys);
+        TileRange { first: first_tile, count, first_clear, end_clear }
     }
 
     /// No row tile visits more key tiles than this.
     pub fn longest(&self, scalars: &PlanScalars) -> u32 {
         let last = self.position + (self.rows / scalars.group) as i32 - 1;
-        let all = scalars.window.tiles(self.position, last, self.kv_len, scalars.tile_keys).count;
-        let span =
-            scalars.window.left as u32 + scalars.window.right as u32 + scalars.tile_rows / scalars.group;
+        let all = scalars.reach.any_tiles(self.position, last, self.kv_len, scalars.tile_keys).1;
+        let span = scalars.reach.left as u32 + scalars.reach.right as u32 + scalars.tile_rows / scalars.group;
         select(self.rows > 0, all.min(span / scalars.tile_keys + 2), 0u32)
     }
 }

@@ -1,7 +1,7 @@
 //! How much work a batch is, in key tiles: as floats, because they can pass 2^32.
 
 use super::plan::{PLAN_THREADS, PlanScalars, PlanSlices};
-use super::request::Request;
+use super::request::{Request, Tokens};
 use cubecl::prelude::*;
 
 /// A request is short if its row tiles are each less than this part of a block's share. Those can fill any gap.
@@ -14,6 +14,8 @@ pub struct Work {
     pub all: f32,
     /// That of the requests that are not short.
     pub long: f32,
+    /// Whether the offsets of any request's tokens fall.
+    pub fall: bool,
 }
 
 #[cube]
@@ -21,8 +23,10 @@ impl Work {
     pub fn new(slices: &PlanSlices, scalars: &PlanScalars) -> Work {
         let mut own = 0.0f32;
         let mut longest = 0.0f32;
+        let mut falls = false;
         for index in range_stepped(UNIT_POS_X, scalars.requests, PLAN_THREADS) {
-            let request = Request::read(index, slices, scalars);
+            let request = Request::read(index, false, slices, scalars);
+            falls |= Tokens::read(index, slices, scalars).fall;
             let tiles = request.longest(scalars) as f32;
             own += (request.row_tiles(scalars) * scalars.kv_heads) as f32 * tiles;
             longest = longest.max(tiles);
@@ -30,7 +34,11 @@ impl Work {
         let all = total(own);
         // A thread's requests are short only if all are, which errs towards fewer splits.
         let is_long = longest >= SHORT * all / scalars.blocks as f32;
-        Work { all, long: total(select(is_long, own, 0.0f32)) }
+        let mut fall = false;
+        if scalars.ragged != 0 {
+            fall = total(select(falls, 2.0f32, 0.0f32)) > 1.0;
+        }
+        Work { all, long: total(select(is_long, own, 0.0f32)), fall }
     }
 }
 

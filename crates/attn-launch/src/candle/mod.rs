@@ -65,9 +65,8 @@ pub fn view_as(tensor: &candle_core::Tensor, dtype: DType) -> Result<Tensor<cand
 
 enum Engine {
     Cpu(Cpu),
-    /// On the fastest target, and on the portable one for f32.
     #[cfg(feature = "candle-cuda")]
-    Cuda(Box<[crate::Gpu<crate::Driver>; 2]>),
+    Cuda(Box<crate::Gpu<crate::Driver>>),
 }
 
 /// The calls for one device. Keep it: it holds the compiled kernels. No call records a gradient.
@@ -83,8 +82,7 @@ impl Ops {
             Device::Cpu => Engine::Cpu(Cpu::new()),
             #[cfg(feature = "candle-cuda")]
             Device::Cuda(cuda) => {
-                let open = || crate::Gpu::new(crate::Driver::from_cudarc(cuda.cuda_stream())?);
-                Engine::Cuda(Box::new([open()?, open()?.with_target(crate::Target::Portable)?]))
+                Engine::Cuda(Box::new(crate::Gpu::new(crate::Driver::from_cudarc(cuda.cuda_stream())?)?))
             }
             _ => {
                 let served = "the CPU, and CUDA with the feature candle-cuda";
@@ -140,8 +138,7 @@ impl Ops {
                 cpu.attend(config, &batch.map(|id| memory.input(*id)), operands.map(|id| memory.slice(*id)))
             }),
             #[cfg(feature = "candle-cuda")]
-            Engine::Cuda(gpus) => storages.on_cuda(&outputs, gpus[0].executor(), |loans| {
-                let gpu = &gpus[usize::from(config.query_type == DType::F32)];
+            Engine::Cuda(gpu) => storages.on_cuda(&outputs, gpu, |loans| {
                 gpu.attend(config, &batch.map(|id| &*loans[*id]), &operands.map(|id| &*loans[*id]))
             }),
         }
@@ -157,8 +154,9 @@ impl Ops {
                 storages.on_cpu(&outputs, |memory| cpu.append(write.map(|id| memory.slice(*id))))
             }
             #[cfg(feature = "candle-cuda")]
-            Engine::Cuda(gpus) => storages
-                .on_cuda(&outputs, gpus[0].executor(), |loans| gpus[0].append(&write.map(|id| &*loans[*id]))),
+            Engine::Cuda(gpu) => {
+                storages.on_cuda(&outputs, gpu, |loans| gpu.append(&write.map(|id| &*loans[*id])))
+            }
         }
     }
 
@@ -170,9 +168,8 @@ impl Ops {
             Engine::Cpu(cpu) => storages
                 .on_cpu(&[&write.cache], |memory| cpu.write_mla_cache(write.map(|id| memory.slice(*id)))),
             #[cfg(feature = "candle-cuda")]
-            Engine::Cuda(gpus) => storages.on_cuda(&[&write.cache], gpus[0].executor(), |loans| {
-                gpus[0].write_mla_cache(&write.map(|id| &*loans[*id]))
-            }),
+            Engine::Cuda(gpu) => storages
+                .on_cuda(&[&write.cache], gpu, |loans| gpu.write_mla_cache(&write.map(|id| &*loans[*id]))),
         }
     }
 
@@ -190,10 +187,10 @@ impl Ops {
                 cpu.copy_pages(PageCopy::new(source, target, from, to))
             }),
             #[cfg(feature = "candle-cuda")]
-            Engine::Cuda(gpus) => storages.on_cuda(&outputs, gpus[0].executor(), |loans| {
+            Engine::Cuda(gpu) => storages.on_cuda(&outputs, gpu, |loans| {
                 let [source, target, from, to] =
                     [source, target, from, to].map(|tensor| tensor.map(|id| &*loans[*id]));
-                gpus[0].copy_pages(&PageCopy::new(source, target, from, to))
+                gpu.copy_pages(&PageCopy::new(source, target, from, to))
             }),
         }
     }
@@ -208,8 +205,9 @@ impl Ops {
                 storages.on_cpu(&outputs, |memory| cpu.merge(merge.map(|id| memory.slice(*id))))
             }
             #[cfg(feature = "candle-cuda")]
-            Engine::Cuda(gpus) => storages
-                .on_cuda(&outputs, gpus[0].executor(), |loans| gpus[0].merge(&merge.map(|id| &*loans[*id]))),
+            Engine::Cuda(gpu) => {
+                storages.on_cuda(&outputs, gpu, |loans| gpu.merge(&merge.map(|id| &*loans[*id])))
+            }
         }
     }
 
@@ -218,7 +216,7 @@ impl Ops {
         match &self.engine {
             Engine::Cpu(_) => Ok(Status::default()),
             #[cfg(feature = "candle-cuda")]
-            Engine::Cuda(gpus) => Ok(gpus[0].take_status()? | gpus[1].take_status()?),
+            Engine::Cuda(gpu) => gpu.take_status(),
         }
     }
 }

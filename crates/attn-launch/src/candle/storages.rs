@@ -203,10 +203,11 @@ impl<'d> Storages<'d> {
     pub fn on_cuda(
         self,
         outputs: &[&Tensor<usize>],
-        driver: &crate::Driver,
+        gpu: &crate::Gpu<crate::Driver>,
         call: impl Fn(&[crate::Loan]) -> Result<()>,
     ) -> Result<()> {
         use candle_core::cuda::CudaStorageSlice as Elements;
+        let driver = gpu.executor();
         self.locked(outputs, |storages| {
             let loans = storages.into_iter().map(|storage| match storage {
                 Locked::Read(Storage::Cuda(storage)) => {
@@ -217,7 +218,8 @@ impl<'d> Storages<'d> {
                 }
                 _ => unreachable!("the device was checked"),
             });
-            call(&loans.collect::<Result<Vec<_>>>()?)
+            let loans = loans.collect::<Result<Vec<_>>>()?;
+            gpu.watched(|| call(&loans))
         })
     }
 }

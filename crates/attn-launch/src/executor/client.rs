@@ -1,9 +1,15 @@
 //! Launches through a CubeCL client.
 
-use super::{Backend, Binding, Executor, Launch, TensorMap, device_error};
-use attn_spec::{Chip, DeviceInfo, Error, Result};
+use super::{Access, Backend, Binding, Executor, Launch, TensorMap, Watch, device_error};
+use attn_spec::{Chip, DeviceInfo, Error, Place, Result};
+use cubecl::bytes::Bytes;
+use cubecl::ir::attributes::BufferIOAttr;
 use cubecl::prelude::*;
 use cubecl::server::{Handle, KernelArguments, TensorMapBinding};
+use cubecl_environment::stream::StreamId;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 impl Executor for Client {
     type Buffer = Handle;
@@ -42,6 +48,37 @@ fn chip(client: &Client) -> Chip {
     nvidia.map(Chip::Nvidia).or_else(|| amd.map(|name| Chip::Amd(name.into()))).unwrap_or(Chip::Other)
 }
 
+/// Leaves the waiting for each read to a thread of its own.
+struct Reader {
+    client: Client,
+    words: Handle,
+    /// That thread shares this for as long as its read takes.
+    is_raised: Arc<AtomicBool>,
+}
+
+impl Watch for Reader {
+    fn refresh(&self) -> Result<()> {
+        if Arc::strong_count(&self.is_raised) == 1 && !self.client.is_capturing() {
+            let (client, words, is_raised) =
+                (self.client.clone(), self.words.clone(), self.is_raised.clone());
+            let (stream, (queueing, queued)) = (StreamId::current(), std::sync::mpsc::channel::<()>());
+            std::thread::spawn(move || {
+                let read = stream.executes(|| client.read_async(vec![words]));
+                drop(queueing);
+                let is_zero = |words: Vec<Bytes>| words[0].iter().all(|byte| *byte == 0);
+                is_raised.store(!cubecl::future::block_on(read).is_ok_and(is_zero), Relaxed);
+            });
+            // Any later, the read could fall into a capture.
+            queued.recv().ok();
+        }
+        Ok(())
+    }
+
+    fn is_raised(&self) -> bool {
+        self.is_raised.load(Relaxed) && !self.client.is_capturing()
+    }
+}
+
 impl Backend<Handle> for Client {
     fn describe(&self) -> Result<DeviceInfo> {
         let DeviceProperties { identity, hardware, .. } = self.properties();
@@ -72,9 +109,34 @@ impl Backend<Handle> for Client {
         cubecl::future::block_on(self.sync()).map_err(device_error)
     }
 
-    fn clear(&self, buffer: &Handle) -> Result<()> {
-        self.write(buffer, cubecl::bytes::Bytes::from_elems(vec![0u8; Self::size(buffer)]));
+    fn clear(&self, buffer: &Handle, bytes: Range<usize>) -> Result<()> {
+        let part = buffer
+            .clone()
+            .offset_start(bytes.start as u64)
+            .offset_end((Self::size(buffer) - bytes.end) as u64);
+        self.write(&part, Bytes::from_elems(vec![0u8; bytes.len()]));
         Ok(())
+    }
+
+    fn place(buffer: &Handle) -> Option<Place> {
+        Some(Place { allocation: buffer.memory.descriptor().id.value, start: Self::start(buffer) as u64 })
+    }
+
+    fn watch(&self, buffer: &Handle) -> Result<Box<dyn Watch>> {
+        Ok(Box::new(Reader { client: self.clone(), words: buffer.clone(), is_raised: Arc::default() }))
+    }
+
+    fn check(&self, buffer: &Handle) -> Result<()> {
+        Client::check(self, [buffer]).map_err(device_error)
+    }
+
+    fn in_order_with(&self, home: StreamId, calls: impl FnOnce() -> Result<()>) -> Result<()> {
+        // What is captured runs only when it is replayed, which is up to the caller.
+        if StreamId::current() == home || self.is_capturing() {
+            return calls();
+        }
+        home.executes(|| self.wait())?;
+        calls().and(self.wait())
     }
 
     fn size(buffer: &Handle) -> usize {
@@ -98,10 +160,25 @@ impl Backend<Handle> for Client {
                 "the call binds {needed} buffers: this device allows {limit}"
             )));
         }
-        let arguments = KernelArguments::new()
+        let mut arguments = KernelArguments::new()
             .with_info(kernel.pack(&scalars, maps.len(), buffers.iter().map(|binding| binding.len)))
-            .with_tensor_maps(maps.iter().map(tensor_map).collect())
-            .with_buffers(buffers.iter().map(|binding| handle(binding).binding()).collect());
+            .with_tensor_maps(maps.iter().map(tensor_map).collect());
+        // If the kernel does not compile, CubeCL marks as failed whatever is not declared to be only read.
+        arguments.declared_io = vec![BufferIOAttr::ReadOnly; maps.len()];
+        for binding in &buffers {
+            let mut handle = handle(binding);
+            // CubeCL takes CUDA's and HIP's atomic stores for reads too, so a mark would stop every later launch. It
+            // marks only the bytes that are bound, and those kernels need only the address.
+            if binding.access == Access::Report && chip(self) != Chip::Other {
+                handle = handle.offset_end(Self::size(binding.buffer) as u64);
+            }
+            let io = if binding.access == Access::Write {
+                BufferIOAttr::ReadWrite
+            } else {
+                BufferIOAttr::ReadOnly
+            };
+            arguments = arguments.with_buffer_io(handle.binding(), io);
+        }
         Client::launch(self, Box::new(kernel), CubeCount::Static(x, y, 1), arguments);
         Ok(())
     }

@@ -1,9 +1,10 @@
 //! An executor with no device, for seeing what a call would launch on any GPU.
 
-use super::{Backend, Executor, Launch};
+use super::{Backend, Executor, Launch, Watch};
 use attn_kernels::Kernel;
-use attn_spec::{DeviceInfo, Error, Result};
+use attn_spec::{DeviceInfo, Error, Place, Result};
 use std::cell::RefCell;
+use std::ops::Range;
 
 /// Records launches and runs nothing. A buffer is only its size.
 #[derive(Debug)]
@@ -28,7 +29,13 @@ impl Executor for DryRun {
     type Buffer = usize;
 }
 
+fn no_results() -> Error {
+    Error::Unsupported("a dry run has no results".into())
+}
+
 impl Backend<usize> for DryRun {
+    const RUNS: bool = false;
+
     fn describe(&self) -> Result<DeviceInfo> {
         Ok(self.device.clone())
     }
@@ -42,19 +49,27 @@ impl Backend<usize> for DryRun {
     }
 
     fn download(&self, _: &usize) -> Result<Vec<u8>> {
-        Err(Error::Unsupported("a dry run has no results".into()))
+        Err(no_results())
     }
 
     fn wait(&self) -> Result<()> {
         Ok(())
     }
 
-    fn clear(&self, _: &usize) -> Result<()> {
+    fn clear(&self, _: &usize, _: Range<usize>) -> Result<()> {
         Ok(())
     }
 
     fn size(buffer: &usize) -> usize {
         *buffer
+    }
+
+    fn place(_: &usize) -> Option<Place> {
+        None
+    }
+
+    fn watch(&self, _: &usize) -> Result<Box<dyn Watch>> {
+        Err(no_results())
     }
 
     fn launch(&self, launch: Launch<usize>) -> Result<()> {

@@ -10,8 +10,10 @@ pub mod dry;
 mod versions;
 
 use attn_kernels::{FLAT_THREADS, Kernel};
-use attn_spec::{DeviceInfo, Error, Result};
+use attn_spec::{DeviceInfo, Error, Place, Result};
 use bytemuck::Pod;
+use cubecl_environment::stream::StreamId;
+use std::ops::Range;
 
 /// The longest grid axis that every runtime accepts.
 const GRID_AXIS: u32 = 65535;
@@ -22,7 +24,7 @@ const MAX_PIECES: usize = 1 << 31;
 ///
 /// ```compile_fail,E0624
 /// fn clear<E: attn_launch::Executor>(executor: &E, buffer: &E::Buffer) {
-///     executor.clear(buffer);
+///     executor.clear(buffer, 0..4);
 /// }
 /// ```
 #[expect(private_bounds, reason = "its methods trust their callers")]
@@ -33,14 +35,32 @@ pub trait Executor: Backend<Self::Buffer> {
 
 /// The private half of [`Executor`].
 pub(crate) trait Backend<B> {
+    /// Whether kernels run, and so can meet faults.
+    const RUNS: bool = true;
+
     fn describe(&self) -> Result<DeviceInfo>;
     fn allocate(&self, bytes: usize) -> Result<B>;
     fn upload(&self, bytes: &[u8]) -> Result<B>;
     /// Waits for all earlier launches.
     fn download(&self, buffer: &B) -> Result<Vec<u8>>;
     fn wait(&self) -> Result<()>;
-    fn clear(&self, buffer: &B) -> Result<()>;
+    /// `bytes` must lie in the buffer.
+    fn clear(&self, buffer: &B, bytes: Range<usize>) -> Result<()>;
     fn size(buffer: &B) -> usize;
+    /// `None` if it is not known.
+    fn place(buffer: &B) -> Option<Place>;
+    fn watch(&self, buffer: &B) -> Result<Box<dyn Watch>>;
+
+    /// Gives the failure of a launch that should have written `buffer`, where launching could not give it.
+    fn check(&self, _buffer: &B) -> Result<()> {
+        Ok(())
+    }
+
+    /// Runs `calls` after those that were queued on the stream `home`, and before later ones. Only a client has
+    /// more than one stream.
+    fn in_order_with(&self, _home: StreamId, calls: impl FnOnce() -> Result<()>) -> Result<()> {
+        calls()
+    }
 
     /// How far the buffer starts into an allocation, which is itself aligned to 16 bytes or more.
     fn start(_buffer: &B) -> usize {
@@ -58,6 +78,14 @@ pub(crate) trait Backend<B> {
 
     /// Queues a launch that this crate has checked.
     fn launch(&self, launch: Launch<'_, B>) -> Result<()>;
+}
+
+/// A copy on the host of a few words of the device's, which trails them. Nothing here waits.
+pub(crate) trait Watch: Send + Sync {
+    /// Asks for the words as they will be after the calls so far.
+    fn refresh(&self) -> Result<()>;
+    /// Whether any word that has arrived is not zero.
+    fn is_raised(&self) -> bool;
 }
 
 /// One run of a kernel.
@@ -109,6 +137,18 @@ pub struct Binding<'a, B> {
     pub buffer: &'a B,
     pub offset: usize,
     pub len: usize,
+    pub access: Access,
+}
+
+/// What a failed launch means for a buffer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// Nothing.
+    Read,
+    /// It lacks what it should hold.
+    Write,
+    /// Nothing, though kernels write it.
+    Report,
 }
 
 /// A view of 16-bit elements as `[pages, heads, slots, size]`, which the copy engine reads in boxes of
@@ -121,6 +161,10 @@ pub struct TensorMap<'a, B> {
 }
 
 impl<'a, B> Binding<'a, B> {
+    pub fn new(buffer: &'a B, offset: usize, len: usize) -> Self {
+        Self { buffer, offset, len, access: Access::Read }
+    }
+
     /// The same 16-byte elements, as words.
     pub fn words(&self) -> Self {
         Self { len: 4 * self.len, ..*self }

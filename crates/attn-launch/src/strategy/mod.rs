@@ -16,8 +16,6 @@ const MAX_SPLITS: usize = 128;
 /// A share of any current GPU's last-level cache that keys and values can count on.
 const CACHED_BYTES: usize = 16 << 20;
 const MAX_ITEMS: usize = 1 << 28;
-/// The keys of a batch-invariant segment. Shorter ones split a long request more finely, and cost prefill more.
-const SEGMENT_KEYS: u32 = 2048;
 /// The room for the segments of split requests, and the most of them that a row is given room for.
 const SEGMENT_SCRATCH: usize = 64 << 20;
 const MAX_SEGMENTS: usize = 2048;
@@ -33,10 +31,6 @@ pub fn arch(device: &DeviceInfo, target: Target) -> Arch {
         Target::Gfx950 => Arch::Gfx950,
         _ => Arch::Portable,
     }
-}
-
-pub(crate) fn segment_tiles(config: &Config, tiles: Tiles) -> Option<u32> {
-    config.batch_invariant.then(|| SEGMENT_KEYS / tiles.keys)
 }
 
 /// The kernel of a checked config, with none of what the batch and the operands add.
@@ -55,11 +49,12 @@ pub(crate) fn blueprint(config: &Config, arch: Arch, tiles: Tiles) -> Blueprint 
         paging: None,
         bulk_keys: None,
         windowed: config.window_left.is_some(),
+        tree_window: false,
         scoring: Scoring::Raw,
         sides: Default::default(),
         custom: None,
         extras: Default::default(),
-        segment_tiles: segment_tiles(config, tiles),
+        batch_invariant: config.batch_invariant,
         lse: false,
     }
 }
@@ -157,7 +152,7 @@ impl Strategy {
         let item_capacity = most_units + target_items;
         // An unknown chip's size is a guess, and its driver may stop a block that runs long: each item gets its own.
         let blocks = match device.chip {
-            Chip::Other => item_capacity.min(MAX_BLOCKS).min(SEGMENT_SCRATCH / bp.carry_bytes().max(1)),
+            Chip::Other => item_capacity.min(MAX_BLOCKS).min(SEGMENT_SCRATCH / bp.carry_bytes()),
             _ => blocks,
         };
 
@@ -166,9 +161,9 @@ impl Strategy {
         // Prefill's tiles come from cache, so each is quicker than its bytes suggest and a merge weighs more.
         let merged_bytes = rows.clamp(1, tile_rows) * partial_bytes * if tile_rows > 64 { 3 } else { 1 };
         // A split leaves one result, or one for each of its segments, whose number the host does not know.
-        let partial_capacity = match bp.segment_tiles {
-            None => (target_items * most_rows.min(tile_rows)).min(all_rows * MAX_SPLITS),
-            Some(_) => (SEGMENT_SCRATCH / partial_bytes).min(all_rows * MAX_SEGMENTS),
+        let partial_capacity = match config.batch_invariant {
+            false => (target_items * most_rows.min(tile_rows)).min(all_rows * MAX_SPLITS),
+            true => (SEGMENT_SCRATCH / partial_bytes).min(all_rows * MAX_SEGMENTS),
         };
         Ok(Self {
             tiles: bp.tiles,
@@ -195,11 +190,9 @@ impl Strategy {
         let (items, partials) = (self.item_capacity as usize + 1, self.partial_capacity.max(1) as usize);
         let partial_out = partials * self.partial_bytes as usize;
         let mut end = 0;
-        [0, items * ITEM_BYTES, items * 4, partial_out, partials * 4, self.carry_bytes.max(1)].map(
-            |bytes: usize| {
-                end += bytes.next_multiple_of(256);
-                end
-            },
-        )
+        [0, items * ITEM_BYTES, items * 4, partial_out, partials * 8, self.carry_bytes].map(|bytes: usize| {
+            end += bytes.next_multiple_of(256);
+            end
+        })
     }
 }

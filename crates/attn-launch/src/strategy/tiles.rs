@@ -2,7 +2,7 @@
 
 use super::blueprint;
 use attn_kernels::{Arch, Tiles};
-use attn_spec::{Config, DType, DeviceInfo, Error, Result};
+use attn_spec::{Config, DeviceInfo, Error, Result};
 
 const fn shape(rows: u32, warp_rows: u32, column_warps: u32, keys: u32, stages: u32) -> Tiles {
     Tiles { rows, warp_rows, column_warps, keys, stages, query_stages: 1, overlapped: false }
@@ -151,11 +151,6 @@ fn fit(device: &DeviceInfo, arch: Arch, config: &Config, ideal: Tiles) -> Result
 
 /// The tiles for requests of about `rows` rows.
 pub(crate) fn choose(device: &DeviceInfo, arch: Arch, config: &Config, rows: usize) -> Result<Tiles> {
-    if config.query_type == DType::F32 && arch != Arch::Portable {
-        return Err(Error::Unsupported(
-            "f32 attention needs the portable target; the others take bf16, f16 and fp8".into(),
-        ));
-    }
     // One kernel for every batch leaves nothing that could round differently. Its tiles are a compromise.
     let compromise = if matches!(arch, Arch::Sm80 | Arch::Sm89) { 64 } else { 4096 };
     let rows = if config.batch_invariant { compromise } else { rows };

@@ -137,7 +137,8 @@ extern "C" __attribute__((visibility("hidden"))) float __truncsfbf2(float x) {
 #define __builtin_amdgcn_ds_bpermute(byte, word) emulator::permute(byte, word, EMULATOR_SITE)
 #define __builtin_amdgcn_readfirstlane(word) emulator::permute(0, word, EMULATOR_SITE)
 #define __builtin_amdgcn_exp2f __builtin_exp2f
-#define __builtin_amdgcn_fmed3f(x, high, low) __builtin_fmaxf(__builtin_fminf(x, high), low)
+// The median of three, which is the least of the others if one is NaN.
+#define __builtin_amdgcn_fmed3f(x, high, low) __builtin_fminf(__builtin_fmaxf(x, low), high)
 #define __builtin_amdgcn_cvt_pk_fp8_f32(low, high, ...) (emulator::to_e4m3(low) | emulator::to_e4m3(high) << 8)
 #define __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(...) emulator::from_fp8<__bf16>(emulator::from_e4m3, __VA_ARGS__)
 #define __builtin_amdgcn_cvt_scalef32_pk_bf16_bf8(...) emulator::from_fp8<__bf16>(emulator::from_e5m2, __VA_ARGS__)

@@ -21,6 +21,8 @@ EMULATOR_ATOMIC(atomicAnd, old & x)
 EMULATOR_ATOMIC(atomicOr, old | x)
 EMULATOR_ATOMIC(atomicExch, x)
 
+static unsigned __popc(unsigned x) { return __builtin_popcount(x); }
+static int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 static float fabs(float x) { return __builtin_fabsf(x); }
 static float exp(float x) { return __builtin_expf(x); }
 static float log(float x) { return __builtin_logf(x); }

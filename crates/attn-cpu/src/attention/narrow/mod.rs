@@ -178,12 +178,6 @@ impl<const IN_PLACE: bool, const PAIRS: bool> Narrow<IN_PLACE, PAIRS> {
         for pair in pairs.step_by(WIDTH) {
             let place = |i: usize| (block.first + i) * stride + 2 * pair;
             let mut own = [[[Lanes::<K>::zeroed(); 2]; WIDTH]; BLOCK];
-            for i in 0..BLOCK {
-                for (own, earlier) in own[i].as_flattened_mut().iter_mut().zip(&sums[place(i)..][..2 * WIDTH])
-                {
-                    *own = simd.mul_f32s(*earlier, simd.splat_f32s(block.decay[i]));
-                }
-            }
             // Ticks are then about as far apart as in the scores.
             for first in (0..keys).step_by(PART_KEYS / WIDTH) {
                 step.prefetcher.tick();
@@ -201,7 +195,9 @@ impl<const IN_PLACE: bool, const PAIRS: bool> Narrow<IN_PLACE, PAIRS> {
                 }
             }
             for i in 0..BLOCK {
-                sums[place(i)..][..2 * WIDTH].copy_from_slice(own[i].as_flattened());
+                for (sum, own) in sums[place(i)..][..2 * WIDTH].iter_mut().zip(own[i].as_flattened()) {
+                    *sum = simd.mul_add_e_f32s(*sum, simd.splat_f32s(block.decay[i]), *own);
+                }
             }
         }
     }

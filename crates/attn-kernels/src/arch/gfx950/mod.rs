@@ -42,9 +42,12 @@ native! {
 
     pub PureCpp fn pair(low: f32, high: f32; dtype: DType) -> u32 {
         if dtype == DType::E4M3 {
-            // The instruction turns overflow into NaN.
-            let clamped = |x| format!("__builtin_amdgcn_fmed3f({x}, 448.0f, -448.0f)");
-            format!("$out = __builtin_amdgcn_cvt_pk_fp8_f32({}, {}, 0, false);", clamped("$low"), clamped("$high"))
+            // The instruction turns overflow into NaN, and the clamp turns NaN into -448.
+            let [low, high] = ["$low", "$high"].map(|x| format!("__builtin_amdgcn_fmed3f({x}, 448.0f, -448.0f)"));
+            format!(
+                "{{ unsigned nans = ($low != $low ? 0xffu : 0) | ($high != $high ? 0xff00u : 0); \
+                 $out = (__builtin_amdgcn_cvt_pk_fp8_f32({low}, {high}, 0, false) & ~nans) | (nans & 0x7f7f); }}"
+            )
         } else {
             let element = element_type(dtype);
             format!("{{ {element} __attribute__((ext_vector_type(2))) two = {{({element})$low, ({element})$high}}; __builtin_memcpy(&$out, &two, 4); }}")

@@ -122,6 +122,8 @@ impl Ring {
     pub fn fill(&self, step: u32, map: u64, row: u32, panel: u32, place: (u32, u32, u32), read_once: u32) {
         let stages = comptime![self.stages];
         let (tile, panels) = (self.reserve(step), stages.panels.div_ceil(stages.box_panels()));
+        // Whatever a lane has said of its item must come before the arrival.
+        sync_warp();
         if UNIT_POS_X % 32 == 0 {
             arrive_expecting(self.filled(step), panels * stages.panel_size() * 16 / (WARPGROUP / 32));
         }

@@ -27,7 +27,7 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blue
             acquire_tile(&rings.k, step, &item, n, bp);
             if follows {
                 rings.release_scored(turn, step, n + 1 == tiles, bp);
-                receive(&mut attention, step, smem, bp);
+                receive(&mut attention, step, args, smem, bp);
             } else {
                 hopper::take_turn(bp);
                 arch::scores(&mut attention.scores, smem, rings.q.stage(turn), rings.k.stage(step), bp);
@@ -79,13 +79,13 @@ fn send(attention: &mut Attention, step: u32, smem: &mut Smem, #[comptime] bp: B
 }
 
 #[cube]
-fn receive(attention: &mut Attention, step: u32, smem: &mut Smem, #[comptime] bp: Blueprint) {
+fn receive(attention: &mut Attention, step: u32, args: &Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
     let relay = Relay::new(smem, bp);
     relay.begin_receiving(step);
     let state = smem.chunks[place(0usize, bp)];
     #[unroll]
     for row in 0..2usize {
-        attention.softmax.move_peak(row, f32::reinterpret(state.extract(row)));
+        attention.softmax.move_peak(row, f32::reinterpret(state.extract(row)), args.to_base_2(bp));
         attention.softmax.total[row] = f32::reinterpret(state.extract(2 + row));
     }
     #[unroll]

@@ -83,7 +83,7 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] bp: Blue
         for n in 0..tiles {
             pages.advance(&queue::item(turn, smem, bp), n, args, bp);
             if n == drawn_at {
-                ticket = queue::draw(turn, args, smem, bp);
+                ticket = queue::draw(turn, 0u32, args, smem, bp);
             }
             fill(&rings.k, step, pages.latest(), turn, n, Operand::Keys, args, smem, bp);
             // Tiles come in the order that consumers free and need them.
@@ -183,7 +183,7 @@ fn fill(
             if is_bulk(&item, tile, args, bp) {
                 let (row, panel) = own_box(bp);
                 let key = tile * bp.tiles.keys + row;
-                let checked = pages.checked(&item, key, 1u32, args, bp);
+                let checked = pages.checked(&item, key, 1u32, args, smem, bp);
                 let map = if operand == Operand::Keys { args.k_map } else { args.v_map };
                 let place = (checked[0], slot_of(key, bp), item.kv_head);
                 ring.fill(step, map, row, panel, place, item.streams);

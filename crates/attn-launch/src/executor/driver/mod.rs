@@ -10,23 +10,24 @@ mod cuda;
 mod hip;
 #[cfg(feature = "cudarc")]
 mod loan;
-#[cfg_attr(not(test), expect(dead_code, reason = "no executor mirrors its status yet"))]
 mod mirror;
 mod names;
 mod own;
 mod rtc;
 mod stream;
 
-use super::{Backend, Binding, Executor, Launch};
+use super::{Backend, Binding, Executor, Launch, Watch};
 use attn_kernels::Kernel;
-use attn_spec::{DeviceInfo, Error, Result};
+use attn_spec::{DeviceInfo, Error, Place, Result};
 pub use buffer::DeviceBuffer;
 use code::{CodeCache, Compiler};
 #[cfg(feature = "cudarc")]
 pub use loan::Loan;
+use mirror::Mirror;
 pub use own::OwnStream;
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use stream::{Loaded, Stream};
@@ -133,9 +134,17 @@ impl Backend<DeviceBuffer> for Driver {
         self.stream.wait()
     }
 
-    fn clear(&self, buffer: &DeviceBuffer) -> Result<()> {
-        // SAFETY: the range is exactly the buffer, and the stream orders the write with its other uses.
-        unsafe { self.stream.clear(self.address(buffer)?, buffer.bytes) }
+    fn clear(&self, buffer: &DeviceBuffer, bytes: Range<usize>) -> Result<()> {
+        // SAFETY: the range is in the buffer, and the stream orders the write with its other uses.
+        unsafe { self.stream.clear(self.address(buffer)? + bytes.start as u64, bytes.len()) }
+    }
+
+    fn place(buffer: &DeviceBuffer) -> Option<Place> {
+        Some(Place { allocation: 0, start: buffer.address })
+    }
+
+    fn watch(&self, buffer: &DeviceBuffer) -> Result<Box<dyn Watch>> {
+        Ok(Box::new(Mirror::new(&self.stream, buffer)?))
     }
 
     fn size(buffer: &DeviceBuffer) -> usize {

@@ -1,0 +1,163 @@
+//! Results over separate keys, folded into one: segments, splits, sinks and the parts of a merge.
+//!
+//! A result is the weighted mean of its values, and its mass. Every step is an explicit `fma`, so that no compiler's
+//! choice changes a batch-invariant result.
+
+use crate::arch::{self, Arch};
+use cubecl::prelude::*;
+
+/// The peak of no keys. Like all that stands for an infinity here, it is finite: WGSL promises nothing else.
+pub const LOWEST: f32 = -3.4e38;
+const HIGHEST: f32 = 3.402e38;
+/// The total of an infinite score, which no number of keys comes near.
+const ENDLESS: f32 = 1e30;
+const INFINITY_BITS: u32 = 0x7f80_0000;
+
+/// A quarter of `(score - peak) * factor`, which cannot overflow for the factors of the portable target.
+#[cube]
+pub fn quarter_gap(score: f32, peak: f32, factor: f32) -> f32 {
+    fma(score, 0.25f32, peak * -0.25f32) * factor
+}
+
+/// `exp2((score - peak) * factor)`, for scores of any size.
+#[cube]
+pub fn weight(score: f32, peak: f32, factor: f32, #[comptime] arch: Arch) -> f32 {
+    let gap = quarter_gap(score, peak, factor);
+    arch::exp2(select(gap < -64.0f32, -64.0f32, gap) * 4.0f32, arch)
+}
+
+#[cube]
+pub fn is_infinite(number: f32) -> bool {
+    u32::reinterpret(number) & 0x7fff_ffff == INFINITY_BITS
+}
+
+/// A sum of exponentials, as `total * exp(peak)`. One number could not hold both a huge peak and the total.
+#[derive(CubeType)]
+pub struct Mass {
+    pub peak: f32,
+    pub total: f32,
+}
+
+#[cube]
+impl Mass {
+    /// That of one key, or unless `counts` of none.
+    pub fn of(score: f32, counts: bool) -> Mass {
+        let (is_infinite, is_negative) = (is_infinite(score), u32::reinterpret(score) >> 31 == 1);
+        let is_none = !counts || (is_infinite && is_negative);
+        Mass {
+            peak: select(is_none, LOWEST, select(is_infinite, HIGHEST, score)),
+            total: select(is_none, 0.0f32, select(is_infinite, ENDLESS, 1.0f32)),
+        }
+    }
+
+    /// This goes by the bits, which fast math cannot take for those of NaN.
+    pub fn is_none(&self) -> bool {
+        u32::reinterpret(self.total) == 0
+    }
+
+    /// The bits of `factor` times the log-sum-exp, in a base in which a doubling is `per_log2`.
+    pub fn lse(&self, per_log2: f32, factor: f32, #[comptime] arch: Arch) -> u32 {
+        let finite = u32::reinterpret(fma(arch::log2(self.total, arch), per_log2, self.peak) * factor);
+        let is_endless = u32::reinterpret(self.total) == comptime![ENDLESS.to_bits()];
+        select(self.is_none(), INFINITY_BITS | 1 << 31, select(is_endless, INFINITY_BITS, finite))
+    }
+}
+
+/// What makes one mean of two. The smaller share is the exact one, so a mean that many faint results join does not drift.
+#[derive(CubeType)]
+pub struct Shares {
+    kept: f32,
+    given_up: f32,
+    added: f32,
+}
+
+#[cube]
+impl Shares {
+    pub fn mix(&self, earlier: f32, added: f32) -> f32 {
+        fma(self.added, added, fma(-self.given_up, earlier, self.kept * earlier))
+    }
+}
+
+/// The mass of each of a lane's rows.
+#[derive(CubeType)]
+pub struct Masses {
+    peaks: Array<f32>,
+    totals: Array<f32>,
+    #[cube(comptime)]
+    arch: Arch,
+}
+
+#[cube]
+impl Masses {
+    pub fn new(#[comptime] rows: usize, #[comptime] arch: Arch) -> Masses {
+        let mut peaks = Array::<f32>::new(rows);
+        #[unroll]
+        for row in 0..rows {
+            peaks[row] = LOWEST;
+        }
+        Masses { peaks, totals: Array::<f32>::new(rows), arch }
+    }
+
+    pub fn copy(&self) -> Masses {
+        let mut copy = Masses::new(self.peaks.len().comptime(), comptime![self.arch]);
+        #[unroll]
+        for row in 0..self.peaks.len() {
+            copy.set(row, &self.get(row));
+        }
+        copy
+    }
+
+    pub fn get(&self, #[comptime] row: usize) -> Mass {
+        Mass { peak: self.peaks[row], total: self.totals[row] }
+    }
+
+    pub fn set(&mut self, #[comptime] row: usize, mass: &Mass) {
+        self.peaks[row] = mass.peak;
+        self.totals[row] = mass.total;
+    }
+
+    /// Adds keys to a row. `factor` takes their scores to base 2. Adding none, or to none, changes no bit.
+    pub fn add(&mut self, #[comptime] row: usize, other: &Mass, factor: f32) -> Shares {
+        let (arch, own) = (comptime![self.arch], self.get(row));
+        let rises = other.peak > own.peak;
+        let (peak, lower) = (select(rises, other.peak, own.peak), select(rises, own.peak, other.peak));
+        let (decay, faded) = (weight(lower, peak, factor, arch), select(rises, own.total, other.total));
+        let whole = select(rises, other.total, own.total);
+        let sum = Mass { peak, total: fma(faded, decay, whole) };
+        self.set(row, &sum);
+
+        let faded = faded * decay;
+        let other_leads = select(rises, whole > faded, faded > whole);
+        let (less, per_total) =
+            (whole.min(faded), arch::reciprocal(select(sum.is_none(), 1.0f32, sum.total), arch));
+        let share = less * per_total;
+        Shares {
+            kept: select(other_leads, share, 1.0f32),
+            given_up: select(other_leads, 0.0f32, share),
+            added: select(other_leads, fma(-less, per_total, 1.0f32), share),
+        }
+    }
+}
+
+/// Eight columns of one row, over the results so far.
+#[derive(CubeType)]
+pub struct Blend {
+    pub masses: Masses,
+    pub means: Array<f32>,
+}
+
+#[cube]
+impl Blend {
+    pub fn new(#[comptime] arch: Arch) -> Blend {
+        Blend { masses: Masses::new(1usize, arch), means: Array::<f32>::new(8usize) }
+    }
+
+    /// Folds in the result whose columns start at `values[first]`.
+    pub fn add(&mut self, mass: &Mass, factor: f32, values: &Array<f32>, #[comptime] first: usize) {
+        let shares = self.masses.add(0usize, mass, factor);
+        #[unroll]
+        for i in 0..8usize {
+            self.means[i] = shares.mix(self.means[i], values[first + i]);
+        }
+    }
+}
