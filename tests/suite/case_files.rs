@@ -232,6 +232,21 @@ fn values_in_keys_are_unscaled_unless_a_file_has_a_v_scale() {
 }
 
 #[test]
+fn a_scale_may_have_rank_0_and_any_key_be_none() {
+    let file = file_of(
+        &[("op", "attention"), ("value_size", "None"), ("v_scale", "None")],
+        &[
+            ("q", &[1, 1, 8], &[0.0; 8]),
+            ("k", &[1, 1, 1, 8], &[0.0; 8]),
+            ("v", &[1, 1, 1, 8], &[3.0; 8]),
+            ("v_scale", &[], &[2.0]),
+            ("out", &[1, 1, 8], &[6.0; 8]),
+        ],
+    );
+    assert_exact(&file, 1);
+}
+
+#[test]
 fn nan_matches_only_nan() {
     let operation = generate::merge(0).operation;
     let passes = |got: &[f32], expected| {

@@ -43,6 +43,20 @@ fn an_entry_serves_its_own_model_and_class_of_rows() {
     }
 }
 
+/// With NVRTC 12.0, that is what it counts as.
+#[test]
+fn a_table_of_an_sm_89_serves_it_as_an_sm_86() {
+    let open = |capability| {
+        Gpu::new(DryRun::new(DeviceInfo::new("L4", Chip::Nvidia(capability), 58, 99 << 10))).unwrap()
+    };
+    let mut table: serde_json::Value = serde_json::from_str(VERSION_1).unwrap();
+    table["gpu"] = serde_json::to_value(open(89).device()).unwrap();
+    assert_eq!(
+        [86, 80].map(|capability| open(capability).load_tuning(table.to_string().as_bytes()).is_ok()),
+        [true, false]
+    );
+}
+
 #[test]
 fn a_later_table_comes_before_a_nearer_entry() {
     let mut gpu = described("H100");

@@ -24,6 +24,9 @@ fn lse_base(file: &Reader) -> Result<LseBase> {
 /// A tensor called `name`, or else a number in the metadata.
 fn value<T: FromStr>(file: &mut Reader, name: &str) -> Result<Option<Value<T, usize>>> {
     match file.optional_input(name)? {
+        Some(scalar) if scalar.shape.is_empty() => {
+            Ok(Some(Tensor::new(scalar.buffer, scalar.dtype, [1]).into()))
+        }
         Some(tensor) => Ok(Some(tensor.into())),
         None => Ok(file.optional(name, NUMBER)?.map(Value::Host)),
     }

@@ -70,6 +70,8 @@ impl CaseFile {
                 memory::zeros(Buffers::padded(tensor.len() * tensor.dtype.bytes()))?;
         }
         case.check()?;
+        // A run makes its results in a second copy.
+        memory::require(fresh.iter().map(|named| case.bytes(&named.1.buffer).len()).sum())?;
         fresh.iter().for_each(|(_, tensor)| case.buffers.0[tensor.buffer].fill(UNWRITTEN));
         Ok(Self { case, outputs })
     }

@@ -66,9 +66,12 @@ impl<'a> Reader<'a> {
             Error::invalid("file", format_args!("a truncated or damaged one ({cause})"), "safetensors")
         };
         let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
+        // That is what Python's `str` writes for no value.
+        let mut metadata = header.metadata().clone().unwrap_or_default();
+        metadata.retain(|_, text| text.trim() != "None");
         Ok(Self {
             tensors: SafeTensors::deserialize(bytes).map_err(damaged)?,
-            metadata: header.metadata().clone().unwrap_or_default(),
+            metadata,
             buffers: Buffers::default(),
             names: Vec::new(),
             read: HashSet::new(),
@@ -76,14 +79,14 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Python's `str` writes `None` for no value, and `64.0` for a count that was divided.
+    /// Python's `str` writes `64.0` for a count that was divided.
     pub fn optional<T: FromStr>(&self, key: &str, accepted: &str) -> Result<Option<T>> {
         let parse = |text: &str| {
             let parsed = text.strip_suffix(".0").unwrap_or(text).parse();
             parsed.map_err(|_| Error::invalid(format!("metadata {key}"), format!("{text:?}"), accepted))
         };
         self.read_keys.borrow_mut().insert(key.into());
-        self.metadata.get(key).map(|text| text.trim()).filter(|text| *text != "None").map(parse).transpose()
+        self.metadata.get(key).map(|text| parse(text.trim())).transpose()
     }
 
     pub fn scalar<T: FromStr>(&self, key: &str, accepted: &str) -> Result<T> {

@@ -13,7 +13,7 @@ const MOST_LINKS: usize = 40;
 
 pub struct Destination {
     path: PathBuf,
-    /// Whether it is a pipe, a device or the standard output, which cannot be replaced.
+    /// Whether it is a pipe or a device, which cannot be replaced.
     is_stream: bool,
 }
 
@@ -37,9 +37,8 @@ impl Destination {
                 let file = File::open(path).with_context(|| named.clone())?;
                 ensure!(!CaseFile::is_case(BufReader::new(&file)), "{named} would overwrite a case file");
                 ensure!(!existing.permissions().readonly(), "{named} is read-only");
-                if Handle::from_file(file).ok() == Handle::stdout().ok() {
-                    return Ok(Self { path: path.into(), is_stream: true });
-                }
+                let is_stdout = Handle::from_file(file).ok() == Handle::stdout().ok();
+                ensure!(!is_stdout, "{named} is the file that the standard output goes to");
             }
             Ok(existing) => {
                 ensure!(!existing.is_dir(), "{named} is a folder");

@@ -349,6 +349,15 @@ fn no_input_is_overwritten() {
 
 #[test]
 #[cfg(target_os = "linux")]
+fn a_log_that_takes_the_standard_output_is_kept() {
+    let folder = File::read(&vector(WRITE)).save();
+    std::fs::write(folder.path().join("log"), "earlier").unwrap();
+    assert_eq!(limited(&folder, "-f unlimited", "run case --out /dev/stdout >> log").0, Some(2));
+    assert_eq!(std::fs::read_to_string(folder.path().join("log")).unwrap(), "earlier");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
 fn an_earlier_output_is_replaced_whole_or_not_at_all() {
     use std::os::unix::fs::{PermissionsExt, symlink};
     let folder = File::read(&vector(WRITE)).save();

@@ -30,6 +30,24 @@ fn assert_means(file: &str, shapes: &[String]) {
 }
 
 #[test]
+fn nulls_and_empty_objects_add_nothing() {
+    assert_means(
+        r#"{"model_type": "deepseek_v2", "num_attention_heads": 10, "num_key_value_heads": 10, "hidden_size": 1280,
+            "kv_lora_rank": null, "qk_nope_head_dim": null, "qk_rope_head_dim": null, "v_head_dim": null}"#,
+        &[shape([10, 10, 128, 128], "")],
+    );
+    assert_means(
+        r#"{"model_type": "qwen2_5_vl", "num_attention_heads": 28, "num_key_value_heads": 4, "hidden_size": 3584,
+            "text_config": {}, "kv_cache_dtype": "fp8"}"#,
+        &[shape([28, 4, 128, 128], "")],
+    );
+    assert_means(
+        r#"{"model_type": "gemma4_text", "per_layer_config": {}}"#,
+        &[shape([8, 4, 512, 512], ""), shape([8, 4, 256, 256], ", window 512")],
+    );
+}
+
+#[test]
 fn families_fill_in_what_a_file_leaves_out() {
     assert_means(
         r#"{"model_type": "gemma3", "text_config": {"model_type": "gemma3_text", "hidden_size": 3840,
@@ -53,6 +71,10 @@ fn families_fill_in_what_a_file_leaves_out() {
     assert_means(
         r#"{"model_type": "qwen3", "hidden_size": 1024, "head_dim": null}"#,
         &[shape([32, 32, 128, 128], "")],
+    );
+    assert_means(
+        r#"{"model_type": "RefinedWebModel", "n_head": 71, "hidden_size": 4544, "multi_query": true}"#,
+        &[shape([71, 1, 64, 64], "")],
     );
     assert_means(r#"{"model_type": "gpt2", "n_head": 12, "n_embd": 768}"#, &[shape([12, 12, 64, 64], "")]);
 }

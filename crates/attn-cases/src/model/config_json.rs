@@ -22,15 +22,15 @@ const LOCAL: [(&str, &str); 4] = [
 ];
 
 /// The other keys that look like shapes and are read below, or follow from those that are.
-const UNDERSTOOD: &str = "attention_chunk_size attention_k_eq_v global_head_dim kv_lora_rank multi_query \
+const UNDERSTOOD: &str = "attention_chunk_size attention_k_eq_v context_window global_head_dim kv_lora_rank multi_query \
     multi_query_attention n_heads_in_group num_global_key_value_heads qk_head_dim qk_nope_head_dim \
     qk_rope_head_dim sliding_window_size use_mla use_sliding_window v_head_dim";
 /// A key with one of these words may change the shape...
 const TELLING: &str = "attention_dim attention_groups attention_hidden attn_config chunk_length gqa head heads \
     headdim kv local_attention mla mqa multi_query multiquery query_groups window";
 /// ...unless one of these says that it is about another part of the model, or which layers have a shape.
-const HARMLESS: &str = "audio bias dropout index indexer layernorm layers linear lm mamba norm pattern shared \
-    ssm vision visual";
+const HARMLESS: &str = "audio bias dropout dtype index indexer layernorm layers linear lm mamba medusa norm pattern \
+    scale shared ssm vision visual";
 
 /// Refuses a key that is not read, and that looks as though it changes the attention's shape.
 fn require_understood(keys: &Object) -> Result<()> {
@@ -112,8 +112,11 @@ fn positions(file: &Settings) -> Result<Option<usize>> {
 fn layer(file: &Settings, window: Option<usize>) -> Result<Layer> {
     file.given.iter().try_for_each(require_understood)?;
     let heads = file.required(HEADS)?;
-    let is_set =
-        |key| Ok::<_, Error>(file.get(&[key])?.is_some_and(|(_, value)| !value.is_null() && *value != 0));
+    // A null in the file switches off what the family has by default.
+    let is_set = |key| {
+        let entry = file.in_file(&[key])?.or(file.get(&[key])?);
+        Ok::<_, Error>(entry.is_some_and(|(_, value)| !value.is_null() && *value != 0))
+    };
     let value_size = if is_set("v_head_dim")? { file.count(&["v_head_dim"])? } else { None };
     if file.flag("use_mla")?.unwrap_or(is_set("kv_lora_rank")? || is_set("qk_rope_head_dim")?) {
         let (rope, nope) = (file.required(&["qk_rope_head_dim"])?, file.required(&["qk_nope_head_dim"])?);
@@ -140,7 +143,7 @@ fn layer_of_kind(file: &Settings, is_local: bool) -> Result<Layer> {
             own.insert(KV_HEADS[0].into(), file.required(KV_HEADS)?.saturating_mul(2).into());
         }
         replaced.extend(LOCAL);
-    } else if file.read(&["per_layer_config"], "an object", Value::as_object)?.is_none() {
+    } else if file.read(&["per_layer_config"], "an object", Value::as_object)?.is_none_or(Object::is_empty) {
         replaced.push(("global_head_dim", HEAD_SIZE[0]));
         if file.flag("attention_k_eq_v")? != Some(false) {
             replaced.push(("num_global_key_value_heads", KV_HEADS[0]));

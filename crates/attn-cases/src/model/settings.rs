@@ -54,7 +54,9 @@ impl Settings {
         };
         let named =
             |level: &Object, key| level.get(key)?.as_str().filter(|name| !name.is_empty()).map(Value::from);
-        while let Some(mut inner) = NESTS.iter().find_map(|key| own.get(*key)?.as_object()).cloned() {
+        while let Some(mut inner) =
+            NESTS.iter().find_map(|key| own.get(*key)?.as_object().filter(|nest| !nest.is_empty())).cloned()
+        {
             for key in ["model_type", "dtype", "torch_dtype"] {
                 inner.insert(key.into(), named(&inner, key).or(named(&own, key)).unwrap_or_default());
             }

@@ -183,7 +183,11 @@ impl Table {
                 format_args!("version {VERSION}"),
             ));
         }
-        let table: Self = serde_json::from_slice(bytes).map_err(damaged)?;
+        let mut table: Self = serde_json::from_slice(bytes).map_err(damaged)?;
+        // Which of the two an sm_89 counts as depends on NVRTC's version.
+        if [&table.gpu, device].iter().all(|gpu| matches!(gpu.chip, attn_spec::Chip::Nvidia(86 | 89))) {
+            table.gpu.chip = device.chip.clone();
+        }
         if table.gpu != *device {
             return Err(Error::invalid(
                 "tuning table",
