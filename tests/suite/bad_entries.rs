@@ -3,7 +3,7 @@
 use crate::devices::{On, Runner};
 use crate::simple::{NAN, Simple, ln, one_head};
 use attn_cases::{Buffers, Case, Operation, UNWRITTEN};
-use attn_launch::{Append, DType, Error, Keys, MlaWrite, PageCopy, Queries, Status};
+use attn_launch::{Append, CacheLayout, DType, Error, Keys, MlaWrite, PageCopy, Queries, Status};
 use attn_ref::number::decode;
 
 /// Two requests of 256 keys with V = 3. `damage` spoils so many of them, from the first.
@@ -63,9 +63,11 @@ fn bad_lengths(on: On) {
             case.batch.queries = Queries::Ragged { indptr: case.buffers.indices(&indptr), tokens: 2 };
         });
     }
-    expect_report(on, Status::BAD_LENGTH, 2, |case| {
-        case.operands.mask = Some(case.buffers.tabulate(DType::Bool, &[1, 1, 1, 8], |_| 1.0));
-    });
+    for columns in [8, 0] {
+        expect_report(on, Status::BAD_LENGTH, 2, |case| {
+            case.operands.mask = Some(case.buffers.tabulate(DType::Bool, &[1, 1, 1, columns], |_| 1.0));
+        });
+    }
     expect_report(on, Status::BAD_LENGTH, 2, |case| {
         case.operands.bias = Some(case.buffers.tabulate(DType::F32, &[1, 1, 1, 8], |_| 0.0));
     });
@@ -127,6 +129,20 @@ fn a_scale_of_zero_serves_only_zeros(on: On) {
     }
 }
 
+fn nvfp4_keeps_nan_for_a_scale_of_zero(on: On) {
+    let config = one_head().with_values_in_keys(32).with_page_size(128).with_cache_type(DType::Nvfp4);
+    let mut case = Simple::paged(config.with_cache_layout(CacheLayout::Shuffled), 1, 1, &[&[0]], &[1]);
+    let mut buffers = case.buffers.clone();
+    let (ones, scale) =
+        (buffers.tabulate(DType::BF16, &[1, 1, 32], |_| 1.0), buffers.tabulate(DType::F32, &[1], |_| 0.0));
+    let write = MlaWrite::new(ones.clone(), ones, buffers.indices(&[0]), case.operands.k.clone());
+    let operation = Operation::WriteMla(write.with_cache_layout(CacheLayout::Shuffled).with_scale(scale));
+    let gpu = on.open();
+    case.buffers.0[case.operands.k.buffer] = gpu.run(&Case { buffers, operation }).remove(0);
+    assert_eq!(gpu.status(), Status::BAD_SCALE);
+    case.expect_rows(&gpu, &[(NAN, NAN)]);
+}
+
 /// Caches have four slots, or pages of one token, and a fifth as a guard. Only the last may be written.
 fn bad_slots(on: On) {
     for bad in [4.0, 2f64.powi(31), 2f64.powi(32)] {
@@ -178,6 +194,7 @@ fn bad_slots(on: On) {
 on_every_target! {
     scales = a_scale_of_zero_serves_only_zeros;
     [gpus]
+    nvfp4_scale = nvfp4_keeps_nan_for_a_scale_of_zero;
     late_page = a_bad_page_spoils_its_request_alone;
     next_wait = the_next_wait_gives_the_error_once;
     pages = bad_pages;

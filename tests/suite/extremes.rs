@@ -160,6 +160,44 @@ fn values_of_any_size(on: On) {
     }
 }
 
+/// The second key is within the slack of the peak, and its weight is rounded up.
+fn the_largest_values_stay_finite(on: On) {
+    for dtype in TYPES {
+        let value = f64::from(dtype.largest());
+        for (keys, sign) in [(300, 1.0), (3000, -1.0)] {
+            let mut case = Simple::dense(head(dtype), 1, 32, keys);
+            let score = |token: usize| 2.0 + token as f64 / 16.0;
+            case.set_queries(score);
+            (1..keys).for_each(|key| case.set_keys(&[0, key, 0, 0], if key == 299 { 1.0 } else { -32.0 }));
+            case.set_values(&[], sign * value);
+            case.expect_of_both(on, |token| (sign * value, score(token).exp().ln_1p()));
+        }
+    }
+}
+
+fn values_are_scaled_last(on: On) {
+    let mut case = Simple::dense(head(DType::BF16), 1, 1, 1);
+    case.set_values(&[], 1.0);
+    case.operands.v_scale = case.buffers.tabulate(DType::F32, &[1], |_| 1e35).into();
+    case.expect_of_both(on, |_| (1e35, 0.0));
+
+    let mut case = Simple::dense(head(DType::BF16), 1, 1, 3000);
+    case.set_values(&[], 1e35);
+    case.operands.v_scale = 1e10.into();
+    case.operands.sinks = Some(case.buffers.tabulate(DType::F32, &[1], |_| 1000.0));
+    case.expect_of_both(on, |_| (0.0, 1000.0));
+}
+
+fn sinks_at_the_ends_of_f32(on: On) {
+    for (bias, sink) in [(NO_KEY, f64::from(f32::MIN)), (f64::from(f32::MAX), f64::INFINITY)] {
+        let mut case = Simple::dense(one_head(), 1, 1, 3);
+        case.set_values(&[], 2.0);
+        case.set_bias(3, |_| bias);
+        case.operands.sinks = Some(case.buffers.tabulate(DType::F32, &[1], |_| sink));
+        case.expect_of_both(on, |_| (0.0, sink));
+    }
+}
+
 fn nan_stays_in_its_row(on: On) {
     for keys in [5, 3000] {
         let mut case = Simple::dense(one_head(), 3, 2, keys);
@@ -191,6 +229,9 @@ on_every_target! {
     sinks = sinks_of_any_size;
     caps = caps_of_any_size;
     values = values_of_any_size;
+    largest_values = the_largest_values_stay_finite;
+    value_scales = values_are_scaled_last;
+    end_sinks = sinks_at_the_ends_of_f32;
     nan = nan_stays_in_its_row;
     lowest_bias = the_lowest_biases_hide_every_key;
 }

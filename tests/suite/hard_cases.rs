@@ -241,6 +241,9 @@ fn parts_of_any_size_merge(on: On) {
     for (lse, base) in [(-4e8, LseBase::E), (3e38, LseBase::E), (-3e38, LseBase::Two)] {
         assert_eq!(merged(on, [&row(1.0, lse), &row(3.0, lse)], base), row(2.0, lse));
     }
+    let lowest = row(3.0, f32::MIN.into());
+    assert_eq!(merged(on, [&row(0.0, NO_KEY), &lowest], LseBase::E), lowest);
+    assert_eq!(merged(on, [&lowest, &row(0.0, NO_KEY)], LseBase::E), lowest);
     let huge = row(3e38, 0.0);
     assert_eq!(merged(on, [&huge, &huge], LseBase::Two), row(3e38, 1.0));
 }

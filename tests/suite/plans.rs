@@ -99,7 +99,7 @@ fn lengths_pick_among_few_kernels_and_scratch_ignores_keys() {
             });
             assert_eq!(scratch, [scratch[0]; 3]);
             // At most 128 splits of a row's 128 floats and its mass, the items, and what each block carries.
-            let carried = gpu.device().multiprocessors as usize * 256 * 144 * 4;
+            let carried = gpu.device().multiprocessors as usize * 256 * (2 * 128 + 16) * 4;
             assert!(scratch[0] <= requests * q_len * 32 * (128 * 130 * 4 + 84) + carried + (256 << 10));
             kernels.extend(gpu.executor().take_launches().into_iter().map(|launch| launch.0));
         }

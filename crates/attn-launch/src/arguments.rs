@@ -39,7 +39,9 @@ impl<'a, E: Executor> Plan<'a, E> {
             sides.iter().find(|side| side.0 == Side::Tree && bp.tree_window && self.tree_outreaches_items());
         let listing = tree.map(|tree| self.listing(tree.2.shape[3].saturating_mul(32)));
         let merge = (!bp.arch.shares_writes_among_blocks()).then(|| launch(Kernel::MergeSplits(bp)));
-        listing.into_iter().chain([launch(Kernel::Attend(bp))]).chain(merge).collect()
+        // Other items would change the bits of the plan's other runs.
+        let restoring = tree.map(|_| self.listing(0));
+        listing.into_iter().chain([launch(Kernel::Attend(bp))]).chain(merge).chain(restoring).collect()
     }
 
     /// Whether a tree mask could bring keys into a row's window that its item lacks. An item with all of a request's
@@ -138,6 +140,7 @@ impl<'a, E: Executor> Plan<'a, E> {
             per_cap: config.soft_cap.map_or(0.0, f32::recip),
             lse_per_nat: if config.lse_base == LseBase::Two { LOG2_E } else { 1.0 },
             v_scale: operands.value_scale().host().unwrap_or(1.0),
+            covers_nothing: operands.mask.iter().chain(&operands.bias).any(Tensor::is_empty).into(),
         };
         let [items, counters, partial_out, partial_mass, carry] = self.workspace();
         let buffers = AttendBuffers {

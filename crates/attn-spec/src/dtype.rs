@@ -42,6 +42,16 @@ impl DType {
         }
     }
 
+    /// The largest finite number of a float type, or a number above that if it is narrower than 16 bits.
+    #[doc(hidden)]
+    pub const fn largest(self) -> f32 {
+        match self {
+            Self::F32 => f32::MAX,
+            Self::BF16 => f32::from_bits(0x7f7f_0000),
+            _ => 65504.0,
+        }
+    }
+
     /// The elements that a row of `values` takes: the same, except in NVFP4.
     pub const fn row_len(self, values: usize) -> usize {
         if matches!(self, Self::Nvfp4) { values / 16 * 9 } else { values }

@@ -52,7 +52,7 @@ pub(crate) fn require(
 }
 
 pub(crate) fn require_positive(argument: &str, value: f32) -> Result<()> {
-    require(value.is_normal() && value > 0.0, argument, value, "a finite number above 0")
+    require(value.is_normal() && value > 0.0, argument, value, "a finite number of at least 1.2e-38")
 }
 
 pub(crate) fn require_finite(argument: &str, value: f32) -> Result<()> {

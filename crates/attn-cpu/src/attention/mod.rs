@@ -14,7 +14,7 @@ mod wide;
 
 use crate::fold::Mass;
 use crate::merge::{Outputs, encoded};
-use crate::number::float_at;
+use crate::number::{float_at, scale_at};
 use crate::slice::require_rows;
 use crate::{Cpu, Slice};
 use attn_spec::{Batch, Config, Error, Operands, Result};
@@ -73,6 +73,10 @@ impl Cpu {
                 for (n, (means, mass)) in means.chunks_mut(config.value_size).zip(&mut masses).enumerate() {
                     mass.fold(means, Mass::of(float_at(sinks, &[query_and_head(n).1]).into()), repeat(0.0));
                 }
+            }
+            for (kv_head, means) in kv_heads.clone().zip(means.chunks_mut(rows.len * config.value_size)) {
+                let v_scale = f64::from(scale_at(problem.operands.value_scale(), kv_head));
+                means.iter_mut().for_each(|mean| *mean *= v_scale);
             }
             let dtype = problem.operands.out.dtype;
             let out = encoded(dtype, &means);

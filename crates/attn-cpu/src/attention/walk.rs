@@ -151,15 +151,18 @@ impl<'a> Head<'a> {
     }
 
     fn finish<K: Kernels, L: Layout<K>>(&self, problem: &Problem, partial: &mut Partial) {
-        let (v_scale, size) =
-            (scale_at(problem.operands.value_scale(), self.rows.kv_head), problem.config.value_size);
+        let size = problem.config.value_size;
+        // Roundings can take a mean past its values, and so past the largest number of their type. An infinite
+        // value, which the contract forbids, gives NaN.
+        let largest = f64::from(problem.config.cache_type.largest());
         let first = partial.out.len();
         partial.out.resize(first + self.rows.len * size, 0.0);
         for (row, out) in partial.out[first..].chunks_exact_mut(size).enumerate() {
             let (total, peak) = (self.softmax.total.row(0)[row], self.softmax.peak.row(0)[row]);
             L::read_sums(&self.sums, row, out);
-            let norm = f64::from(v_scale) / f64::from(total);
-            out.iter_mut().for_each(|sum| *sum = (f64::from(*sum) * norm) as f32);
+            let norm = f64::from(total).recip();
+            out.iter_mut()
+                .for_each(|sum| *sum = (f64::from(*sum) * norm).clamp(-largest, largest) as f32 + 0.0 * *sum);
             partial
                 .masses
                 .push(Mass { peak: peak.into(), total: f64::from(total) * 0.5f64.powi(WEIGHT_SHIFT) });

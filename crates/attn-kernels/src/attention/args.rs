@@ -82,6 +82,8 @@ scalars! {
         lse_per_nat: f32,
         /// The factor on the output.
         v_scale: f32,
+        /// 1 if a mask or bias is empty, so that any request with keys outgrows it.
+        covers_nothing: u32,
     }
 }
 

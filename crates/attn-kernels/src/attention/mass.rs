@@ -5,10 +5,10 @@
 
 use crate::arch::{self, Arch};
 use cubecl::prelude::*;
+use std::f32::consts::LOG2_E;
 
 /// The peak of no keys. Like all that stands for an infinity here, it is finite: WGSL promises nothing else.
 pub const LOWEST: f32 = -3.4e38;
-const HIGHEST: f32 = 3.402e38;
 /// The total of an infinite score, which no number of keys comes near.
 const ENDLESS: f32 = 1e30;
 const INFINITY_BITS: u32 = 0x7f80_0000;
@@ -44,8 +44,9 @@ impl Mass {
     pub fn of(score: f32, counts: bool) -> Mass {
         let (is_infinite, is_negative) = (is_infinite(score), u32::reinterpret(score) >> 31 == 1);
         let is_none = !counts || (is_infinite && is_negative);
+        let finite = f32::reinterpret(u32::reinterpret(score) - is_infinite as u32);
         Mass {
-            peak: select(is_none, LOWEST, select(is_infinite, HIGHEST, score)),
+            peak: select(is_none, LOWEST, finite),
             total: select(is_none, 0.0f32, select(is_infinite, ENDLESS, 1.0f32)),
         }
     }
@@ -55,11 +56,14 @@ impl Mass {
         u32::reinterpret(self.total) == 0
     }
 
+    fn is_endless(&self) -> bool {
+        u32::reinterpret(self.total) == comptime![ENDLESS.to_bits()]
+    }
+
     /// The bits of `factor` times the log-sum-exp, in a base in which a doubling is `per_log2`.
     pub fn lse(&self, per_log2: f32, factor: f32, #[comptime] arch: Arch) -> u32 {
         let finite = u32::reinterpret(fma(arch::log2(self.total, arch), per_log2, self.peak) * factor);
-        let is_endless = u32::reinterpret(self.total) == comptime![ENDLESS.to_bits()];
-        select(self.is_none(), INFINITY_BITS | 1 << 31, select(is_endless, INFINITY_BITS, finite))
+        select(self.is_none(), INFINITY_BITS | 1 << 31, select(self.is_endless(), INFINITY_BITS, finite))
     }
 }
 
@@ -119,9 +123,12 @@ impl Masses {
     /// Adds keys to a row. `factor` takes their scores to base 2. Adding none, or to none, changes no bit.
     pub fn add(&mut self, #[comptime] row: usize, other: &Mass, factor: f32) -> Shares {
         let (arch, own) = (comptime![self.arch], self.get(row));
-        let rises = other.peak > own.peak;
+        let rises = other.is_endless() | (!other.is_none() & (own.is_none() | (other.peak > own.peak)));
         let (peak, lower) = (select(rises, other.peak, own.peak), select(rises, own.peak, other.peak));
-        let (decay, faded) = (weight(lower, peak, factor, arch), select(rises, own.total, other.total));
+        // Only the peak of no keys can be the lower and yet higher.
+        let decay = weight(select(lower > peak, peak, lower), peak, factor, arch);
+        let decay = select(other.is_endless(), 0.0f32, decay);
+        let faded = select(rises, own.total, other.total);
         let whole = select(rises, other.total, own.total);
         let sum = Mass { peak, total: fma(faded, decay, whole) };
         self.set(row, &sum);
@@ -159,5 +166,41 @@ impl Blend {
         for i in 0..8usize {
             self.means[i] = shares.mix(self.means[i], values[first + i]);
         }
+    }
+
+    /// Folds in every `step`th result from the `first`, in base e. That is quicker than one by one, but the bits then
+    /// depend on which come together.
+    pub fn add_together(
+        &mut self,
+        masses: &Sequence<Mass>,
+        values: &Array<f32>,
+        #[comptime] first: usize,
+        #[comptime] step: usize,
+    ) {
+        let (arch, count) = comptime![(self.masses.arch, masses.len() / step)];
+        let mut peak = masses.index(first).peak;
+        #[unroll]
+        for n in 1..count {
+            peak = peak.max(masses.index(first + n * step).peak);
+        }
+        let mut total = 0.0f32;
+        let mut weights = Array::<f32>::new(count);
+        #[unroll]
+        for n in 0..count {
+            let mass = masses.index(first + n * step);
+            weights[n] = mass.total * weight(mass.peak, peak, LOG2_E, arch);
+            total += weights[n];
+        }
+        let together = Mass { peak, total };
+        let per_total = arch::reciprocal(select(together.is_none(), 1.0f32, total), arch);
+        let mut means = Array::<f32>::new(8usize);
+        #[unroll]
+        for n in 0..count {
+            #[unroll]
+            for i in 0..8usize {
+                means[i] = fma(weights[n] * per_total, values[8 * (first + n * step) + i], means[i]);
+            }
+        }
+        self.add(&together, LOG2_E, &means, 0usize);
     }
 }

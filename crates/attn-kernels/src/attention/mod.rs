@@ -91,8 +91,7 @@ impl Attention {
             score::outgrows(item, args, Side::Mask, bp) | score::outgrows(item, args, Side::Bias, bp);
         let spoilt = item.spoilt | item.read_mark(smem.chunks.as_slice()) | outgrown;
         let scale = if bp.scoring == Scoring::Raw { args.scalars.scale } else { 1.0f32.runtime() };
-        let v_scale = args.scaled(args.scalars.v_scale, item.kv_head, Side::ValueScale, bp);
-        let mut masses = self.softmax.normalise(&mut self.sums, scale, v_scale, spoilt, smem);
+        let mut masses = self.softmax.normalise(&mut self.sums, scale, spoilt, smem);
 
         // Batch-invariant segments fold one by one, so where blocks share them each leaves its own result.
         let carries = if bp.batch_invariant { item.whole == 1 } else { true.runtime() };

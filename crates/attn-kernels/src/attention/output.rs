@@ -7,6 +7,7 @@ use crate::arch::{self, Arch, Fragment, tile::Smem};
 use crate::blueprint::{Blueprint, Side};
 use crate::schedule::Item;
 use crate::signature::{Chunk, chunk_of};
+use attn_spec::DType;
 use cubecl::prelude::*;
 use std::f32::consts::{LN_2, LOG2_E};
 
@@ -15,7 +16,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 pub fn words_of(
     sums: &Array<f32>,
     #[comptime] registers: [usize; 8],
-    #[comptime] dtype: attn_spec::DType,
+    #[comptime] dtype: DType,
     #[comptime] arch: Arch,
 ) -> Array<u32> {
     let mut words = Array::<u32>::new(2 * dtype.bytes());
@@ -83,7 +84,7 @@ fn leads_row(#[comptime] bp: Blueprint) -> bool {
     part(bp) + warp_column(bp) == 0
 }
 
-/// What is done once to finished rows, and their masses after that. `means` has the layout of `fragment`, whose first row is `first_row`.
+/// Makes outputs of finished rows' means, and gives their final masses. `means` has the layout of `fragment`, whose first row is `first_row`.
 #[cube]
 pub fn conclude(
     means: &mut Array<f32>,
@@ -105,6 +106,13 @@ pub fn conclude(
             for n in 0..means.len().comptime() / fragment.rows {
                 means[fragment.register(row, n)] *= share;
             }
+        }
+    }
+    let v_scale = args.scaled(args.scalars.v_scale, item.kv_head, Side::ValueScale, bp);
+    if v_scale != 1.0 {
+        #[unroll]
+        for i in 0..means.len() {
+            means[i] *= v_scale;
         }
     }
     if bp.batch_invariant {
@@ -199,8 +207,7 @@ fn write_partials(
             let (mass_at, start) = partial_at(item, item.split, row, bp);
             #[unroll]
             for group in 0..sums.len().comptime() / bp.fragment().rows / 8 {
-                let mut words =
-                    words_of(sums, comptime![registers(held, group, bp)], attn_spec::DType::F32, bp.arch);
+                let mut words = words_of(sums, comptime![registers(held, group, bp)], DType::F32, bp.arch);
                 let chunk = regroup(&mut words, first_group + group as u32, smem, bp);
                 if row < item.rows && chunk < bp.value_size / 8 {
                     args.slices.partial_out[start + 2 * chunk as usize] = chunk_of(&words, 0usize);

@@ -256,7 +256,7 @@ pub fn outgrows(item: &Item, args: &Args, #[comptime] side: Side, #[comptime] bp
         let layout = &args.side(side, bp).layout;
         let few_rows = layout.c.last > 0 && item.q_len - 1 > layout.c.last;
         let few_columns = layout.d.last > 0 && item.key_offset + item.kv_len - 1 > layout.d.last;
-        outgrown = (few_rows || few_columns) && item.kv_len > 0;
+        outgrown = (few_rows || few_columns || args.scalars.covers_nothing == 1) && item.kv_len > 0;
         if outgrown && UNIT_POS_X == 0 {
             report(&args.slices.status, Status::BAD_LENGTH);
         }

@@ -35,6 +35,9 @@ pub struct Softmax {
     pub total: Array<f32>,
     /// What the latest rise of the peak did to all earlier weights.
     decay: Array<f32>,
+    /// What to add to a score in base 2, once any peak that is not [`NEAR`] has been taken from it.
+    shift: Array<f32>,
+    has_far_peak: bool,
     #[cube(comptime)]
     bp: Blueprint,
 }
@@ -47,6 +50,8 @@ impl Softmax {
             peak: Array::<f32>::new(rows),
             total: Array::<f32>::new(rows),
             decay: Array::<f32>::new(rows),
+            shift: Array::<f32>::new(rows),
+            has_far_peak: true,
             bp,
         };
         softmax.reset();
@@ -59,7 +64,9 @@ impl Softmax {
             self.peak[row] = LOWEST;
             self.total[row] = 0.0;
             self.decay[row] = 1.0;
+            self.shift[row] = 0.0;
         }
+        self.has_far_peak = true;
     }
 
     pub fn move_peak(&mut self, #[comptime] row: usize, peak: f32, factor: f32) {
@@ -73,9 +80,8 @@ impl Softmax {
     pub fn absorb(&mut self, scores: &mut Array<f32>, factor: f32, #[comptime] rows: usize, smem: &mut Smem) {
         let bp = comptime![self.bp];
         let fragment = bp.fragment();
-        let mut shifts = Array::<f32>::new(fragment.rows);
         if rows > 0 {
-            self.follow_peaks(scores, &mut shifts, factor, rows, smem);
+            self.follow_peaks(scores, factor, rows, smem);
         }
         #[unroll]
         for row in 0..fragment.rows {
@@ -86,7 +92,7 @@ impl Softmax {
                 scores[at] = if row >= rows {
                     0.0f32.runtime()
                 } else if bp.arch.is_ieee() {
-                    arch::exp2(fma(scores[at], factor, shifts[row]), bp.arch)
+                    arch::exp2(fma(scores[at], factor, self.shift[row]), bp.arch)
                 } else {
                     fma(
                         weight(scores[at], self.peak[row], factor, bp.arch),
@@ -102,35 +108,22 @@ impl Softmax {
         }
     }
 
-    /// What to add to a row's scores in base 2, and whether that is exact enough.
-    fn shift(&self, #[comptime] row: usize, factor: f32) -> (f32, bool) {
-        let shift = fma(-self.peak[row], factor, comptime![lift(self.bp)]);
-        (shift, if comptime![self.bp.arch.is_ieee()] { shift.abs() < NEAR } else { false.runtime() })
-    }
-
-    /// Whether `high` passes a peak that is near by more than the slack.
-    fn passes(&self, high: f32, shift: f32, factor: f32) -> bool {
-        fma(high, factor, shift) > comptime![SLACK + lift(self.bp)]
-    }
-
-    /// Moves the peaks that a score has passed by more than the slack, and gives the rows' shifts.
+    /// Moves the peaks that a score has passed by more than the slack.
     fn follow_peaks(
         &mut self,
         scores: &mut Array<f32>,
-        shifts: &mut Array<f32>,
         factor: f32,
         #[comptime] rows: usize,
         smem: &mut Smem,
     ) {
         let bp = comptime![self.bp];
         let mut highs = Array::<f32>::new(rows);
-        let mut has_news = false;
+        let mut has_news = self.has_far_peak;
         #[unroll]
         for row in 0..rows {
-            let (shift, is_near) = self.shift(row, factor);
             highs[row] = highest(&*scores, row, bp.fragment());
-            has_news |= self.passes(highs[row], shift, factor) | !is_near;
-            shifts[row] = shift;
+            // This errs towards news, so that no peak's move depends on the rows beside it.
+            has_news |= fma(highs[row], factor, self.shift[row]) > comptime![SLACK + lift(bp) - 0.01];
             self.decay[row] = 1.0;
         }
         // Partners compare only when some lane has news, which after the first tile is seldom.
@@ -142,40 +135,32 @@ impl Softmax {
                 for level in 0..bp.fragment().partners.ilog2() {
                     high = high.max(self.partner(high, level, smem));
                 }
-                let (shift, is_near) = self.shift(row, factor);
-                let passes_far = quarter_gap(high, peak, factor) > SLACK / 4.0;
                 self.move_peak(
                     row,
-                    select(select(is_near, self.passes(high, shift, factor), passes_far), high, peak),
+                    select(quarter_gap(high, peak, factor) > SLACK / 4.0, high, peak),
                     factor,
                 );
             }
             if bp.arch.is_ieee() {
-                self.subtract_far_peaks(scores, shifts, factor, rows);
+                self.update_shifts(scores, factor, rows);
             }
         }
     }
 
     /// A peak that is not near is taken from the scores before they are scaled, which is exact where it matters.
-    fn subtract_far_peaks(
-        &self,
-        scores: &mut Array<f32>,
-        shifts: &mut Array<f32>,
-        factor: f32,
-        #[comptime] rows: usize,
-    ) {
+    fn update_shifts(&mut self, scores: &mut Array<f32>, factor: f32, #[comptime] rows: usize) {
         let bp = comptime![self.bp];
         let mut origins = Array::<f32>::new(rows);
-        let mut any = false;
+        self.has_far_peak = false;
         #[unroll]
         for row in 0..rows {
-            let (shift, is_near) = self.shift(row, factor);
-            shifts[row] = select(is_near, shift, comptime![lift(bp)]);
+            let shift = fma(-self.peak[row], factor, comptime![lift(bp)]);
+            let is_near = shift.abs() < NEAR;
+            self.shift[row] = select(is_near, shift, comptime![lift(bp)]);
             origins[row] = select(is_near, 0.0f32, self.peak[row]);
-            // A row that has seen no key gives hidden ones no weight either way.
-            any |= !is_near & (self.peak[row] > LOWEST);
+            self.has_far_peak |= !is_near;
         }
-        if arch::may_hold_in_warp(any, bp.arch) {
+        if self.has_far_peak {
             #[unroll]
             for at in 0..scores.len() {
                 if bp.fragment().row_of(at) < rows {
@@ -197,19 +182,13 @@ impl Softmax {
         }
     }
 
-    /// Turns the sums into `v_scale` times the weighted means, and gives each row's mass. `scale` takes a peak to a
-    /// true score. Rows that saw no key become zeros, and all become NaN if `spoilt` is 1.
-    pub fn normalise(
-        &self,
-        sums: &mut Array<f32>,
-        scale: f32,
-        v_scale: f32,
-        spoilt: u32,
-        smem: &mut Smem,
-    ) -> Masses {
+    /// Turns the sums into the weighted means, and gives each row's mass. `scale` takes a peak to a true score. Rows that
+    /// saw no key become zeros, and all become NaN if `spoilt` is 1.
+    pub fn normalise(&self, sums: &mut Array<f32>, scale: f32, spoilt: u32, smem: &mut Smem) -> Masses {
         let bp = comptime![self.bp];
         let mut masses = Masses::new(bp.fragment().rows, bp.arch);
         let mut norms = Array::<f32>::new(bp.fragment().rows);
+        let mut totals = Array::<f32>::new(bp.fragment().rows);
         #[unroll]
         for row in 0..bp.fragment().rows {
             let mut total = self.total[row] + f32::reinterpret(spoilt * 0x7fc0_0000);
@@ -218,9 +197,13 @@ impl Softmax {
                 total += self.partner(total, level, smem);
             }
             let is_none = u32::reinterpret(total) == 0;
-            norms[row] = v_scale * arch::reciprocal(select(is_none, 1.0f32, total), bp.arch);
+            totals[row] = select(is_none, 1.0f32, total);
+            norms[row] = arch::reciprocal(totals[row], bp.arch);
             let peak = select(is_none, LOWEST, self.peak[row] * scale);
             masses.set(row, &Mass { peak, total: total * comptime![(-lift(bp)).exp2()] });
+        }
+        if bp.cache.dtype.bytes() > 1 {
+            limit_means(sums, &totals, bp);
         }
         scale_rows(sums, &norms, bp.fragment());
         masses
@@ -248,6 +231,32 @@ fn highest(scores: &Array<f32>, #[comptime] row: usize, #[comptime] fragment: Fr
         high = high.max(highs[chain]);
     }
     high
+}
+
+/// Rounded weights can take a mean past its values, and so past the largest number of their type. An infinite value,
+/// which the contract forbids, gives NaN.
+#[cube]
+fn limit_means(sums: &mut Array<f32>, totals: &Array<f32>, #[comptime] bp: Blueprint) {
+    // In f32, folds need room for their own roundings.
+    let largest = comptime![bp.cache.dtype.largest().min(f32::MAX * (1.0 - 0.5f32.powi(18)))];
+    let mut sizes = Array::<f32>::new(totals.len().comptime());
+    #[unroll]
+    for i in 0..sums.len() {
+        sizes[bp.fragment().row_of(i)] += sums[i].abs();
+    }
+    let mut may_pass = false;
+    #[unroll]
+    for row in 0..totals.len() {
+        may_pass |= sizes[row] > totals[row] * largest;
+    }
+    if may_pass {
+        #[unroll]
+        for i in 0..sums.len() {
+            let limit = totals[bp.fragment().row_of(i)] * largest;
+            let at_most = select(sums[i] > limit, limit, sums[i]);
+            sums[i] = fma(sums[i], 0.0f32, select(at_most < -limit, -limit, at_most));
+        }
+    }
 }
 
 #[cube]

@@ -88,9 +88,16 @@ fn merge_cells(item: &Item, first: u32, #[comptime] cells: u32, args: &mut Args,
                 }
             }
         }
-        #[unroll]
-        for n in 0..BATCH as usize {
-            blends.index_mut(n % cells as usize).add(masses.index(n), LOG2_E, &values, 8 * n);
+        if bp.batch_invariant {
+            #[unroll]
+            for n in 0..BATCH as usize {
+                blends.index_mut(n % cells as usize).add(masses.index(n), LOG2_E, &values, 8 * n);
+            }
+        } else {
+            #[unroll]
+            for n in 0..cells as usize {
+                blends.index_mut(n).add_together(&masses, &values, n, cells as usize);
+            }
         }
     }
     #[unroll]

@@ -242,10 +242,13 @@ pub fn write(
     let first = factor_of(scalars.first_factor, scales, head, 0usize, bp);
     let second = factor_of(scalars.second_factor, scales, head, 1usize, bp);
     let mut values = scaled(&chunks, select(in_first, first.0, second.0), bp);
+    // NVFP4 has NaN only among its scales.
+    let mut nan_scales = 0u32;
     if bp.has_device_scales() {
         if !select(in_first, first.1, second.1) && slot < scalars.capacity {
             if spoil(&mut values) {
                 report(&slices.status, Status::BAD_SCALE);
+                nan_scales = 0x7f7f;
             }
         }
     }
@@ -261,7 +264,7 @@ pub fn write(
             locate(scalars.first_cache.offset(page, in_page, head), in_page, piece, bp.format);
         slices.first_cache[at] = stored;
         if bp.format.dtype == DType::Nvfp4 {
-            arch::store_half(&mut slices.scales, scales_at, scale_pair, bp.arch);
+            arch::store_half(&mut slices.scales, scales_at, scale_pair | nan_scales, bp.arch);
         }
     } else {
         slices.second_cache[scalars.second_cache.offset(page, in_page, head) + in_part as usize] = stored;

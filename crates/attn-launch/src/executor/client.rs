@@ -19,6 +19,13 @@ fn handle(binding: &Binding<Handle>) -> Handle {
     binding.buffer.clone().offset_start(binding.offset as u64)
 }
 
+/// CubeCL takes a tensor map, and CUDA's and HIP's atomic stores, to be both read and written. If it skipped one launch
+/// it would mark those bytes as failed, and skip all later ones. So they are bound as no bytes, at the right address.
+fn untracked(handle: Handle) -> Handle {
+    let bytes = handle.size_in_used();
+    handle.offset_end(bytes)
+}
+
 fn tensor_map(map: &TensorMap<Handle>) -> TensorMapBinding {
     let data = handle(&map.data);
     // SAFETY: the shape and strides are those of a view that was checked against this buffer.
@@ -27,7 +34,7 @@ fn tensor_map(map: &TensorMap<Handle>) -> TensorMapBinding {
     let argument = TensorMapArg::<Tiled>::new(TiledArgs { tile_size }, tensor, u16::elem_type_native())
         .with_swizzle(TensorMapSwizzle::B128)
         .with_prefetch(TensorMapPrefetch::B128);
-    TensorMapBinding::new(data.binding(), argument.metadata)
+    TensorMapBinding::new(untracked(data).binding(), argument.metadata)
 }
 
 /// CubeCL panics when an allocation cannot be served, so rule out the ones that never could be.
@@ -166,12 +173,8 @@ impl Backend<Handle> for Client {
         // If the kernel does not compile, CubeCL marks as failed whatever is not declared to be only read.
         arguments.declared_io = vec![BufferIOAttr::ReadOnly; maps.len()];
         for binding in &buffers {
-            let mut handle = handle(binding);
-            // CubeCL takes CUDA's and HIP's atomic stores for reads too, so a mark would stop every later launch. It
-            // marks only the bytes that are bound, and those kernels need only the address.
-            if binding.access == Access::Report && chip(self) != Chip::Other {
-                handle = handle.offset_end(Self::size(binding.buffer) as u64);
-            }
+            let is_untracked = binding.access == Access::Report && chip(self) != Chip::Other;
+            let handle = if is_untracked { untracked(handle(binding)) } else { handle(binding) };
             let io = if binding.access == Access::Write {
                 BufferIOAttr::ReadWrite
             } else {
