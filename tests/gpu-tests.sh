@@ -24,7 +24,7 @@ kinds=cuda_
 grep -qw avx512vl /proc/cpuinfo && kinds+='\|cpu_avx512f' || echo "not run: cpu_avx512f, which this processor lacks"
 grep -qw avx512_bf16 /proc/cpuinfo && kinds+='\|cpu_avx512_bf16' || echo "not run: cpu_avx512_bf16, likewise"
 [ -z "$wrapper" ] || kinds=cuda_
-[ "$filter" != vulkan ] || kinds=wgpu_ filter=${2:-}
+[ "$filter" != vulkan ] || export kinds=wgpu_ filter=${2:-} ATTN_TEST_ALIGNMENT=256
 
 programs=suite
 [ -e adapter ] && programs+=' adapter' || echo "not run: Burn's adapter, which needs a pack made with --burn"

@@ -199,8 +199,8 @@ fn sinks_at_the_ends_of_f32(on: On) {
 }
 
 fn nan_stays_in_its_row(on: On) {
-    for keys in [5, 3000] {
-        let mut case = Simple::dense(one_head(), 3, 2, keys);
+    for (config, keys) in [(one_head(), 5), (one_head(), 3000), (one_head().with_soft_cap(30.0), 5)] {
+        let mut case = Simple::dense(config, 3, 2, keys);
         case.set_values(&[], 3.0);
         case.set_queries(|token| if token == 1 { NAN } else { 0.0 });
         case.set_keys(&[2], NAN);

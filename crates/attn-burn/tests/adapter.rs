@@ -114,7 +114,10 @@ fn dense_matches_the_reference(device: Device) {
 
 fn dense_is_a_drop_in(device: Device) {
     let options = AttentionModuleOptions { is_causal: true, ..Default::default() };
-    for (size, dtype, tolerance) in [(32, Burn::F32, 1e-5), (32, Burn::F16, 3e-3), (12, Burn::F32, 5e-3)] {
+    // On tensor cores, Burn's own f32 products are only TF32.
+    let one = Tensor::<2>::full([32, 32], 1.0 + 1.0 / 4096.0, &device);
+    let of_burn = if values(&one.clone().matmul(one))[0] == 32.0 { 1e-3 } else { 1e-5 };
+    for (size, dtype, tolerance) in [(32, Burn::F32, of_burn), (32, Burn::F16, 3e-3), (12, Burn::F32, 5e-3)] {
         let [q, k, v] =
             [(9, 1), (20, 2), (20, 3)].map(|(len, seed)| random([1, 2, len, size], seed, &device));
         let mask = Some(random([1, 2, 9, 20], 4, &device).greater_elem(0.5));

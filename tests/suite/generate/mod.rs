@@ -60,8 +60,9 @@ impl Generator {
             strides[axis] = span + unit * self.pick(&[0, 0, 1, 3]);
             span = strides[axis] * shape[axis];
         }
-        // wgpu binds nothing at less than 32 bytes.
-        let offset = 16.max(32 / dtype.bytes()) * self.rng.usize(1..4);
+        // Software Vulkan binds at multiples of 32 bytes, and a GPU's driver may need more.
+        let alignment = std::env::var("ATTN_TEST_ALIGNMENT").map_or(32, |bytes| bytes.parse().unwrap());
+        let offset = 16.max(alignment / dtype.bytes()) * self.rng.usize(1..4);
         let memory = self.buffers.add(dtype, shape, vec![filler; (offset + span + 16) * dtype.bytes()]);
         memory.with_strides(strides).with_offset(offset)
     }

@@ -12,6 +12,7 @@ pub const LOWEST: f32 = -3.4e38;
 /// The total of an infinite score, which no number of keys comes near.
 const ENDLESS: f32 = 1e30;
 const INFINITY_BITS: u32 = 0x7f80_0000;
+const SIZE_BITS: u32 = 0x7fff_ffff;
 
 /// A quarter of `(score - peak) * factor`, which cannot overflow for the factors of the portable target.
 #[cube]
@@ -23,12 +24,26 @@ pub fn quarter_gap(score: f32, peak: f32, factor: f32) -> f32 {
 #[cube]
 pub fn weight(score: f32, peak: f32, factor: f32, #[comptime] arch: Arch) -> f32 {
     let gap = quarter_gap(score, peak, factor);
-    arch::exp2(select(gap < -64.0f32, -64.0f32, gap) * 4.0f32, arch)
+    arch::exp2(bounded(gap, 64u32, arch) * 4.0f32, arch)
+}
+
+/// Keeps an exponent within `limit` on a chip that may lack infinities. This goes by the bits: a driver would make a
+/// comparison into a maximum, which loses NaN.
+#[cube]
+pub fn bounded(exponent: f32, #[comptime] limit: u32, #[comptime] arch: Arch) -> f32 {
+    let bits = u32::reinterpret(exponent);
+    let limit = comptime![(limit as f32).to_bits()];
+    let is_beyond = (bits & SIZE_BITS) - limit <= INFINITY_BITS - limit;
+    if arch.is_ieee() {
+        exponent
+    } else {
+        f32::reinterpret(select(is_beyond, bits & !SIZE_BITS | limit, bits))
+    }
 }
 
 #[cube]
 pub fn is_infinite(number: f32) -> bool {
-    u32::reinterpret(number) & 0x7fff_ffff == INFINITY_BITS
+    u32::reinterpret(number) & SIZE_BITS == INFINITY_BITS
 }
 
 /// A sum of exponentials, as `total * exp(peak)`. One number could not hold both a huge peak and the total.
@@ -45,9 +60,10 @@ impl Mass {
         let (is_infinite, is_negative) = (is_infinite(score), u32::reinterpret(score) >> 31 == 1);
         let is_none = !counts || (is_infinite && is_negative);
         let finite = f32::reinterpret(u32::reinterpret(score) - is_infinite as u32);
+        let total = select(u32::reinterpret(score) & SIZE_BITS > INFINITY_BITS, score, 1.0f32);
         Mass {
             peak: select(is_none, LOWEST, finite),
-            total: select(is_none, 0.0f32, select(is_infinite, ENDLESS, 1.0f32)),
+            total: select(is_none, 0.0f32, select(is_infinite, ENDLESS, total)),
         }
     }
 

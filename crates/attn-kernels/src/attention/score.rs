@@ -4,6 +4,7 @@
 
 use super::args::Args;
 use super::custom::{self, Pair};
+use super::mass::bounded;
 use super::softmax::HIDDEN;
 use super::tree;
 use crate::arch;
@@ -70,9 +71,7 @@ pub fn apply(scores: &mut Array<f32>, item: &Item, tile: u32, args: &Args, #[com
 /// `cap * tanh(score / cap)`. The hardware's `tanh` has 11 bits, too few once multiplied by a cap of 50.
 #[cube]
 fn soft_cap(score: f32, args: &Args, #[comptime] bp: Blueprint) -> f32 {
-    let x = score * args.scalars.per_cap;
-    let x =
-        if bp.arch.is_ieee() { x } else { select(x > 20.0f32, 20.0f32, select(x < -20.0f32, -20.0f32, x)) };
+    let x = bounded(score * args.scalars.per_cap, 20u32, bp.arch);
     let falling = arch::reciprocal(arch::exp2(x * (2.0 * LOG2_E), bp.arch) + 1.0, bp.arch);
     // Near zero that difference cancels, and the series is exact to f32 even where `x` has vanished.
     let square = x * x;
