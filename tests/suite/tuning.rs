@@ -8,10 +8,13 @@ use attn_launch::strategy::tuning::Shape;
 use attn_launch::{
     Attention, Batch, Chip, Config, DType, DeviceInfo, DryRun, Gpu, Keys, Operands, Queries, Tensor,
 };
+use serde_json::{Value, json};
 use std::collections::HashSet;
 
 /// A table as version 1 is written. Every later release must read it.
 const VERSION_1: &str = include_str!("../tables/version_1.json");
+/// What the search of the first release could choose. Every later release must load it.
+const FIRST_CHOICES: &str = include_str!("../tables/first_choices.txt");
 
 fn model() -> Config {
     Config::new(DType::BF16, 32, 8, 128).with_causal(true)
@@ -43,13 +46,90 @@ fn an_entry_serves_its_own_model_and_class_of_rows() {
     }
 }
 
+/// Asserts that a table with an entry for each of `choices` loads whole.
+fn assert_loads(name: &str, choices: impl IntoIterator<Item = (Value, Value)>) {
+    let mut gpu = described(name);
+    let entry = |(shape, choice)| json!({ "shape": shape, "choice": choice, "us": 1.0, "heuristic_us": 2.0 });
+    let entries = Vec::from_iter(choices.into_iter().map(entry));
+    assert!(!entries.is_empty(), "{name} has no choices");
+    let table = json!({ "version": 1, "gpu": gpu.device(), "entries": entries });
+    assert_eq!(gpu.load_tuning(table.to_string().as_bytes()).unwrap(), [""; 0], "{name}");
+}
+
+#[test]
+fn every_choice_of_the_first_release_loads() {
+    for line in FIRST_CHOICES.lines().filter(|line| !line.starts_with('#')) {
+        let [gpu, model, all_tiles] = Vec::from_iter(line.split(": "))[..] else { panic!("{line}") };
+        let [target, cache_type, head_size, value_size, values] = Vec::from_iter(model.split(' '))[..] else {
+            panic!("{line}")
+        };
+        let number = |text: &str| text.parse::<u32>().unwrap();
+        let mut shape = serde_json::from_str::<Value>(VERSION_1).unwrap()["entries"][0]["shape"].take();
+        for (key, value) in [
+            ("target", json!(target)),
+            ("cache_type", json!(cache_type)),
+            ("head_size", json!(number(head_size))),
+            ("value_size", json!(number(value_size))),
+            ("values_in_keys", json!(values == "latent")),
+        ] {
+            shape["model"][key] = value;
+        }
+        let choice = |tiles: &str| {
+            let [rows, warp_rows, column_warps, keys, stages, query_stages, overlapped] =
+                Vec::from_iter(tiles.split(',').map(number))[..]
+            else {
+                panic!("{line}")
+            };
+            let tiles = json!({
+                "rows": rows, "warp_rows": warp_rows, "column_warps": column_warps, "keys": keys,
+                "stages": stages, "query_stages": query_stages, "overlapped": overlapped == 1,
+            });
+            (shape.clone(), json!({ "tiles": tiles, "waves": 4 }))
+        };
+        assert_loads(gpu, all_tiles.split(' ').map(choice));
+    }
+}
+
+#[test]
+fn every_choice_of_todays_search_is_accepted() {
+    let sizes = [8, 64, 72, 128, 136, 192, 200, 256, 264, 512, 576];
+    let mut configs = Vec::new();
+    for (head_size, value_size) in sizes.iter().flat_map(|head| sizes.map(|value| (*head, value))) {
+        let config = Config::new(DType::BF16, 1, 1, head_size).with_value_size(value_size);
+        for config in [config.clone(), config.with_values_in_keys(value_size)] {
+            configs.extend([config.clone(), config.with_cache_type(DType::E4M3)]);
+        }
+    }
+    configs.extend(sizes.map(|size| Config::new(DType::F32, 1, 1, size)));
+    configs.retain(|config| config.check().is_ok());
+    for gpu in ["A100", "RTX 4090", "H100", "MI355X", "integrated"].map(described) {
+        for (config, rows) in configs.iter().flat_map(|config| [16, 64, 512, 8192].map(|rows| (config, rows)))
+        {
+            let shape = Shape::new(gpu.target_for(config), config, &dense(1, rows));
+            for choice in shape.candidates(gpu.device()) {
+                assert!(shape.accepts(gpu.device(), choice), "{}: {choice} for {shape:?}", gpu.device());
+            }
+        }
+    }
+}
+
+#[test]
+fn a_table_loads_in_the_middle_of_a_search() {
+    let mut table: Value = serde_json::from_str(VERSION_1).unwrap();
+    let entry = &table["entries"][0];
+    table["trials"] = json!([{ "shape": entry["shape"], "choice": entry["choice"], "us": null }]);
+    let mut gpu = described("H100");
+    assert_eq!(gpu.load_tuning(table.to_string().as_bytes()).unwrap(), [""; 0]);
+    assert_eq!(chosen(&gpu, model(), &dense(8, 1)), (48, 3));
+}
+
 /// With NVRTC 12.0, that is what it counts as.
 #[test]
 fn a_table_of_an_sm_89_serves_it_as_an_sm_86() {
     let open = |capability| {
         Gpu::new(DryRun::new(DeviceInfo::new("L4", Chip::Nvidia(capability), 58, 99 << 10))).unwrap()
     };
-    let mut table: serde_json::Value = serde_json::from_str(VERSION_1).unwrap();
+    let mut table: Value = serde_json::from_str(VERSION_1).unwrap();
     table["gpu"] = serde_json::to_value(open(89).device()).unwrap();
     assert_eq!(
         [86, 80].map(|capability| open(capability).load_tuning(table.to_string().as_bytes()).is_ok()),

@@ -4,8 +4,6 @@ mod bench;
 mod destination;
 mod device;
 mod loaded;
-mod locked;
-mod model;
 mod run;
 mod timing;
 mod tune;

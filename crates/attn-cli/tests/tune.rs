@@ -87,6 +87,9 @@ fn emulator_search_survives_interruption() {
     fs::write(folder.path().join("table.json"), stale.to_string()).unwrap();
     let (code, report) = attn(&folder, &run);
     assert!(code == 0 && report.contains("warning: 1 x 2 rows"), "{report}");
+    let (code, report) = attn(&folder, &[&TUNE[..], &["--budget", "0"]].concat());
+    assert!(code == 0 && report.contains("1 x 2 rows of 2/1 heads of 64 keep their entry"), "{report}");
+    assert_eq!(table(&folder)["entries"][0]["choice"], stale["entries"][0]["choice"]);
 
     fs::write(folder.path().join("table.json"), "{\"version\": 1").unwrap();
     for arguments in [&run[..], &TUNE] {

@@ -188,22 +188,3 @@ pub(crate) fn candidates(device: &DeviceInfo, arch: Arch, config: &Config, rows:
     }
     found
 }
-
-/// Whether the kernels can run `tiles`. That is far more than tuning tries, so that a table outlives a change to the
-/// heuristics: a candidate's grid of warps for any rows, with no more keys, in any stages that fit.
-pub(crate) fn accepts(device: &DeviceInfo, arch: Arch, config: &Config, tiles: Tiles) -> bool {
-    let grid = |tiles: Tiles| (tiles.rows, tiles.warp_rows, tiles.column_warps);
-    let covers = |known: Tiles| {
-        // Other chips count their copies in flight, and only so far.
-        let (stages, query_stages) = if arch == Arch::Hopper { (16, 2) } else { (known.stages, 1) };
-        let has_fewer_keys =
-            (32..known.keys).contains(&tiles.keys) && tiles.keys.is_multiple_of(key_step(arch));
-        grid(tiles) == grid(known)
-            && (tiles.keys == known.keys || has_fewer_keys)
-            && (least_stages(arch)..=stages).contains(&tiles.stages)
-            && (1..=query_stages).contains(&tiles.query_stages)
-            && (known.overlapped || !tiles.overlapped)
-    };
-    ROW_CLASSES.into_iter().flat_map(|rows| candidates(device, arch, config, rows)).any(covers)
-        && blueprint(config, arch, tiles).shared_bytes() <= device.shared_memory
-}
