@@ -1,6 +1,7 @@
 //! The workspace's chores: `cargo xtask --help`.
 
 mod device;
+mod imports;
 mod install;
 mod lint;
 mod pack;
@@ -33,6 +34,8 @@ enum Task {
     Qemu,
     /// Check formatting, lints, types and docs.
     Lint,
+    /// Check that modules form no circle, that the kernels keep their layers, and where chips are named.
+    Imports,
     /// Pack the tests and the `attn` binary for a GPU host that has no Rust.
     Pack {
         /// Add the Burn adapter's tests and examples, which take long to build.
@@ -70,6 +73,7 @@ fn main() -> Result<()> {
         Task::Test { full, filters } => test::test(&sh, full, &filters),
         Task::Qemu => qemu::test(&sh),
         Task::Lint => lint::lint(&sh),
+        Task::Imports => imports::check(&sh),
         Task::Gfx950 { arguments } => device::emulate(&sh, &arguments),
         Task::AmdCard => device::card(&sh),
         Task::Autotune { arguments } => device::autotune(&sh, &arguments),

@@ -1,0 +1,274 @@
+//! A crate's modules, with the names that each defines, imports and mentions. Macros are read, not expanded.
+
+use anyhow::{Context, Result};
+use proc_macro2::{Spacing, TokenStream, TokenTree};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use syn::visit::{self, Visit};
+use syn::{Attribute, Expr, ExprLit, Item, Lit, Meta, Type, UseTree};
+use xshell::Shell;
+
+/// The last segment of a glob's path.
+pub const GLOB: &str = "*";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Usage {
+    Import,
+    MacroCall,
+    Other,
+}
+
+/// A path as it is written, but with the type's name for `Self`.
+pub struct Mention {
+    pub path: Vec<String>,
+    pub usage: Usage,
+    /// The outermost function that it is in.
+    pub function: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Module {
+    pub file: PathBuf,
+    pub items: BTreeSet<String>,
+    pub macros: BTreeSet<String>,
+    /// The variants of each enum.
+    pub enums: BTreeMap<String, Vec<String>>,
+    /// Each constant, associated or not, with each name in its type.
+    pub constants: Vec<(String, String)>,
+    /// Each name that a `use` brings in, or [`GLOB`], and the path that it comes from.
+    pub imports: Vec<(String, Vec<String>)>,
+    pub mentions: Vec<Mention>,
+}
+
+/// The modules of a crate, by their paths from its root.
+pub struct Modules(pub BTreeMap<Vec<String>, Module>);
+
+impl Modules {
+    pub fn read(sh: &Shell, root: &Path, skips_tests: bool) -> Result<Self> {
+        let mut reader = Reader { sh, skips_tests, modules: BTreeMap::new() };
+        reader.add_file(Vec::new(), root, &root.with_file_name(""))?;
+        Ok(Self(reader.modules))
+    }
+}
+
+struct Reader<'a> {
+    sh: &'a Shell,
+    skips_tests: bool,
+    modules: BTreeMap<Vec<String>, Module>,
+}
+
+impl Reader<'_> {
+    /// The files of the module's children are in `folder`.
+    fn add_file(&mut self, name: Vec<String>, file: &Path, folder: &Path) -> Result<()> {
+        let parsed =
+            syn::parse_file(&self.sh.read_file(file)?).with_context(|| file.display().to_string())?;
+        self.add(name, file, folder, &parsed.items)
+    }
+
+    fn add(&mut self, name: Vec<String>, file: &Path, folder: &Path, items: &[Item]) -> Result<()> {
+        let module = Module { file: file.into(), ..Module::default() };
+        let mut collector = Collector { module, function: None, self_type: None };
+        for item in items {
+            match item {
+                _ if self.skips_tests && is_for_tests(item) => {}
+                Item::Mod(child) => {
+                    let own = child.ident.to_string();
+                    let (folder, name) = (folder.join(&own), [&name[..], &[own]].concat());
+                    let flat = folder.with_extension("rs");
+                    match (&child.content, given_path(&child.attrs).map(|path| file.with_file_name(path))) {
+                        (Some((_, items)), _) => self.add(name, file, &folder, items)?,
+                        (None, Some(file)) => self.add_file(name, &file, &file.with_file_name(""))?,
+                        _ if self.sh.path_exists(&flat) => self.add_file(name, &flat, &folder)?,
+                        _ => self.add_file(name, &folder.join("mod.rs"), &folder)?,
+                    }
+                }
+                _ => {
+                    collector.module.define(item);
+                    collector.visit_item(item);
+                }
+            }
+        }
+        self.modules.insert(name, collector.module);
+        Ok(())
+    }
+}
+
+/// The value of `#[path = "..."]`.
+fn given_path(attributes: &[Attribute]) -> Option<String> {
+    let attribute = attributes.iter().find(|attribute| attribute.path().is_ident("path"))?;
+    match &attribute.meta.require_name_value().ok()?.value {
+        Expr::Lit(ExprLit { lit: Lit::Str(path), .. }) => Some(path.value()),
+        _ => None,
+    }
+}
+
+fn is_for_tests(item: &Item) -> bool {
+    let attributes = match item {
+        Item::Fn(item) => &item.attrs,
+        Item::Impl(item) => &item.attrs,
+        Item::Mod(item) => &item.attrs,
+        Item::Use(item) => &item.attrs,
+        _ => return false,
+    };
+    attributes.iter().any(|attribute| match &attribute.meta {
+        Meta::List(list) if list.path.is_ident("cfg") => {
+            let condition = list.tokens.to_string().replace(' ', "");
+            condition == "test" || condition.starts_with("all(test,")
+        }
+        meta => meta.path().is_ident("test"),
+    })
+}
+
+impl Module {
+    fn define(&mut self, item: &Item) {
+        let name = match item {
+            Item::Const(item) => &item.ident,
+            Item::Enum(item) => {
+                let variants = item.variants.iter().map(|variant| variant.ident.to_string());
+                self.enums.insert(item.ident.to_string(), variants.collect());
+                &item.ident
+            }
+            Item::Fn(item) => &item.sig.ident,
+            Item::Macro(syn::ItemMacro { ident: Some(name), .. }) => {
+                self.macros.insert(name.to_string());
+                name
+            }
+            Item::Macro(call) => {
+                let words =
+                    Vec::from_iter(call.mac.tokens.clone().into_iter().map(|token| token.to_string()));
+                let keywords = ["const", "enum", "fn", "static", "struct", "trait", "type"];
+                let definitions = words.windows(2).filter(|pair| keywords.contains(&&*pair[0]));
+                return self.items.extend(definitions.map(|pair| pair[1].clone()));
+            }
+            Item::Static(item) => &item.ident,
+            Item::Struct(item) => &item.ident,
+            Item::Trait(item) => &item.ident,
+            Item::Type(item) => &item.ident,
+            Item::Union(item) => &item.ident,
+            _ => return,
+        };
+        self.items.insert(name.to_string());
+    }
+}
+
+fn segments(path: &syn::Path) -> Vec<String> {
+    path.segments.iter().map(|segment| segment.ident.to_string()).collect()
+}
+
+struct Collector {
+    module: Module,
+    function: Option<String>,
+    self_type: Option<Vec<String>>,
+}
+
+impl Collector {
+    fn mention(&mut self, mut path: Vec<String>, usage: Usage) {
+        let Some(first) = path.first() else { return };
+        if let Some(self_type) = self.self_type.as_ref().filter(|_| first == "Self") {
+            path.splice(..1, self_type.clone());
+        }
+        self.module.mentions.push(Mention { path, usage, function: self.function.clone() });
+    }
+
+    fn import(&mut self, prefix: &[String], tree: &UseTree) {
+        let joined = |name: &syn::Ident| {
+            Vec::from_iter(prefix.iter().cloned().chain((name != "self").then(|| name.to_string())))
+        };
+        let (alias, path) = match tree {
+            UseTree::Path(tree) => {
+                return self.import(&[prefix, &[tree.ident.to_string()]].concat(), &tree.tree);
+            }
+            UseTree::Group(group) => return group.items.iter().for_each(|tree| self.import(prefix, tree)),
+            UseTree::Name(tree) => (None, joined(&tree.ident)),
+            UseTree::Rename(tree) => (Some(tree.rename.to_string()), joined(&tree.ident)),
+            UseTree::Glob(_) => (None, [prefix, &[GLOB.into()]].concat()),
+        };
+        self.module.imports.extend(alias.or(path.last().cloned()).map(|name| (name, path.clone())));
+        self.mention(path, Usage::Import);
+    }
+
+    fn constant(&mut self, name: &syn::Ident, ty: &Type, value: &Expr) {
+        let first = self.module.mentions.len();
+        self.visit_type(ty);
+        let types = self.module.mentions[first..].iter().filter_map(|mention| mention.path.last());
+        self.module.constants.extend(types.map(|ty| (name.to_string(), ty.clone())));
+        self.visit_expr(value);
+    }
+
+    fn within(&mut self, function: &syn::Ident, visit: impl FnOnce(&mut Self)) {
+        let outer = self.function.clone();
+        self.function.get_or_insert(function.to_string());
+        visit(self);
+        self.function = outer;
+    }
+}
+
+impl<'ast> Visit<'ast> for Collector {
+    fn visit_item_use(&mut self, item: &'ast syn::ItemUse) {
+        if item.leading_colon.is_none() {
+            self.import(&[], &item.tree);
+        }
+    }
+
+    fn visit_item_const(&mut self, item: &'ast syn::ItemConst) {
+        self.constant(&item.ident, &item.ty, &item.expr);
+    }
+
+    fn visit_impl_item_const(&mut self, item: &'ast syn::ImplItemConst) {
+        self.constant(&item.ident, &item.ty, &item.expr);
+    }
+
+    fn visit_item_fn(&mut self, item: &'ast syn::ItemFn) {
+        self.within(&item.sig.ident, |this| visit::visit_item_fn(this, item));
+    }
+
+    fn visit_impl_item_fn(&mut self, item: &'ast syn::ImplItemFn) {
+        self.within(&item.sig.ident, |this| visit::visit_impl_item_fn(this, item));
+    }
+
+    fn visit_item_impl(&mut self, item: &'ast syn::ItemImpl) {
+        let own = if let Type::Path(named) = &*item.self_ty { Some(segments(&named.path)) } else { None };
+        let outer = std::mem::replace(&mut self.self_type, own);
+        visit::visit_item_impl(self, item);
+        self.self_type = outer;
+    }
+
+    fn visit_path(&mut self, path: &'ast syn::Path) {
+        if path.leading_colon.is_none() {
+            self.mention(segments(path), Usage::Other);
+        }
+        visit::visit_path(self, path);
+    }
+
+    fn visit_macro(&mut self, call: &'ast syn::Macro) {
+        self.mention(segments(&call.path), Usage::MacroCall);
+        self.visit_token_stream(&call.tokens);
+    }
+
+    /// Takes any words that `::` joins for a path.
+    fn visit_token_stream(&mut self, tokens: &TokenStream) {
+        let (mut path, mut colons) = (Vec::new(), 0);
+        for token in tokens.clone() {
+            match &token {
+                TokenTree::Punct(mark)
+                    if mark.as_char() == ':' && (colons == 1 || mark.spacing() == Spacing::Joint) =>
+                {
+                    colons += 1;
+                    continue;
+                }
+                TokenTree::Ident(_) if colons == 2 => {}
+                _ => self.mention(std::mem::take(&mut path), Usage::Other),
+            }
+            colons = 0;
+            match token {
+                TokenTree::Ident(word) => path.push(word.to_string()),
+                TokenTree::Group(group) => self.visit_token_stream(&group.stream()),
+                _ => {}
+            }
+        }
+        self.mention(path, Usage::Other);
+    }
+
+    /// The path in `pub(in path)` imports nothing.
+    fn visit_vis_restricted(&mut self, _: &'ast syn::VisRestricted) {}
+}
