@@ -1,7 +1,8 @@
 //! Entries that only the device can see make their rows NaN and are reported, and sound requests beside them are right.
 
-use crate::devices::{On, Runner};
+use crate::devices::On;
 use crate::simple::{NAN, Simple, ln, one_head};
+use crate::support::Runner;
 use attn_cases::{Buffers, Case, Operation, UNWRITTEN};
 use attn_launch::{Append, CacheLayout, DType, Error, Keys, MlaWrite, PageCopy, Queries, Status};
 use attn_ref::number::decode;

@@ -1,6 +1,6 @@
 //! What executes a case, and the macro that makes a test for each of those.
 
-use crate::support::launch;
+use crate::support::{Runner, launch};
 use attn_cases::Case;
 use attn_cpu::{Cpu, Isa};
 use attn_launch::{DeviceInfo, Error, Gpu, Status, Target};
@@ -14,16 +14,6 @@ pub enum On {
     Cuda(Target),
     Wgpu(Target),
     Cpu(Isa),
-}
-
-pub trait Runner {
-    /// The buffers of the case's outputs.
-    fn run(&self, case: &Case) -> Vec<Vec<u8>>;
-
-    /// The faults that were reported since this was last asked.
-    fn status(&self) -> Status {
-        Status::default()
-    }
 }
 
 impl On {

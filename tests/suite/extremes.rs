@@ -32,7 +32,7 @@ impl Simple {
 
 struct Reference;
 
-impl crate::devices::Runner for Reference {
+impl crate::support::Runner for Reference {
     fn run(&self, case: &attn_cases::Case) -> Vec<Vec<u8>> {
         case.reference().unwrap()
     }

@@ -1,8 +1,7 @@
 //! Small problems whose answers can be worked out by hand: queries are zero, so weights are uniform, and
 //! each value is one number in every lane.
 
-use crate::devices::Runner;
-use crate::support::is_close;
+use crate::support::{Runner, is_close};
 use attn_cases::{Buffers, Case, Operation};
 use attn_launch::{Batch, Config, DType, Keys, Operands, Queries, Tensor};
 use attn_ref::number::{byte_offset, decode, encode};

@@ -1,9 +1,8 @@
 //! The one check that every case goes through.
 
 use crate::custom::{Stripes, stripes};
-use crate::devices::Runner;
 use attn_cases::{Case, CaseFile, Comparison, Operation};
-use attn_launch::{Attention, Chip, DType, DeviceInfo, DryRun, Executor, Gpu};
+use attn_launch::{Attention, Chip, DType, DeviceInfo, DryRun, Executor, Gpu, Status};
 use attn_ref::number::{byte_offset, decode};
 use attn_ref::{Oracle, rounding};
 use cubecl::client::{Client, Graph};
@@ -122,6 +121,16 @@ pub fn assert_within_bound(name: &str, case: &Case, results: &[Vec<u8>]) {
             }
         }
     });
+}
+
+pub trait Runner {
+    /// The buffers of the case's outputs.
+    fn run(&self, case: &Case) -> Vec<Vec<u8>>;
+
+    /// The faults that were reported since this was last asked.
+    fn status(&self) -> Status {
+        Status::default()
+    }
 }
 
 /// Runs a sound case of ordinary numbers and checks it against `attn-ref`.

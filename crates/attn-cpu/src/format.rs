@@ -1,7 +1,8 @@
 //! A token's row in a cache, for the writer and the reader alike.
 
 use crate::isa::Kernels;
-use crate::number::{decode_one, decode_row, encode, from_e2m1, to_e2m1};
+use crate::number::{decode_one, encode, from_e2m1, to_e2m1};
+use crate::widen::decode_row;
 use attn_spec::{CacheLayout, DType, Tensor};
 
 /// A piece of a shuffled row, and the most values that it holds.

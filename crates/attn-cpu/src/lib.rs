@@ -23,6 +23,7 @@ mod isa;
 mod merge;
 mod number;
 mod slice;
+mod widen;
 
 pub use attn_spec::*;
 pub use isa::Isa;

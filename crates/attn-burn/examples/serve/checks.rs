@@ -1,8 +1,9 @@
 //! The example's tests.
 
 use crate::engine::Engine;
-use crate::files::{self, Weights};
+use crate::files;
 use crate::model::{Model, Shape};
+use crate::weights::Weights;
 
 /// Each prompt's answer, and the logits of each of its tokens.
 fn generate(mut engine: Engine, prompts: &[Vec<u32>], len: usize) -> Vec<(Vec<u32>, Vec<Vec<f32>>)> {

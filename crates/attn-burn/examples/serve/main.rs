@@ -12,6 +12,7 @@ mod device;
 mod engine;
 mod files;
 mod model;
+mod weights;
 
 use anyhow::{Result, anyhow};
 use clap::Parser;
@@ -60,7 +61,7 @@ fn main() -> Result<()> {
     let args = Args::parse();
     let (device, dtype) = device::open(&args.device)?;
     let (shape, weights, tokenizer) = if args.random {
-        (model::Shape::SMOLLM2, files::Weights::Random, None)
+        (model::Shape::SMOLLM2, weights::Weights::Random, None)
     } else {
         let (shape, weights) = files::load(&args.model)?;
         (shape, weights, Some(tokenizer(&args.model)?))

@@ -1,6 +1,6 @@
 //! A Llama-style decoder, over the flat run of tokens that one step holds.
 
-use crate::files::Weights;
+use crate::weights::Weights;
 use anyhow::{Result, ensure};
 use attn_burn::{Config, DType, PagedCache, Plan, Requests};
 use burn::prelude::*;
