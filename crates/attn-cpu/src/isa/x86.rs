@@ -3,7 +3,8 @@
 use super::{Kernels, Task};
 use pulp::x86::{V3, V4};
 use pulp::{cast, f32x8, f32x16};
-use std::arch::x86_64::{__cpuid, __m256, __m512, __m512bh, _mm256_cvtph_ps, _mm512_dpbf16_ps};
+use raw_cpuid::CpuId;
+use std::arch::x86_64::{__m256, __m512, __m512bh, _mm256_cvtph_ps, _mm512_dpbf16_ps};
 use std::mem::transmute;
 use std::sync::LazyLock;
 
@@ -147,15 +148,15 @@ impl Kernels for Bf16 {
 
 pub fn is_intel() -> bool {
     // In a virtual machine each `cpuid` is a trip to the hypervisor.
-    static IS_INTEL: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Genu");
+    static IS_INTEL: LazyLock<bool> = LazyLock::new(|| {
+        CpuId::new().get_vendor_info().is_some_and(|vendor| vendor.as_str() == "GenuineIntel")
+    });
     *IS_INTEL
 }
 
 pub fn is_zen5_or_later() -> bool {
     const ZEN5: u32 = 0x1a;
-    static FAMILY: LazyLock<u32> = LazyLock::new(|| {
-        let signature = __cpuid(1).eax;
-        (signature >> 8 & 0xf) + (signature >> 20 & 0xff)
-    });
+    static FAMILY: LazyLock<u32> =
+        LazyLock::new(|| CpuId::new().get_feature_info().map_or(0, |info| info.family_id().into()));
     !is_intel() && *FAMILY >= ZEN5
 }
