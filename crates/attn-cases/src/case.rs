@@ -50,6 +50,14 @@ impl Buffers {
     }
 }
 
+/// A tensor whose heads come before its tokens, as the library sees it.
+pub(crate) fn by_token(tensor: &Tensor<usize>) -> Tensor<usize> {
+    let mut swapped = tensor.clone();
+    swapped.shape.swap(1, 2);
+    swapped.strides.swap(1, 2);
+    swapped
+}
+
 /// A call of the library.
 #[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "a case is far larger than either")]

@@ -1,7 +1,6 @@
 //! Problems in host memory, for the `attn` command and the tests: case files, benchmark workloads, and
 //! the comparison of results. This is not a stable interface.
 
-mod calls;
 mod case;
 mod compare;
 mod cpu;
@@ -9,8 +8,6 @@ mod file;
 mod memory;
 pub mod method;
 mod model;
-mod operations;
-mod reader;
 mod reference;
 mod sampled;
 mod workload;

@@ -1,6 +1,6 @@
 //! The benchmark's workloads: their shapes and their random inputs.
 
-use crate::operations::by_token;
+use crate::case::by_token;
 use crate::{Buffers, Case, Operation, memory};
 use attn_ref::number::encode;
 use attn_spec::{

@@ -1,7 +1,8 @@
 //! The five operations of the conformance vectors, as calls of the library.
 
+use super::reader::{COUNT, NUMBER, Parsed, Reader, usual_out_type};
 use crate::Operation;
-use crate::reader::{COUNT, NUMBER, Parsed, Reader, usual_out_type};
+use crate::case::by_token;
 use attn_ref::number::{byte_offset, element};
 use attn_spec::{
     Batch, CacheLayout, Config, DType, Error, Keys, LseBase, MAX_LENGTH, MlaWrite, Operands, Queries, Result,
@@ -45,15 +46,7 @@ fn with_second_axis(mut tensor: Tensor<usize>) -> Tensor<usize> {
     tensor
 }
 
-/// A tensor whose heads come before its tokens, as the library sees it.
-pub(crate) fn by_token(tensor: &Tensor<usize>) -> Tensor<usize> {
-    let mut swapped = tensor.clone();
-    swapped.shape.swap(1, 2);
-    swapped.strides.swap(1, 2);
-    swapped
-}
-
-pub(crate) fn dense_prefill(file: &mut Reader) -> Result<Parsed> {
+pub(super) fn dense_prefill(file: &mut Reader) -> Result<Parsed> {
     let count = |key| file.scalar::<usize>(key, COUNT);
     let (requests, q_len, kv_len) = (count("B")?, count("q_len")?, count("kv_len")?);
     let (heads, kv_heads, size) = (count("Hq")?, count("Hk")?, count("D")?);
@@ -84,7 +77,7 @@ pub(crate) fn dense_prefill(file: &mut Reader) -> Result<Parsed> {
     Ok((Operation::Attend { config, batch, operands }, vec![("O", out)]))
 }
 
-pub(crate) fn paged_prefill(file: &mut Reader) -> Result<Parsed> {
+pub(super) fn paged_prefill(file: &mut Reader) -> Result<Parsed> {
     let (q, k, v) =
         (file.input("q", "q", 3)?, file.input("k_cache", "k", 4)?, file.input("v_cache", "v", 4)?);
     file.alias("sm_scale", "scale");
@@ -106,7 +99,7 @@ pub(crate) fn paged_prefill(file: &mut Reader) -> Result<Parsed> {
     Ok((Operation::Attend { config, batch, operands }, vec![("output", out), ("lse", lse)]))
 }
 
-pub(crate) fn rel_decode(file: &mut Reader) -> Result<Parsed> {
+pub(super) fn rel_decode(file: &mut Reader) -> Result<Parsed> {
     let (q, k, v) =
         (file.input("q", "q", 3)?, file.input("k_cache", "k", 4)?, file.input("v_cache", "v", 4)?);
     let mut config = config_of(file, ["q", "k_cache", "v_cache"], [&q, &k, &v])?
@@ -163,7 +156,7 @@ fn require_alias(file: &Reader, k: &Tensor<usize>, v: &Tensor<usize>) -> Result<
     })
 }
 
-pub(crate) fn token_decode(file: &mut Reader) -> Result<Parsed> {
+pub(super) fn token_decode(file: &mut Reader) -> Result<Parsed> {
     let (q, k, v) =
         (file.input("query", "q", 3)?, file.input("k_buffer", "k", 3)?, file.input("v_buffer", "v", 3)?);
     file.alias("sm_scale", "scale");
@@ -192,7 +185,7 @@ pub(crate) fn token_decode(file: &mut Reader) -> Result<Parsed> {
     Ok((Operation::Attend { config, batch, operands }, vec![("output", out)]))
 }
 
-pub(crate) fn mla_cache_write(file: &mut Reader) -> Result<Parsed> {
+pub(super) fn mla_cache_write(file: &mut Reader) -> Result<Parsed> {
     let accepted = "bf16, fp8_e4m3 or nvfp4";
     let format = match file.scalar::<String>("cache_format", accepted)?.as_str() {
         "bf16" => DType::BF16,

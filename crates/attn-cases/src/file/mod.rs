@@ -1,8 +1,12 @@
 //! Case files: safetensors that hold one operation's inputs and, optionally, its expected outputs.
 
-use crate::reader::{Parsed, Reader, TYPES, usual_out_type};
-use crate::{Buffers, Case, Comparison, Operation, UNWRITTEN, calls, memory, operations};
+mod calls;
+mod operations;
+mod reader;
+
+use crate::{Buffers, Case, Comparison, Operation, UNWRITTEN, memory};
 use attn_spec::{DType, Error, Result};
+use reader::{Parsed, Reader, TYPES, usual_out_type};
 use safetensors::{Dtype, tensor::TensorView};
 use std::io::Read;
 

@@ -8,17 +8,17 @@ use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
 
 /// A call, and its outputs under the names and shapes that a file gives them.
-pub(crate) type Parsed = (Operation, Vec<(&'static str, Tensor<usize>)>);
+pub(super) type Parsed = (Operation, Vec<(&'static str, Tensor<usize>)>);
 
-pub(crate) const COUNT: &str = "a count";
-pub(crate) const NUMBER: &str = "a number";
+pub(super) const COUNT: &str = "a count";
+pub(super) const NUMBER: &str = "a number";
 const FLAG: &str = "0, 1, false or true";
 
 /// The keys that describe a file, whatever its operation.
 const DESCRIPTIONS: [&str; 6] =
     ["about", "deviation", "expected", "format", "original_max_abs_err", "source"];
 
-pub(crate) const TYPES: [(Dtype, DType); 9] = [
+pub(super) const TYPES: [(Dtype, DType); 9] = [
     (Dtype::BF16, DType::BF16),
     (Dtype::F16, DType::F16),
     (Dtype::F32, DType::F32),
@@ -31,7 +31,7 @@ pub(crate) const TYPES: [(Dtype, DType); 9] = [
 ];
 
 /// The type of an attention's output, unless the file expects another.
-pub(crate) fn usual_out_type(query_type: DType) -> DType {
+pub(super) fn usual_out_type(query_type: DType) -> DType {
     if query_type.is_fp8() { DType::BF16 } else { query_type }
 }
 
@@ -49,7 +49,7 @@ impl FromStr for Flag {
 }
 
 /// A file on its way to becoming a case.
-pub(crate) struct Reader<'a> {
+pub(super) struct Reader<'a> {
     tensors: SafeTensors<'a>,
     metadata: HashMap<String, String>,
     /// Those of outputs are empty, as their sizes are yet to be checked.

@@ -1,8 +1,8 @@
 //! The operations of a case file that mirror the library's calls, name for name.
 
+use super::reader::{COUNT, NUMBER, Parsed, Reader, usual_out_type};
 use crate::Operation;
-use crate::operations::by_token;
-use crate::reader::{COUNT, NUMBER, Parsed, Reader, usual_out_type};
+use crate::case::by_token;
 use attn_spec::{
     Append, Batch, CacheLayout, Config, Error, Keys, LseBase, MAX_MERGED, Merge, Operands, PageCopy, Partial,
     Queries, Result, Tensor, Value,
@@ -91,7 +91,7 @@ fn batch(file: &mut Reader, operands: &Operands<usize>) -> Result<Batch<usize>> 
     Ok(batch)
 }
 
-pub(crate) fn attention(file: &mut Reader) -> Result<Parsed> {
+pub(super) fn attention(file: &mut Reader) -> Result<Parsed> {
     let q = file.input("q", "q", 3)?;
     let mut operands = Operands::latent(q.clone(), cache(file, "k")?.1, q.clone());
     operands.v = file.has("v").then(|| cache(file, "v")).transpose()?.map(|v| v.1);
@@ -123,7 +123,7 @@ pub(crate) fn attention(file: &mut Reader) -> Result<Parsed> {
     Ok((Operation::Attend { config, batch, operands }, vec![("out", out), ("lse", lse)]))
 }
 
-pub(crate) fn append(file: &mut Reader) -> Result<Parsed> {
+pub(super) fn append(file: &mut Reader) -> Result<Parsed> {
     let (k, v, slots) =
         (file.input("k", "k", 3)?, file.input("v", "v", 3)?, file.input("slots", "slots", 1)?);
     let (k_cache, v_cache) = (cache(file, "k_cache")?, cache(file, "v_cache")?);
@@ -133,14 +133,14 @@ pub(crate) fn append(file: &mut Reader) -> Result<Parsed> {
     Ok((Operation::Append(write), vec![("k_cache_after", k_cache.0), ("v_cache_after", v_cache.0)]))
 }
 
-pub(crate) fn copy_pages(file: &mut Reader) -> Result<Parsed> {
+pub(super) fn copy_pages(file: &mut Reader) -> Result<Parsed> {
     let (stored, target) = cache(file, "target")?;
     let source = if file.has("source") { cache(file, "source")?.1 } else { target.clone() };
     let copy = PageCopy::new(source, target, file.input("from", "from", 1)?, file.input("to", "to", 1)?);
     Ok((Operation::CopyPages(copy), vec![("target_after", stored)]))
 }
 
-pub(crate) fn merge(file: &mut Reader) -> Result<Parsed> {
+pub(super) fn merge(file: &mut Reader) -> Result<Parsed> {
     let (outs, lses) = (file.parts("outs", 4, MAX_MERGED)?, file.parts("lses", 3, MAX_MERGED)?);
     let [outs_shape, lses_shape] = [&outs, &lses].map(|parts| [&[parts.len()], &parts[0].shape[..]].concat());
     if lses_shape != outs_shape[..3] {
