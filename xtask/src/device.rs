@@ -2,7 +2,7 @@
 
 use crate::test::Ignored;
 use crate::tools::{self, CARGO_GFX950};
-use crate::{RELEASE, root, target_dir};
+use crate::{RELEASE, packages, root, target_dir};
 use anyhow::Result;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -16,6 +16,7 @@ fn build(sh: &Shell) -> Result<()> {
 
 /// Becomes `attn`, so that the working directory and the exit code are the caller's.
 pub fn emulate(sh: &Shell, arguments: &[OsString]) -> Result<()> {
+    packages::require(sh, &[tools::CLANG])?;
     build(sh)?;
     let environment = tools::emulated_rocm(sh)?;
     Err(Command::new("env")

@@ -1,7 +1,7 @@
 //! `cargo xtask lint`.
 
 use crate::qemu::ARM;
-use crate::{target_dir, tools};
+use crate::{packages, target_dir, tools};
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
@@ -21,6 +21,7 @@ fn refuse_hip_on_arm(sh: &Shell) -> Result<()> {
 }
 
 pub fn lint(sh: &Shell) -> Result<()> {
+    packages::require(sh, &[tools::LINTERS])?;
     refuse_chained_casts(sh)?;
     refuse_hip_on_arm(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
@@ -33,7 +34,7 @@ pub fn lint(sh: &Shell) -> Result<()> {
         .env("RUSTDOCFLAGS", "-D warnings")
         .run()?;
 
-    let linters = tools::python_linters(sh)?;
+    let linters = packages::pip_folder("lint");
     let cache = target_dir().join("mypy");
     let _inside = sh.push_dir("bench");
     cmd!(sh, "{linters}/bin/ruff check --no-cache").run()?;

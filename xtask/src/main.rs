@@ -5,6 +5,7 @@ mod imports;
 mod install;
 mod lint;
 mod pack;
+mod packages;
 mod qemu;
 mod test;
 mod tools;
@@ -22,7 +23,7 @@ const RELEASE: &[&str] = &["--release", "--locked"];
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Run every test that needs no GPU, installing the tools that they need.
+    /// Run every test that needs no GPU, installing the tools that they need. At a terminal it asks first.
     Test {
         /// Add every tile config and random problem, the other wave order, and the installs.
         #[arg(long)]

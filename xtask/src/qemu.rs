@@ -1,6 +1,6 @@
 //! `cargo xtask qemu`: the CPU back end on processors that this machine does not have.
 
-use crate::tools;
+use crate::{packages, tools};
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
@@ -30,7 +30,7 @@ const PROCESSORS: [Processor; 2] = [
 ];
 
 pub fn test(sh: &Shell) -> Result<()> {
-    tools::require_qemu(sh)?;
+    packages::require(sh, &[tools::QEMU])?;
     cmd!(sh, "rustup target add {ARM}").run()?;
     for Processor { build, emulator, isa } in PROCESSORS {
         let runner = tools::runner(&Vec::from_iter(emulator.iter().map(ToString::to_string)));

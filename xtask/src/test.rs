@@ -1,7 +1,7 @@
 //! `cargo xtask test`.
 
 use crate::tools::{self, CARGO_GFX950};
-use crate::{TESTED, install, target_dir};
+use crate::{TESTED, install, packages, target_dir};
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
@@ -64,8 +64,9 @@ fn avx512_tests(sh: &Shell) -> (Vec<&'static str>, Vec<&'static str>) {
 }
 
 pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
+    packages::require(sh, &[tools::CUDA, tools::OLDEST_NVRTC, tools::CLANG, tools::VULKAN])?;
     let (cargo, build) = (CARGO_GFX950, TESTED);
-    let mut environment = [tools::cuda_toolkit(sh)?, tools::emulated_rocm(sh)?, tools::vulkan(sh)?].concat();
+    let mut environment = [tools::cuda_toolkit(), tools::emulated_rocm(sh)?, tools::vulkan()].concat();
     environment.extend(full.then(|| "ATTN_TEST_FULL=1".into()));
     cmd!(sh, "{cargo} build {build...} --all-targets").run()?;
     cmd!(sh, "{cargo} test {build...} -- {filters...}")
