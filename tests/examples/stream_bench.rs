@@ -7,7 +7,7 @@
 mod stream;
 
 use anyhow::{Context, Result, bail, ensure};
-use attn_cases::method::{BURST, REST, TOLERANCE, median};
+use attn_cases::method::{Pace, TOLERANCE, repeat};
 use attn_cases::{Operation, Workload};
 use attn_launch::{Attention, Gpu};
 use std::time::{Duration, Instant};
@@ -17,11 +17,8 @@ const ROUNDS: usize = 9;
 const PLANS: u32 = 2000;
 /// Few enough calls that the driver's queue never fills.
 const QUEUED: u32 = 100;
-
-fn median_time(round: impl Fn() -> attn_launch::Result<Duration>) -> Result<Duration> {
-    let times = (0..ROUNDS).map(|_| round().map(|time| time.as_secs_f64())).collect::<Result<_, _>>()?;
-    Ok(Duration::from_secs_f64(median(times)))
-}
+/// The host's clock needs a whole burst to be one replay.
+const PACE: Pace = Pace { least_samples: 1, most_samples: 1, ..Pace::GPU };
 
 fn main() -> Result<()> {
     let arguments = Vec::from_iter(std::env::args().skip(1));
@@ -51,21 +48,22 @@ fn main() -> Result<()> {
 
         let start = Instant::now();
         attention.run(&plan, &operands)?;
-        let count = BURST.div_duration_f64(finish(start)?).ceil() as u32;
-        let on_host = median_time(|| {
+        let count = (PACE.burst_s / finish(start)?.as_secs_f64()).ceil() as u32;
+        let on_host = repeat(ROUNDS, || {
             let start = Instant::now();
             (0..QUEUED).try_for_each(|_| attention.run(&plan, &operands))?;
             let queued = start.elapsed();
-            finish(start).map(|_| queued / QUEUED)
+            finish(start).map(|_| queued.as_secs_f64())
         })?;
+        let on_host = Duration::from_secs_f64(on_host) / QUEUED;
 
         let on_device = |replay: Box<dyn Fn()>, calls: u32| {
-            median_time(|| {
-                std::thread::sleep(REST);
+            let sample = |_| {
                 let start = Instant::now();
                 replay();
-                finish(start).map(|time| time / calls)
-            })
+                finish(start).map(|time| vec![time.as_secs_f64()])
+            };
+            repeat(ROUNDS, || PACE.burst(sample)).map(|seconds| Duration::from_secs_f64(seconds) / calls)
         };
         let runs = stream.capture(|| (0..count).for_each(|_| attention.run(&plan, &operands).unwrap()));
         let time = on_device(runs, count)?;

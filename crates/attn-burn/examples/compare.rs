@@ -9,7 +9,7 @@ mod device;
 
 use anyhow::{Context, Result, ensure};
 use attn_burn::{Config, DType, PagedCache, Requests};
-use attn_cases::method::{BURST, LEAST_LAUNCHES, REST, median};
+use attn_cases::method::{LEAST_LAUNCHES, Pace, alternate, median};
 use burn::prelude::*;
 use burn::tensor::{
     self, Distribution, ProfileDuration, ProfileOptions, module, ops::AttentionModuleOptions,
@@ -25,6 +25,8 @@ const SIZE: usize = 128;
 const PAGE_SIZE: usize = 16;
 /// Both sides round to bf16.
 const TOLERANCE: f32 = 2e-2;
+/// One group of Burn's own prefills can outlast a burst.
+const PACE: Pace = Pace { least_samples: 1, ..Pace::GPU };
 
 #[derive(Parser)]
 struct Bench {
@@ -46,8 +48,8 @@ fn random<const D: usize>(shape: [usize; D], dtype: DType, device: &Device) -> T
     Tensor::<D>::random(shape, Distribution::Normal(0.0, 1.0), device).cast(dtype)
 }
 
-/// The median µs of a call, on the device's clock and on the host's, over `groups` that are queued together.
-fn time(call: Call, groups: u32, device: &Device) -> Result<[f64; 2]> {
+/// The seconds of each of `groups` of calls that are queued together, on the device's clock and on the host's.
+fn time(call: Call, groups: usize, device: &Device) -> Result<[Vec<f64>; 2]> {
     let (mut windows, mut on_host) = (Vec::new(), Vec::new());
     for _ in 0..groups {
         let start = Instant::now();
@@ -59,8 +61,7 @@ fn time(call: Call, groups: u32, device: &Device) -> Result<[f64; 2]> {
     }
     device.sync()?;
     let seconds = |window: ProfileDuration| Some(block_on(window.resolve())?.duration().as_secs_f64());
-    let on_device = windows.into_iter().map(seconds).collect::<Option<_>>().context("no timestamps")?;
-    Ok([on_device, on_host].map(|groups| 1e6 * median(groups) / LEAST_LAUNCHES as f64))
+    Ok([windows.into_iter().map(seconds).collect::<Option<_>>().context("no timestamps")?, on_host])
 }
 
 impl Bench {
@@ -70,18 +71,19 @@ impl Bench {
         let difference = (squares(ours - theirs.clone()) / squares(theirs)).sqrt();
         ensure!(difference < TOLERANCE, "{name}: the results differ by {difference}");
 
-        let mut bursts = [Vec::new(), Vec::new()];
-        for _ in 0..self.rounds.get() {
-            for (call, bursts) in calls.into_iter().zip(&mut bursts) {
-                let [once, _] = time(call, 1, device)?;
-                let groups = (1e6 * BURST.as_secs_f64() / (once * LEAST_LAUNCHES as f64)).ceil() as u32;
-                std::thread::sleep(REST);
-                bursts.push(time(call, groups.min(100), device)?);
-            }
-        }
-        let medians =
-            |bursts: Vec<[f64; 2]>| [0, 1].map(|i| median(bursts.iter().map(|burst| burst[i]).collect()));
-        let [[ours, on_host], [theirs, _]] = bursts.map(medians);
+        let mut on_host = [Vec::new(), Vec::new()];
+        let times = alternate(self.rounds.get().into(), &[0, 1], |&side: &usize| {
+            let mut latest = Vec::new();
+            let burst = PACE.burst(|groups| {
+                let on_device;
+                [on_device, latest] = time(calls[side], groups, device)?;
+                anyhow::Ok(on_device)
+            })?;
+            on_host[side].push(median(latest));
+            anyhow::Ok(burst)
+        })?;
+        let [ours, theirs, on_host] =
+            [times[0], times[1], median(on_host[0].clone())].map(|group| 1e6 * group / LEAST_LAUNCHES as f64);
         println!("| {name} | {ours:.1} | {theirs:.1} | {:.2} | {on_host:.0} |", theirs / ours);
         Ok(())
     }

@@ -6,16 +6,11 @@ use crate::device::{Device, TunedChoice};
 use crate::loaded::{Checked, Loaded};
 use anyhow::{Context, Result, ensure};
 use attn_cases::Workload;
-use attn_cases::method::median;
+use attn_cases::method::{Pace, repeat};
 use serde::Serialize;
 use std::io::{IsTerminal, Write, stderr, stdin, stdout};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
-
-/// The timed calls in a burst on the CPU.
-const CPU_CALLS: usize = 3;
-/// How long untimed calls come before them: after a pause, threads take about 20 ms to reach their speed.
-const CPU_WARM_UP: Duration = Duration::from_millis(50);
+use std::time::Instant;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -97,17 +92,14 @@ fn measure(device: &Device, workload: &Workload, args: &Args) -> Result<(f64, Ch
             let checked = Checked::new(workload, &case, &case.sample()?, outputs[0].clone())?;
             let mut call = || {
                 let start = Instant::now();
-                case.write_on_cpu(cpu, &mut outputs).map(|()| 1e6 * start.elapsed().as_secs_f64())
+                case.write_on_cpu(cpu, &mut outputs)?;
+                Ok(start.elapsed().as_secs_f64())
             };
-            let burst = |_| {
+            let seconds = repeat(rounds, || {
                 before()?;
-                let start = Instant::now();
-                while start.elapsed() < CPU_WARM_UP {
-                    call()?;
-                }
-                Ok(median((0..CPU_CALLS).map(|_| call()).collect::<Result<_, _>>()?))
-            };
-            Ok((median((0..rounds).map(burst).collect::<Result<_>>()?), checked))
+                Pace::CPU.burst(|count| (0..count).map(|_| call()).collect::<Result<_>>())
+            })?;
+            Ok((1e6 * seconds, checked))
         }
         Device::Reference => unreachable!("refused above"),
     }

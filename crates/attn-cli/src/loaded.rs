@@ -2,7 +2,7 @@
 
 use crate::timing::Queue;
 use anyhow::{Result, ensure};
-use attn_cases::method::{LEAST_LAUNCHES, TOLERANCE, median};
+use attn_cases::method::{LEAST_LAUNCHES, TOLERANCE, repeat};
 use attn_cases::{Case, Job, Operation, Sample, Workload};
 use attn_launch::strategy::Choice;
 use attn_launch::{Attention, Executor, Gpu, Target};
@@ -124,11 +124,11 @@ impl<'g, E: Executor> Loaded<'g, E> {
         let seconds = self.with_launch(choice, |launch| {
             let launch_all = || (0..self.launches).try_for_each(|n| launch(&self.set(n)));
             let timer = self.queue.capture(&launch_all)?;
-            (0..rounds).map(|_| before().and_then(|()| timer.burst())).collect()
+            repeat(rounds, || before().and_then(|()| timer.burst()))
         })?;
         let same = self.output(&self.set(self.launches - 1))? == checked.output;
         ensure!(same, "the timed launches gave other bits than the checked one");
-        Ok(1e6 * median(seconds) / self.launches as f64)
+        Ok(1e6 * seconds / self.launches as f64)
     }
 
     pub fn check_and_time(&self, rounds: usize, before: impl Fn() -> Result<()>) -> Result<(f64, Checked)> {

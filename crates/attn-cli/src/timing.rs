@@ -1,7 +1,7 @@
 //! Times launches by replaying them as a graph.
 
 use anyhow::{Context, Result, ensure};
-use attn_cases::method::{BURST, REST, median};
+use attn_cases::method::Pace;
 use attn_launch::OwnStream;
 use cubecl::client::Client;
 use cubecl::future::block_on;
@@ -15,9 +15,7 @@ pub struct Timer<'a>(Box<dyn Fn(usize) -> Result<Vec<f64>> + 'a>);
 impl Timer<'_> {
     /// The median seconds of a replay, in a burst from a rested GPU.
     pub fn burst(&self) -> Result<f64> {
-        let count = (BURST.as_secs_f64() / median(self.0(1)?)) as usize;
-        std::thread::sleep(REST);
-        self.0(count.clamp(7, 100)).map(median)
+        Pace::GPU.burst(&self.0)
     }
 }
 

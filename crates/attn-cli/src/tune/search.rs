@@ -5,7 +5,7 @@ use crate::Outcome;
 use crate::loaded::Loaded;
 use crate::timing::Queue;
 use anyhow::{Context, Result, ensure};
-use attn_cases::method::median;
+use attn_cases::method::alternate;
 use attn_cases::{Operation, Workload};
 use attn_launch::strategy::Choice;
 use attn_launch::strategy::tuning::{Entry, Shape};
@@ -111,13 +111,12 @@ fn run_final(
     finalists: &[Choice],
     rounds: u16,
 ) -> Result<Entry> {
-    let checks = finalists.iter().map(|choice| loaded.check(Some(*choice))).collect::<Result<Vec<_>>>()?;
-    ensure!(checks.iter().all(|checked| checked.is_right), "a finalist gave a wrong result");
-    let mut times = vec![Vec::new(); finalists.len()];
-    for i in (0..rounds).flat_map(|_| 0..finalists.len()) {
-        times[i].push(loaded.time(Some(finalists[i]), &checks[i], 1, || Ok(()))?);
-    }
-    let times: Vec<_> = times.into_iter().map(median).collect();
+    let check = |choice: &Choice| loaded.check(Some(*choice)).map(|checked| (*choice, checked));
+    let sides = finalists.iter().map(check).collect::<Result<Vec<_>>>()?;
+    ensure!(sides.iter().all(|(_, checked)| checked.is_right), "a finalist gave a wrong result");
+    let times = alternate(rounds.into(), &sides, |(choice, checked)| {
+        loaded.time(Some(*choice), checked, 1, || Ok(()))
+    })?;
     let handicapped = |i: &usize| times[*i] * if *i == 0 { 1.0 } else { MARGIN };
     let best = (0..times.len()).min_by(|a, b| handicapped(a).total_cmp(&handicapped(b))).unwrap_or(0);
     Ok(Entry { shape, choice: finalists[best].into(), us: times[best], heuristic_us: times[0] })
