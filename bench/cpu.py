@@ -4,7 +4,6 @@
 import argparse
 import functools
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,45 +11,50 @@ from pathlib import Path
 
 import torch
 
+import workloads
 from paced import Ours
+from timing import Pace, alternate
+from workloads import Workload
 
-# (requests, queries, keys, heads, KV heads, head size, value size). PyTorch gets contiguous K and V.
-SHAPES = {
-    "C1": (16, 1, 4096, 32, 8, 128, 128),
-    "C2": (1, 1, 32768, 32, 8, 128, 128),
-    "C3": (16, 1, 4096, 16, 1, 576, 512),
-    "C4": (1, 2048, 2048, 32, 8, 128, 128),
-}
-# A burst is as `attn bench` makes it: untimed calls for so long, then so many timed ones.
-WARM_UP_S = 0.05
-CALLS = 3
 # OpenMP's threads spin for up to 0.2 s after their last work.
 REST_S = 0.3
 
 
-def burst(call: Callable[[], object]) -> float:
+def burst(pace: Pace, call: Callable[[], object]) -> float:
+    """The µs that one call takes."""
+
     def once() -> float:
         start = time.perf_counter()
         call()
-        return 1e6 * (time.perf_counter() - start)
+        return time.perf_counter() - start
 
-    warm = time.perf_counter() + WARM_UP_S
-    while time.perf_counter() < warm:
-        call()
-    return statistics.median(once() for _ in range(CALLS))
+    return 1e6 * pace.burst(lambda count: [once() for _ in range(count)])
 
 
-def pytorch_calls(name: str) -> list[Callable[[], object]]:
-    """Its grouped form, and for a decode also that with each group's heads as queries."""
-    requests, q_len, kv_len, heads, kv_heads, size, value_size = SHAPES[name]
-    q = torch.randn(requests, heads, q_len, size).bfloat16()
-    k, v = torch.randn(2, requests, kv_heads, kv_len, size).bfloat16()
+def pytorch_calls(work: Workload) -> list[Callable[[], object]]:
+    """Its grouped form, and for a decode also that with each group's heads as queries. Keys are in order."""
+    requests, q_len, kv_heads, size = len(work.q_lens), work.q_lens[0], work.kv_heads, work.size
+    q = torch.randn(requests, work.heads, q_len, size).bfloat16()
+    k, v = torch.randn(2, requests, kv_heads, work.kv_lens[0], size).bfloat16()
     # Its fast kernel needs values of the keys' size, so in MLA the whole keys stand in.
-    v = v if size == value_size else k
+    v = k if work.mla else v
     attend = torch.nn.functional.scaled_dot_product_attention
     folded = functools.partial(attend, q.view(requests, kv_heads, -1, size), k, v)
     grouped = functools.partial(attend, q, k, v, is_causal=q_len > 1, enable_gqa=True)
     return [grouped] if q_len > 1 else [grouped, folded]
+
+
+def compare(ours: Ours, work: Workload, pace: Pace) -> tuple[float, float]:
+    """Our µs, and those of PyTorch's faster form."""
+
+    def our_turn() -> None:
+        time.sleep(REST_S)
+        ours.burst()
+
+    calls = pytorch_calls(work)
+    ours.wait()
+    [theirs] = alternate(ours.rounds, our_turn, [lambda: min(burst(pace, call) for call in calls)])
+    return ours.result(), theirs
 
 
 def main() -> None:
@@ -59,27 +63,23 @@ def main() -> None:
     parser.add_argument("--target", help="force this instruction set on attn")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--workloads", nargs="+", default=list(SHAPES), choices=SHAPES)
+    parser.add_argument("--workloads", nargs="+", default=[], help="by default, all that suit a CPU")
     args = parser.parse_args()
+    method, chosen = workloads.read(args.attn, args.workloads, {"cpu"})
+    if others := [name for name, work in chosen if not work]:
+        parser.error(f"{others[0]} is not a workload for the CPU")
     command = [args.attn, "bench", "--device", "cpu", *(["--target", args.target] if args.target else [])]
     torch.set_num_threads(args.threads)
     os.environ["RAYON_NUM_THREADS"] = str(args.threads)
 
     data = torch.randn(1 << 27)
-    bandwidth = data.nbytes / burst(data.sum) / 1e3
+    bandwidth = data.nbytes / burst(method.cpu, data.sum) / 1e3
     print(f"PyTorch {torch.__version__}, {args.threads} threads: reads at {bandwidth:.1f} GB/s")
     print("\n| Workload | attn, ms | PyTorch, ms | Ratio |\n| --- | --: | --: | --: |")
     with tempfile.TemporaryDirectory() as folder:
-        for name in args.workloads:
-            ours = Ours(command, name, args.rounds, Path(folder))
-            calls = pytorch_calls(name)
-            ours.wait()
-            rounds = []
-            for _ in range(args.rounds):
-                time.sleep(REST_S)
-                ours.burst()
-                rounds.append(min(map(burst, calls)))
-            us, theirs = ours.result(), statistics.median(rounds)
+        for name, work in chosen:
+            assert work
+            us, theirs = compare(Ours(command, name, args.rounds, Path(folder)), work, method.cpu)
             print(f"| {name} | {us / 1e3:.1f} | {theirs / 1e3:.1f} | {theirs / us:.2f} |", flush=True)
 
 

@@ -6,7 +6,7 @@ A peer plans for a batch, untimed, and gives the call to time, or None if it can
 import functools
 from collections.abc import Callable
 
-from workloads import Batch, Call
+from inputs import Batch, Call
 
 from . import flash, infer, vendor
 

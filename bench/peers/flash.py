@@ -2,7 +2,7 @@
 
 import functools
 
-from workloads import LATENT, ROPE, Batch, Call
+from inputs import Batch, Call
 
 
 def fa3_vllm(batch: Batch) -> Call | None:
@@ -30,9 +30,9 @@ def fa3_vllm(batch: Batch) -> Call | None:
         max(work.kv_lens),
         work.heads,
         work.kv_heads,
-        ROPE if work.mla else work.size,
+        work.rope if work.mla else work.size,
         batch.kv_lens,
-        qkv_dtype=work.stored_type,
+        qkv_dtype=batch.stored_type,
         headdim_v=work.values,
         cu_seqlens_q=batch.q_starts,
         page_size=work.page,
@@ -43,7 +43,8 @@ def fa3_vllm(batch: Batch) -> Call | None:
         attend, seqused_k=batch.kv_lens, block_table=batch.table, scheduler_metadata=plan
     )
     if work.mla:
-        return lambda x: paged(x.q[..., LATENT:], x.k_pages[..., LATENT:], x.v_pages, q_v=x.q[..., :LATENT])
+        latent = work.values
+        return lambda x: paged(x.q[..., latent:], x.k_pages[..., latent:], x.v_pages, q_v=x.q[..., :latent])
     return lambda x: paged(x.stored_q, x.k_pages, x.v_pages, s_aux=x.sinks)
 
 
@@ -82,7 +83,8 @@ def flashmla(batch: Batch) -> Call | None:
 
     if not batch.work.mla:
         return None
+    latent = batch.work.values
     # The first call fills this in.
     plan, _ = mla.get_mla_metadata()
     attend = functools.partial(mla.flash_mla_with_kvcache, softmax_scale=batch.work.scale)
-    return lambda x: attend(batch.by_request(x.q), x.k_pages, batch.table, batch.kv_lens, LATENT, plan)[0]
+    return lambda x: attend(batch.by_request(x.q), x.k_pages, batch.table, batch.kv_lens, latent, plan)[0]

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from workloads import LATENT, ROPE, Batch, Call, indices
+from inputs import Batch, Call, indices
 
 # A variant of FlashInfer's attention that adds `bias[token, head, distance]`.
 RELATIVE_BIAS = """
@@ -51,7 +51,7 @@ def attention(backend: str, batch: Batch) -> Call:
     import flashinfer
 
     work, bf16 = batch.work, torch.bfloat16
-    types = {"q_data_type": bf16, "kv_data_type": work.stored_type}
+    types = {"q_data_type": bf16, "kv_data_type": batch.stored_type}
     if work.mla:
         op = flashinfer.mla.BatchMLAPagedAttentionWrapper(scratch(), backend=backend)
         pages = flashinfer.mla.MLAPlanMetadata.csr(
@@ -59,8 +59,8 @@ def attention(backend: str, batch: Batch) -> Call:
         )
         sizes = {
             "num_heads": work.heads,
-            "head_dim_ckv": LATENT,
-            "head_dim_kpe": ROPE,
+            "head_dim_ckv": work.values,
+            "head_dim_kpe": work.rope,
             "page_size": work.page,
         }
         op.plan(metadata=pages, causal=False, sm_scale=work.scale, **sizes, **types)

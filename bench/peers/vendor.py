@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from workloads import Batch, Call, Inputs, indices
+from inputs import Batch, Call, Inputs, indices
 
 
 def pytorch(backend: str, batch: Batch) -> Call | None:

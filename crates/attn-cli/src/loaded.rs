@@ -8,11 +8,6 @@ use attn_launch::strategy::Choice;
 use attn_launch::{Attention, Executor, Gpu, Target};
 use std::time::{Duration, Instant};
 
-/// Inputs are rotated until they total this much, so that no launch finds its own in the L2 cache.
-const ROTATED_BYTES: usize = 512 << 20;
-/// On Hopper a decode's keys leave that cache first, but for the 8 MiB that it prefetches. Those must overflow it too.
-const LEAST_DECODE_SETS: usize = 8;
-const MOST_DECODE_QUERIES: usize = 16;
 /// Launches that together take this long gain nothing from a cache, and lose nothing to starting a graph.
 const LONG_ENOUGH: Duration = Duration::from_millis(50);
 
@@ -47,10 +42,6 @@ impl Checked {
 impl<'g, E: Executor> Loaded<'g, E> {
     pub fn new(gpu: &'g Gpu<E>, queue: &'g dyn Queue, workload: &'g Workload) -> Result<Self> {
         let case = workload.random_case();
-        let query_bytes = match &case.operation {
-            Operation::Attend { operands, .. } => case.bytes(&operands.q.buffer).len(),
-            _ => 0,
-        };
         let mut loaded = Self {
             gpu,
             queue,
@@ -70,9 +61,7 @@ impl<'g, E: Executor> Loaded<'g, E> {
             // The first launch also compiles.
             Ok(LONG_ENOUGH.div_duration_f64(once()?.min(once()?).min(once()?)).ceil() as usize)
         })?;
-        let is_decode = matches!(&workload.job, Job::Attend { lens, .. } if lens.iter().all(|len| len.0 <= MOST_DECODE_QUERIES));
-        let least_sets = if is_decode && gpu.target() == Target::Hopper { LEAST_DECODE_SETS } else { 1 };
-        for _ in 1..ROTATED_BYTES.div_ceil(workload.bytes() + query_bytes).max(least_sets).min(enough) {
+        for _ in 1..workload.input_copies(gpu.target() == Target::Hopper).min(enough) {
             loaded.sets.push(loaded.case.upload(gpu)?);
         }
         loaded.launches = LEAST_LAUNCHES.min(enough).next_multiple_of(loaded.sets.len());

@@ -7,6 +7,7 @@ mod loaded;
 mod run;
 mod timing;
 mod tune;
+mod workloads;
 
 use clap::{Parser, Subcommand};
 use std::io::ErrorKind;
@@ -28,6 +29,8 @@ enum Command {
     Run(run::Args),
     /// Check, then time, the standard workloads.
     Bench(bench::Args),
+    /// Print the workloads and the method of timing them, as JSON.
+    Workloads(workloads::Args),
     /// Search for the fastest tiles and splits on this GPU, and write them to a table.
     Tune(tune::Args),
     /// List the devices found and the target that each would use.
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(&args),
         Command::Bench(args) => bench::main(&args),
+        Command::Workloads(args) => workloads::main(&args),
         Command::Tune(args) => tune::main(&args),
         Command::Devices => device::list(),
     };

@@ -399,6 +399,18 @@ fn a_batch_of_any_size_is_timed() {
     assert_eq!([&times[0]["workload"], &times[1]["workload"]], ["3x5x37", "1x1x1"]);
 }
 
+/// The scripts in `bench` read these keys.
+#[test]
+fn workloads_are_printed_as_json() {
+    let folder = File::read(&vector(WRITE)).save();
+    let (code, all, _) = attn(folder.path(), &["workloads"]);
+    let all: serde_json::Value = serde_json::from_str(&all).unwrap();
+    let main = all["workloads"].as_array().unwrap().iter().filter(|workload| workload["group"] == "main");
+    assert_eq!((code, main.count()), (0, 18));
+    assert!(refusal(&folder, &["workloads", "Z9"]).starts_with("attn: workload: got \"Z9\""));
+    insta::assert_snapshot!(attn(folder.path(), &["workloads", "P1", "w1-fp8,K1-prefill", "2x3x40"]).1);
+}
+
 /// Holds with or without a GPU: the listing says which.
 #[test]
 fn a_device_is_used_exactly_if_it_is_listed() {

@@ -3,7 +3,7 @@
 mod config_json;
 mod settings;
 
-use crate::{Job, Workload};
+use crate::{Group, Job, Workload};
 use attn_spec::{Config, DType, Result};
 use std::fmt;
 
@@ -93,6 +93,7 @@ impl Model {
                 config.check()?;
                 workloads.push(Workload {
                     name: name + &self.suffix(index),
+                    group: Group::Custom,
                     job: Job::Attend { config, lens, paged: true, bias: None, sinks: false },
                 });
             }

@@ -1,0 +1,58 @@
+//! `attn workloads`.
+
+use crate::Outcome;
+use anyhow::Result;
+use attn_cases::method::{LEAST_LAUNCHES, Pace};
+use attn_cases::{Job, Workload};
+use serde_json::{Value, json};
+use std::io::{Write, stdout};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Names, as `attn bench` takes them [default: all].
+    #[arg(value_delimiter = ',', value_name = "NAME")]
+    names: Vec<String>,
+}
+
+fn describe(workload: &Workload) -> Value {
+    let (operation, details) = match &workload.job {
+        Job::Attend { config, lens, paged, bias, sinks } => {
+            let (q_lens, kv_lens): (Vec<_>, Vec<_>) = lens.iter().copied().unzip();
+            let details = json!({
+                "q_lens": q_lens,
+                "kv_lens": kv_lens,
+                "heads": config.heads,
+                "kv_heads": config.kv_heads,
+                "head_size": config.head_size,
+                "value_size": config.value_size,
+                "values_in_keys": config.values_in_keys,
+                "cache_type": config.cache_type,
+                "cache_layout": config.cache_layout,
+                "page_size": paged.then_some(config.page_size),
+                "causal": config.causal,
+                "window_left": config.window_left,
+                "relative_bias": bias,
+                "sinks": sinks,
+                "batch_invariant": config.batch_invariant,
+            });
+            ("attention", details)
+        }
+        Job::Write(format, layout) => ("write", json!({ "cache_type": format, "cache_layout": layout })),
+    };
+    json!({
+        "name": workload.name,
+        "group": workload.group,
+        "flops": workload.flops(),
+        "bytes": workload.bytes(),
+        "input_copies": workload.input_copies(true),
+        operation: details,
+    })
+}
+
+pub fn main(args: &Args) -> Result<Outcome> {
+    let lines =
+        Vec::from_iter(Workload::named(&args.names)?.iter().map(|workload| describe(workload).to_string()));
+    let method = json!({ "gpu": Pace::GPU, "cpu": Pace::CPU, "least_launches": LEAST_LAUNCHES });
+    writeln!(stdout(), "{{\"method\":{method},\"workloads\":[\n{}\n]}}", lines.join(",\n"))?;
+    Ok(Outcome::Success)
+}
