@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws the ratios of the first table of a Markdown page as an SVG bar chart."""
+"""Draws the ratios of a table that `compare.py` printed, the first on a Markdown page, as an SVG bar chart."""
 
 import argparse
 import itertools
@@ -10,7 +10,7 @@ WIDTH, ROW, PARITY, PIXELS_PER_RATIO = 560, 18, 220, 1200
 
 def first_table(page: str) -> list[tuple[str, float]]:
     """Each workload and its ratio."""
-    lines = itertools.dropwhile(lambda line: not line.startswith("|"), page.splitlines())
+    lines = itertools.dropwhile(lambda line: "| Fastest peer" not in line, page.splitlines())
     table = itertools.takewhile(lambda line: line.startswith("|"), lines)
     _, _, *rows = ([cell.strip() for cell in line.split("|")[1:]] for line in table)
     return [(row[0], float(row[3])) for row in rows if row[3]]
