@@ -51,6 +51,7 @@ mod tests {
     use super::*;
     use crate::isa::{Isa, Task};
     use crate::number::decode_one;
+    use strum::VariantArray;
 
     #[test]
     fn a_row_widens_every_code_as_it_does_alone() {
@@ -66,7 +67,7 @@ mod tests {
         // The last three codes leave a part of a sixteen.
         let bytes = Vec::from_iter((0..=u16::MAX).chain(0x3c3c..0x3c3f).flat_map(u16::to_le_bytes));
         for dtype in [DType::F16, DType::E4M3, DType::E5M2] {
-            for isa in Isa::WIDEST_FIRST.into_iter().filter(|isa| isa.is_available()) {
+            for isa in Isa::VARIANTS.iter().filter(|isa| isa.is_available()) {
                 let row = isa.run(Row(dtype, &bytes)).unwrap();
                 for (value, code) in row.into_iter().zip(bytes.chunks(dtype.bytes())) {
                     let alone = decode_one(dtype, code);

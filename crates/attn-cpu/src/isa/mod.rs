@@ -9,12 +9,13 @@ mod x86;
 pub use prefetching::CacheLevel;
 
 use crate::number::from_f16;
-use attn_spec::{Error, Result};
+use attn_spec::Error;
 use pulp::Simd;
-use std::{fmt, str::FromStr};
+use strum::VariantArray;
 
-/// An instruction set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// An instruction set, the widest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, VariantArray)]
+#[strum(serialize_all = "lowercase", parse_err_ty = Error, parse_err_fn = unknown)]
 #[non_exhaustive]
 pub enum Isa {
     /// AVX-512, with its dot product of bf16 pairs.
@@ -112,12 +113,9 @@ impl Kernels for Scalar {
 }
 
 impl Isa {
-    pub(crate) const WIDEST_FIRST: [Self; 5] =
-        [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Neon, Self::Scalar];
-
     /// The fastest that this machine's processor has.
     pub(crate) fn fastest() -> Self {
-        match Self::WIDEST_FIRST.into_iter().find(|isa| isa.is_available()) {
+        match Self::VARIANTS.iter().copied().find(|isa| isa.is_available()) {
             // Intel's processors multiply widened numbers faster than bf16 pairs.
             #[cfg(target_arch = "x86_64")]
             Some(Self::Avx512Bf16) if x86::is_intel() => Self::Avx512,
@@ -152,19 +150,6 @@ impl Isa {
     }
 }
 
-impl fmt::Display for Isa {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
-impl FromStr for Isa {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let found = Self::WIDEST_FIRST.into_iter().find(|isa| isa.to_string() == name);
-        found.ok_or_else(|| {
-            Error::invalid("instruction set", name, "avx512bf16, avx512, avx2, neon or scalar")
-        })
-    }
+fn unknown(name: &str) -> Error {
+    Error::invalid("instruction set", name, "avx512bf16, avx512, avx2, neon or scalar")
 }
