@@ -1,7 +1,7 @@
 //! `cargo xtask lint`.
 
 use crate::qemu::ARM;
-use crate::{packages, target_dir, tools};
+use crate::{imports, packages, target_dir, tools};
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
@@ -22,6 +22,7 @@ fn refuse_hip_on_arm(sh: &Shell) -> Result<()> {
 
 pub fn lint(sh: &Shell) -> Result<()> {
     packages::require(sh, &[tools::LINTERS])?;
+    imports::check(sh)?;
     refuse_chained_casts(sh)?;
     refuse_hip_on_arm(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
