@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 /// `attn-launch` and the crates that it can depend on.
-const LIBRARY: [&str; 4] = ["attn-spec", "attn-kernels", "attn-cpu", "attn-launch"];
+const LIBRARY: [&str; 3] = ["attn-spec", "attn-kernels", "attn-launch"];
 
 /// Releases of CUDA that cudarc finds too old for CubeCL, and too new.
 const NVCC: [&str; 2] = ["11.8", "13.9"];

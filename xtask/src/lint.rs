@@ -20,16 +20,24 @@ fn refuse_hip_on_arm(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
+/// On a CPU, candle's users must not pay for compiling the GPU's kernels.
+fn refuse_cubecl_for_candle(sh: &Shell) -> Result<()> {
+    let crates = cmd!(sh, "cargo tree --locked -p attn-candle").read()?;
+    ensure!(!crates.contains("cubecl"), "attn-candle needs CubeCL without its feature `cuda`");
+    Ok(())
+}
+
 pub fn lint(sh: &Shell) -> Result<()> {
     packages::require(sh, &[tools::LINTERS])?;
     imports::check(sh)?;
     refuse_chained_casts(sh)?;
     refuse_hip_on_arm(sh)?;
+    refuse_cubecl_for_candle(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
     let dependent = sh.read_dir("tests/dependent/src")?;
     cmd!(sh, "rustfmt --check --edition 2024 {dependent...} patches/cubecl-llvm/src/lib.rs").run()?;
-    // Every feature but `candle-cuda`, which needs nvcc.
-    let features = "--features=attn-burn/cuda,attn-burn/rocm,attn-burn/wgpu,attn-launch/candle";
+    // Every feature but `attn-candle/cuda`, which needs nvcc.
+    let features = "--features=attn-burn/cuda,attn-burn/rocm,attn-burn/wgpu";
     cmd!(sh, "cargo clippy --workspace --all-targets --locked {features} -- -D warnings").run()?;
     cmd!(sh, "cargo doc --workspace --no-deps --locked {features}")
         .env("RUSTDOCFLAGS", "-D warnings")

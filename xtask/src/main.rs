@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use xshell::Shell;
 
 /// The build that is tested. One selection of features keeps one build of CubeCL and Burn.
-const TESTED: &[&str] = &["--workspace", "--locked", "--features", "attn-burn/wgpu,attn-launch/candle"];
+const TESTED: &[&str] = &["--workspace", "--locked", "--features", "attn-burn/wgpu"];
 /// The build that is timed, and taken to a GPU.
 const RELEASE: &[&str] = &["--release", "--locked"];
 

@@ -4,15 +4,12 @@
 //! [`run`](Attention::run) once a layer. [`Gpu::attend`] does all three in one call.
 //!
 //! No runtime is on by default. The features `cuda`, `hip` and `wgpu` launch through a CubeCL client;
-//! `nvrtc`, `cudarc` and `hiprtc` on a stream and pointers of your own; `candle` and `candle-cuda` on candle's
-//! tensors.
+//! `nvrtc`, `cudarc` and `hiprtc` on a stream and pointers of your own.
 
 mod arguments;
 mod attention;
 mod bind;
 mod cache;
-#[cfg(feature = "candle")]
-pub mod candle;
 mod executor;
 mod gpu;
 mod merge;
@@ -54,6 +51,6 @@ pub mod score {
 #[doc = include_str!("../../../README.md")]
 struct ReadmeExamples;
 
-#[cfg(all(doctest, feature = "cudarc", feature = "candle"))]
+#[cfg(all(doctest, feature = "cudarc"))]
 #[doc = include_str!("../../../docs/embedding.md")]
 struct EmbeddingExamples;

@@ -1,72 +1,17 @@
-//! Attention on candle's tensors, in place: with `attn-cpu` on the CPU, and on candle's own stream on CUDA.
-//!
-//! ```
-//! use attn_launch::{Config, DType, candle::Ops};
-//! use candle_core::{Device, Tensor};
-//!
-//! let q = Tensor::randn(0f32, 1.0, (1, 10, 8, 64), &Device::Cpu)?;
-//! let keys = Tensor::randn(0f32, 1.0, (1, 10, 2, 64), &Device::Cpu)?;
-//! let config = Config::new(DType::F32, 8, 2, 64).with_causal(true);
-//! let out = Ops::new(&Device::Cpu)?.dense(&config, &q, &keys, &keys)?;
-//! assert_eq!(out.dims(), q.dims());
-//! # Ok::<(), Box<dyn std::error::Error>>(())
-//! ```
-//!
-//! Unlike the rest of the library, this module follows candle's version.
+//! The calls, on either device.
 
-mod pool;
-mod storages;
-
+use crate::storages::{Storages, candle_error};
+use crate::views::{view, view_as};
 use attn_cpu::Cpu;
 use attn_spec::{
-    Append, Batch, Config, DType, Error, Keys, Merge, MlaWrite, Operands, PageCopy, Queries, Result, Status,
-    Tensor,
+    Append, Batch, Config, Error, Keys, Merge, MlaWrite, Operands, PageCopy, Queries, Result, Status,
 };
 use candle_core::{DType as Candle, Device};
-use storages::{Storages, candle_error};
-
-/// A candle tensor as an argument of a call. It shares the tensor's memory, so an output is written in place.
-///
-/// u32 counts as i32, and u8 as bool: for the bytes of a cache there is [`view_as`]. A tensor of rank 0 counts as a
-/// list of one.
-pub fn view(tensor: &candle_core::Tensor) -> Result<Tensor<candle_core::Tensor>> {
-    let dtype = match tensor.dtype() {
-        Candle::BF16 => DType::BF16,
-        Candle::F16 => DType::F16,
-        Candle::F32 => DType::F32,
-        Candle::F8E4M3 => DType::E4M3,
-        Candle::I32 | Candle::U32 => DType::I32,
-        Candle::I64 => DType::I64,
-        Candle::U8 => DType::Bool,
-        other => {
-            return Err(Error::invalid(
-                "tensor",
-                other.as_str(),
-                "bf16, f16, f32, f8e4m3, i32, u32, i64 or u8",
-            ));
-        }
-    };
-    let (shape, strides) =
-        if tensor.rank() == 0 { (&[1][..], &[1][..]) } else { (tensor.dims(), tensor.stride()) };
-    let whole = Tensor::new(tensor.clone(), dtype, shape);
-    Ok(whole.with_strides(strides).with_offset(tensor.layout().start_offset()))
-}
-
-/// A [`view`] of a u8 tensor whose bytes are e4m3, e5m2 or NVFP4. Any other tensor must have `dtype` already.
-pub fn view_as(tensor: &candle_core::Tensor, dtype: DType) -> Result<Tensor<candle_core::Tensor>> {
-    let mut view = view(tensor)?;
-    if view.dtype != dtype && (tensor.dtype() != Candle::U8 || dtype.bytes() != 1) {
-        let accepted = format!("{dtype}{}", if dtype.bytes() == 1 { " or u8" } else { "" });
-        return Err(Error::invalid("tensor", tensor.dtype().as_str(), accepted));
-    }
-    view.dtype = dtype;
-    Ok(view)
-}
 
 enum Engine {
     Cpu(Cpu),
-    #[cfg(feature = "candle-cuda")]
-    Cuda(Box<crate::Gpu<crate::Driver>>),
+    #[cfg(feature = "cuda")]
+    Cuda(Box<attn_launch::Gpu<attn_launch::Driver>>),
 }
 
 /// The calls for one device. Keep it: it holds the compiled kernels. No call records a gradient.
@@ -76,16 +21,16 @@ pub struct Ops {
 }
 
 impl Ops {
-    /// For the CPU, or with the feature `candle-cuda` an NVIDIA GPU.
+    /// For the CPU, or with the feature `cuda` an NVIDIA GPU.
     pub fn new(device: &Device) -> Result<Self> {
         let engine = match device {
             Device::Cpu => Engine::Cpu(Cpu::new()),
-            #[cfg(feature = "candle-cuda")]
-            Device::Cuda(cuda) => {
-                Engine::Cuda(Box::new(crate::Gpu::new(crate::Driver::from_cudarc(cuda.cuda_stream())?)?))
-            }
+            #[cfg(feature = "cuda")]
+            Device::Cuda(cuda) => Engine::Cuda(Box::new(attn_launch::Gpu::new(
+                attn_launch::Driver::from_cudarc(cuda.cuda_stream())?,
+            )?)),
             _ => {
-                let served = "the CPU, and CUDA with the feature candle-cuda";
+                let served = "the CPU, and CUDA with the feature cuda";
                 return Err(Error::Unsupported(format!(
                     "{:?}: attn serves candle on {served}",
                     device.location()
@@ -137,7 +82,7 @@ impl Ops {
             Engine::Cpu(cpu) => storages.on_cpu(&outputs, |memory| {
                 cpu.attend(config, &batch.map(|id| memory.input(*id)), operands.map(|id| memory.slice(*id)))
             }),
-            #[cfg(feature = "candle-cuda")]
+            #[cfg(feature = "cuda")]
             Engine::Cuda(gpu) => storages.on_cuda(&outputs, gpu, |loans| {
                 gpu.attend(config, &batch.map(|id| &*loans[*id]), &operands.map(|id| &*loans[*id]))
             }),
@@ -153,7 +98,7 @@ impl Ops {
             Engine::Cpu(cpu) => {
                 storages.on_cpu(&outputs, |memory| cpu.append(write.map(|id| memory.slice(*id))))
             }
-            #[cfg(feature = "candle-cuda")]
+            #[cfg(feature = "cuda")]
             Engine::Cuda(gpu) => {
                 storages.on_cuda(&outputs, gpu, |loans| gpu.append(&write.map(|id| &*loans[*id])))
             }
@@ -167,7 +112,7 @@ impl Ops {
         match &self.engine {
             Engine::Cpu(cpu) => storages
                 .on_cpu(&[&write.cache], |memory| cpu.write_mla_cache(write.map(|id| memory.slice(*id)))),
-            #[cfg(feature = "candle-cuda")]
+            #[cfg(feature = "cuda")]
             Engine::Cuda(gpu) => storages
                 .on_cuda(&[&write.cache], gpu, |loans| gpu.write_mla_cache(&write.map(|id| &*loans[*id]))),
         }
@@ -186,7 +131,7 @@ impl Ops {
                     [target, source, from, to].map(|tensor| tensor.map(|id| memory.slice(*id)));
                 cpu.copy_pages(PageCopy::new(source, target, from, to))
             }),
-            #[cfg(feature = "candle-cuda")]
+            #[cfg(feature = "cuda")]
             Engine::Cuda(gpu) => storages.on_cuda(&outputs, gpu, |loans| {
                 let [source, target, from, to] =
                     [source, target, from, to].map(|tensor| tensor.map(|id| &*loans[*id]));
@@ -204,18 +149,19 @@ impl Ops {
             Engine::Cpu(cpu) => {
                 storages.on_cpu(&outputs, |memory| cpu.merge(merge.map(|id| memory.slice(*id))))
             }
-            #[cfg(feature = "candle-cuda")]
+            #[cfg(feature = "cuda")]
             Engine::Cuda(gpu) => {
                 storages.on_cuda(&outputs, gpu, |loans| gpu.merge(&merge.map(|id| &*loans[*id])))
             }
         }
     }
 
-    /// See [`Gpu::take_status`](crate::Gpu::take_status). On the CPU a bad entry is refused instead.
+    /// Waits for earlier calls, and gives the faults that they met since this was last asked. On the CPU a bad entry is
+    /// refused instead.
     pub fn take_status(&self) -> Result<Status> {
         match &self.engine {
             Engine::Cpu(_) => Ok(Status::default()),
-            #[cfg(feature = "candle-cuda")]
+            #[cfg(feature = "cuda")]
             Engine::Cuda(gpu) => gpu.take_status(),
         }
     }

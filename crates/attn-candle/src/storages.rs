@@ -1,7 +1,7 @@
 //! The memory behind a call's tensors. candle keeps each storage under a lock that views share, so each is
 //! locked once, and all in the order of their addresses, as candle's own in-place ops do.
 
-use super::pool;
+use crate::pool;
 use attn_cpu::Slice;
 use attn_spec::{Error, Result, Tensor};
 use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Storage};
@@ -16,7 +16,7 @@ fn naming_u8(error: Error) -> Error {
     match error {
         Error::Invalid { argument, given, accepted, .. } if given == "type bool" => {
             let is_bytes = ["e4m3", "e5m2", "nvfp4"].iter().any(|name| accepted.contains(name));
-            let remedy = if is_bytes { "; say what its bytes hold with `candle::view_as`" } else { "" };
+            let remedy = if is_bytes { "; say what its bytes hold with `view_as`" } else { "" };
             Error::invalid(argument, "type u8", accepted + remedy)
         }
         other => other,
@@ -86,7 +86,7 @@ fn bytes_mut(storage: &mut CpuStorage) -> Result<&mut [u8]> {
 enum Locked<'a> {
     Read(&'a Storage),
     Cpu(&'a mut CpuStorage),
-    #[cfg(feature = "candle-cuda")]
+    #[cfg(feature = "cuda")]
     Cuda(&'a mut candle_core::CudaStorage),
 }
 
@@ -113,7 +113,7 @@ fn lock_all(
             self.lend(Locked::Cpu(storage))
         }
 
-        #[cfg(feature = "candle-cuda")]
+        #[cfg(feature = "cuda")]
         fn cuda_fwd(&self, storage: &mut candle_core::CudaStorage, _: &Layout) -> candle_core::Result<()> {
             self.lend(Locked::Cuda(storage))
         }
@@ -191,7 +191,7 @@ impl<'d> Storages<'d> {
             let split = |storage| match storage {
                 Locked::Read(storage) => Ok((Some(bytes(storage)?), Cell::new(None))),
                 Locked::Cpu(storage) => Ok((None, Cell::new(Some(bytes_mut(storage)?)))),
-                #[cfg(feature = "candle-cuda")]
+                #[cfg(feature = "cuda")]
                 Locked::Cuda(_) => unreachable!("the device was checked"),
             };
             let (inputs, outputs) = storages.into_iter().map(split).collect::<Result<_>>()?;
@@ -199,12 +199,12 @@ impl<'d> Storages<'d> {
         })
     }
 
-    #[cfg(feature = "candle-cuda")]
+    #[cfg(feature = "cuda")]
     pub fn on_cuda(
         self,
         outputs: &[&Tensor<usize>],
-        gpu: &crate::Gpu<crate::Driver>,
-        call: impl Fn(&[crate::Loan]) -> Result<()>,
+        gpu: &attn_launch::Gpu<attn_launch::Driver>,
+        call: impl Fn(&[attn_launch::Loan]) -> Result<()>,
     ) -> Result<()> {
         use candle_core::cuda::CudaStorageSlice as Elements;
         let driver = gpu.executor();

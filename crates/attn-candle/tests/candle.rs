@@ -1,8 +1,8 @@
 //! The candle ops against the same arithmetic in candle's own, on the CPU.
 
-use attn_launch::candle::{Ops, view, view_as};
-use attn_launch::{
-    Append, Batch, Config, DType, Keys, LseBase, Merge, MlaWrite, Operands, PageCopy, Partial, Queries,
+use attn_candle::{
+    Append, Batch, Config, DType, Keys, LseBase, Merge, MlaWrite, Operands, Ops, PageCopy, Partial, Queries,
+    view, view_as,
 };
 use candle_core::{DType as Candle, Device, Tensor};
 use rayon::prelude::*;
@@ -106,7 +106,7 @@ fn mistakes_are_errors(device: &Device) -> Result {
 }
 
 /// Writes a token of twos into slot 0 of two caches, with a scale of 2.
-fn append_twos(device: &Device, [k_cache, v_cache]: [attn_launch::Tensor<Tensor>; 2]) -> Result {
+fn append_twos(device: &Device, [k_cache, v_cache]: [attn_candle::Tensor<Tensor>; 2]) -> Result {
     let (token, slots) =
         (view(&Tensor::full(2f32, (1, 1, 16), device)?.contiguous()?)?, Tensor::new(&[0u32], device)?);
     let scale = view(&Tensor::new(&[0f32, 2.0], device)?.get(1)?)?;
@@ -118,7 +118,7 @@ fn bytes_are_an_fp8_cache_with_a_scale_of_rank_0(device: &Device) -> Result {
     let pool = Tensor::zeros((2, 1, 1, 1, 16), Candle::U8, device)?;
     let (k, v) = (pool.get(0)?, pool.get(1)?);
     let error = append_twos(device, [view(&k)?, view(&v)?]).unwrap_err().to_string();
-    assert!(error.starts_with("k_cache: got type u8") && error.ends_with("`candle::view_as`"), "{error}");
+    assert!(error.starts_with("k_cache: got type u8") && error.ends_with("`view_as`"), "{error}");
     for (dtype, one) in [(DType::E4M3, 0x38), (DType::E5M2, 0x3c)] {
         append_twos(device, [view_as(&k, dtype)?, view_as(&v, dtype)?])?;
         assert_eq!(pool.flatten_all()?.to_vec1::<u8>()?, [one; 32]);
@@ -204,7 +204,7 @@ fn on_the_cpu() -> Result {
 }
 
 #[test]
-#[cfg(feature = "candle-cuda")]
+#[cfg(feature = "cuda")]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_tensors() -> Result {
     CHECKS.iter().try_for_each(|check| check(&Device::new_cuda(0)?))
