@@ -35,7 +35,8 @@ impl On {
         };
         let mut device = gpu.device().clone();
         edit(&mut device);
-        Gpu::described_as(gpu.executor().clone(), device).unwrap().with_target(target).unwrap()
+        // SAFETY: the tests change only the number of multiprocessors, to a few.
+        unsafe { Gpu::described_as(gpu.executor().clone(), device) }.unwrap().with_target(target).unwrap()
     }
 
     pub fn runner(self) -> Box<dyn Runner> {
@@ -132,5 +133,27 @@ macro_rules! on_every_target {
                 }
             )*
         }
+    };
+}
+
+/// Makes a test of each `name = function` for every target that a `Driver` serves. The function takes the target.
+macro_rules! on_every_stream {
+    (@ $module:ident, $target:ident, $needs:literal, $($name:ident = $body:expr;)*) => {
+        mod $module {
+            use super::*;
+            $(
+                #[test]
+                #[ignore = $needs]
+                fn $name() {
+                    $body(Target::$target);
+                }
+            )*
+        }
+    };
+    ($($tests:tt)*) => {
+        on_every_stream!(@ cuda_hopper, Hopper, "needs an H100: cargo xtask pack", $($tests)*);
+        on_every_stream!(@ cuda_sm80, Sm80, "needs an NVIDIA GPU: cargo xtask pack", $($tests)*);
+        on_every_stream!(@ cuda_portable, Portable, "needs an NVIDIA GPU: cargo xtask pack", $($tests)*);
+        on_every_stream!(@ hip_gfx950, Gfx950, "needs the emulator: cargo xtask test", $($tests)*);
     };
 }

@@ -9,7 +9,7 @@ use attn_launch::{Append, Attention, Config, DType, DeviceBuffer, Driver, Gpu, O
 use cudarc::driver::CudaContext;
 
 impl Stream {
-    fn open(&self, target: Target) -> Gpu<Driver> {
+    pub fn open(&self, target: Target) -> Gpu<Driver> {
         Gpu::new(self.driver().with_code_cache(None)).unwrap().with_target(target).unwrap()
     }
 }
@@ -136,35 +136,14 @@ fn cuda_slices_are_lent() {
     );
 }
 
-macro_rules! targets {
-    ($($module:ident = $target:ident, $needs:literal;)*) => {$(
-        mod $module {
-            use super::*;
-            targets! { @ $target, $needs,
-                dense_prefill = |target| reproduce("dense_prefill", target);
-                paged_prefill = |target| reproduce("paged_prefill", target);
-                rel_decode = |target| reproduce("rel_decode", target);
-                token_decode = |target| reproduce("token_decode", target);
-                mla_cache_write = |target| reproduce("mla_cache_write", target);
-                capture = joins_the_callers_capture;
-                chain = each_launch_sees_the_one_before;
-                code_cache = cached_code_gives_the_same_bits;
-                other_stream = another_streams_buffer_is_refused;
-            }
-        }
-    )*};
-    (@ $target:ident, $needs:literal, $($name:ident = $body:expr;)*) => {$(
-        #[test]
-        #[ignore = $needs]
-        fn $name() {
-            $body(Target::$target);
-        }
-    )*};
-}
-
-targets! {
-    cuda_hopper = Hopper, "needs an H100: cargo xtask pack";
-    cuda_sm80 = Sm80, "needs an NVIDIA GPU: cargo xtask pack";
-    cuda_portable = Portable, "needs an NVIDIA GPU: cargo xtask pack";
-    hip_gfx950 = Gfx950, "needs the emulator: cargo xtask test";
+on_every_stream! {
+    dense_prefill = |target| reproduce("dense_prefill", target);
+    paged_prefill = |target| reproduce("paged_prefill", target);
+    rel_decode = |target| reproduce("rel_decode", target);
+    token_decode = |target| reproduce("token_decode", target);
+    mla_cache_write = |target| reproduce("mla_cache_write", target);
+    capture = joins_the_callers_capture;
+    chain = each_launch_sees_the_one_before;
+    code_cache = cached_code_gives_the_same_bits;
+    other_stream = another_streams_buffer_is_refused;
 }

@@ -1,8 +1,9 @@
 //! A `Driver` as a guest in a process that has its own libraries, current device and threads.
 #![cfg(unix)]
 
+use crate::errors::mistake;
 use crate::generate;
-use attn_launch::{Driver, Gpu};
+use attn_launch::{Driver, Gpu, Mistake};
 use cubecl_hip_sys as hip;
 use cudarc::driver::{CudaContext, result::ctx};
 use libloading::Library;
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::ptr::{null_mut, without_provenance_mut};
 
-fn emulator() -> PathBuf {
+pub fn emulator() -> PathBuf {
     Path::new(&std::env::var_os("ROCM_PATH").expect("ROCM_PATH names the emulator"))
         .join("lib/libamdhip64.so")
 }
@@ -36,7 +37,7 @@ fn open(driver: attn_launch::Result<Driver>) -> Gpu<Driver> {
     Gpu::new(driver.unwrap().with_code_cache(None)).unwrap()
 }
 
-fn open_at(path: &Path) -> Library {
+pub fn open_at(path: &Path) -> Library {
     // SAFETY: it is the emulator, which does nothing when it is loaded.
     unsafe { Library::new(path) }.unwrap()
 }
@@ -77,6 +78,24 @@ fn emulator_that_the_host_has_loaded_is_the_one_used() {
         // SAFETY: the per-thread stream always exists.
         change_threads(&open(unsafe { Driver::from_hip(without_provenance_mut(2)) }));
         assert_eq!([&bundled, &open_at(&emulator())].map(|copy| device_waits(copy) > 0), [true, false]);
+    });
+}
+
+#[test]
+#[ignore = "needs NVRTC and the emulator: cargo xtask test"]
+fn toolkit_gpu_takes_cudarc_streams_of_its_context() {
+    alone("toolkit_gpu_takes_cudarc_streams_of_its_context", |_| {
+        let [first, other] = [0, 1].map(|index| CudaContext::new(index).unwrap().new_stream().unwrap());
+        let (gpu, second) = (open(Driver::from_cudarc(first.clone())), first.context().new_stream().unwrap());
+        let (side, slice) = (gpu.on_cudarc(&second).unwrap(), second.alloc_zeros::<u8>(16).unwrap());
+        assert_eq!(mistake(gpu.on_cudarc(&other)), ("stream".into(), Mistake::Foreign));
+        assert_eq!(mistake(gpu.executor().lend(&slice)), ("slice".into(), Mistake::Foreign));
+
+        let loan = side.executor().lend(&slice).unwrap();
+        assert_eq!(side.download(&loan).unwrap(), [0; 16]);
+        assert_eq!(mistake(gpu.download(&loan)), ("buffer".into(), Mistake::Foreign));
+        assert_eq!(mistake(loan.try_clone()), ("buffer".into(), Mistake::Value));
+        assert_eq!(side.follow(&gpu), Ok(()));
     });
 }
 

@@ -79,7 +79,7 @@ fn with_oracle<T>(case: &Case, body: impl FnOnce(&Oracle) -> T) -> Option<T> {
 }
 
 pub fn reference(case: &Case) -> Vec<Vec<u8>> {
-    match with_oracle(case, |oracle| oracle.outputs().unwrap()) {
+    match with_oracle(case, |oracle| oracle.outputs()) {
         Some((out, lse)) => [out].into_iter().chain(lse).collect(),
         None => case.reference().unwrap(),
     }
@@ -109,7 +109,7 @@ pub fn assert_within_bound(name: &str, case: &Case, results: &[Vec<u8>]) {
         );
     };
     with_oracle(case, |oracle| {
-        for (token, heads) in oracle.rows().unwrap().into_iter().enumerate() {
+        for (token, heads) in oracle.rows().into_iter().enumerate() {
             for (head, row) in heads.iter().enumerate() {
                 let at = Oracle::row_index(outputs[0], 1, token, head);
                 for (column, (exact, slack)) in row.out.iter().zip(&row.out_slack).enumerate() {

@@ -7,7 +7,7 @@ use attn_launch::{Config, DType};
 const PREFIX: usize = 200;
 
 /// A root, and `drafts - 1` children of it that are all alike. Each key of the prefix has its position as its value.
-fn siblings(config: Config, drafts: usize) -> Simple {
+pub fn siblings(config: Config, drafts: usize) -> Simple {
     let mut case = Simple::dense(config, 1, drafts, PREFIX + drafts);
     (0..PREFIX).for_each(|key| case.set_values(&[0, key], key as f64));
     let words = drafts.div_ceil(32);

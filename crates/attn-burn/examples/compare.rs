@@ -120,7 +120,7 @@ impl Bench {
 
         let (starts, lens) =
             (Tensor::arange(0..requests as i64 + 1, device), Tensor::full([requests], len as i32, device));
-        let mut step = Requests::new(requests, starts, table, lens)?;
+        let step = Requests::new(requests, starts, table, lens)?;
         let (plan, rows) = (step.plan(&config)?, q.clone().reshape([requests, HEADS, SIZE]));
         let ours = || Ok(cache.attend(&plan, rows.clone())?.reshape(q.dims()));
         let theirs =

@@ -3,7 +3,7 @@
 //! Calls are launched at once, on the tensors' own client and stream, and are not Burn ops: attention cannot be
 //! fused anyway, and so a call can borrow a cache and return an error.
 
-use attn_launch::{DType, Error, Gpu, Result};
+use attn_launch::{DType, Error, Gpu, Lack, Mistake, Result};
 use burn::backend::Cube;
 use burn::prelude::*;
 use burn::tensor::{BoolStore, DType as Burn};
@@ -34,9 +34,9 @@ macro_rules! resolve {
 resolve!(Float = resolve_tensor_float, Int = resolve_tensor_int, Bool = resolve_tensor_bool);
 
 fn unserved(name: &str) -> Error {
-    Error::Unsupported(format!(
+    Error::Unsupported(Lack::Device(format!(
         "{name}: attn serves unquantised tensors on CUDA, ROCm and wgpu, without autodiff"
-    ))
+    )))
 }
 
 pub fn dtype_of(name: &str, dtype: Burn) -> Result<DType> {
@@ -47,11 +47,18 @@ pub fn dtype_of(name: &str, dtype: Burn) -> Result<DType> {
         Burn::I32 | Burn::U32 | Burn::Bool(BoolStore::U32) => DType::I32,
         Burn::I64 | Burn::U64 => DType::I64,
         Burn::Bool(_) => DType::Bool,
-        _ => return Err(Error::invalid(name, dtype.name(), "bf16, f16, f32, or a 32-bit or 64-bit index")),
+        _ => {
+            return Err(Mistake::Type.error(
+                name,
+                dtype.name(),
+                "bf16, f16, f32, or a 32-bit or 64-bit index",
+            ));
+        }
     })
 }
 
 /// A device's executor. It lasts as long as the process, like its client.
+#[derive(Debug)]
 pub struct Bridge {
     device: Device,
     pub gpu: Gpu<Client>,
@@ -76,8 +83,13 @@ impl Bridge {
     fn resolve(&self, name: &str, tensor: impl Resolve) -> Result<CubeTensor> {
         let tensor = tensor.resolve().ok_or_else(|| unserved(name))?;
         let here = Device::new(tensor.device.clone()) == self.device;
-        let elsewhere =
-            || Error::invalid(name, "a tensor on another device", format_args!("one on {:?}", self.device));
+        let elsewhere = || {
+            Mistake::Foreign.error(
+                name,
+                "a tensor on another device",
+                format_args!("one on {:?}", self.device),
+            )
+        };
         here.then_some(tensor).ok_or_else(elsewhere)
     }
 
@@ -103,8 +115,9 @@ impl Bridge {
         // Where the device lacks a type, Burn's cast gives wrong numbers and no error.
         let supported = |burn: &Burn| dtype_of(name, *burn) == Ok(dtype) && self.device.supports_dtype(*burn);
         let target = [Burn::BF16, Burn::F16, Burn::F32].into_iter().find(supported);
-        let target = target
-            .ok_or_else(|| Error::Unsupported(format!("{name}: Burn has no {dtype} on this device")))?;
+        let target = target.ok_or_else(|| {
+            Error::Unsupported(Lack::Instructions(format!("{name}: Burn has no {dtype} on this device")))
+        })?;
         self.rows(name, tensor.cast(target), 8)
     }
 

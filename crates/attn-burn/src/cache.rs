@@ -3,7 +3,8 @@
 use crate::Plan;
 use crate::bridge::{Bridge, View};
 use attn_launch::{
-    Append, Cache, CacheLayout, Config, Error, Gpu, MlaWrite, Operands, PageCopy, PageOrder, Result,
+    Attention, Cache, CacheLayout, Config, Error, Gpu, Mistake, MlaWrite, Operands, PageCopy, PageOrder,
+    Result,
 };
 use burn::{backend::StreamId, prelude::*};
 use burn_cubecl::cubecl::{client::Client, future::block_on, server::Handle};
@@ -15,9 +16,10 @@ use std::sync::{Mutex, PoisonError};
 /// can be one that Burn lacks, such as fp8. Slot `n` is token `n % page_size` of page `n / page_size`.
 ///
 /// Calls take effect in order. One from another thread than the last first waits for the device.
+#[derive(Debug)]
 pub struct PagedCache {
     bridge: &'static Bridge,
-    config: Config,
+    attention: Attention<Client>,
     pages: Cache<Handle>,
     scales: [f32; 2],
     last_stream: Mutex<StreamId>,
@@ -32,14 +34,9 @@ impl PagedCache {
         } else {
             PageOrder::HeadMajor
         };
+        let attention = Attention::new(&bridge.gpu, config.clone())?;
         let pages = bridge.gpu.allocate_cache(config, pages, order)?;
-        Ok(Self {
-            bridge,
-            config: config.clone(),
-            pages,
-            scales: [1.0; 2],
-            last_stream: Mutex::new(StreamId::current()),
-        })
+        Ok(Self { bridge, attention, pages, scales: [1.0; 2], last_stream: Mutex::new(StreamId::current()) })
     }
 
     /// Queues `call` after the earlier ones. Each thread has a stream of its own, and CubeCL does not order writes in
@@ -57,7 +54,7 @@ impl PagedCache {
 
     /// Sets the factors that dequantise keys and values, before any are written. MLA has one, so give it twice.
     pub fn with_scales(self, k_scale: f32, v_scale: f32) -> Result<Self> {
-        if self.config.values_in_keys && k_scale != v_scale {
+        if self.attention.config().values_in_keys && k_scale != v_scale {
             return Err(Error::invalid(
                 "v_scale",
                 v_scale,
@@ -70,17 +67,10 @@ impl PagedCache {
     /// Writes `[tokens, kv_heads, size]` keys and values, of any float type, at their `slots`. A token with a
     /// negative slot is skipped.
     pub fn append(&mut self, k: Tensor<3>, v: Tensor<3>, slots: Tensor<1, Int>) -> Result<()> {
-        let Some(v_cache) = &self.pages.v else {
-            return Err(Error::invalid(
-                "cache",
-                "an MLA cache",
-                "one with separate values, or a call of write_mla_cache",
-            ));
-        };
         let (k, v, slots) =
             (self.tokens("k", k)?, self.tokens("v", v)?, self.bridge.elements("slots", slots)?);
-        let write = Append::new(k, v, slots, self.pages.k.clone(), v_cache.clone());
-        self.queue(|gpu| gpu.append(&write.with_scales(self.scales[0], self.scales[1]).map(|buffer| buffer)))
+        let write = self.pages.append(k.borrowed(), v.borrowed(), slots.borrowed())?;
+        self.queue(|gpu| gpu.append(&write.with_scales(self.scales[0], self.scales[1])))
     }
 
     /// [`Self::append`] for MLA, whose row is a token's `latent` part, which is also its value, then its `rope`.
@@ -97,19 +87,23 @@ impl PagedCache {
                 "an MLA cache, or a call of append",
             ));
         }
-        if latent.dims()[2] != self.config.value_size {
-            return Err(Error::invalid("latent size", latent.dims()[2], self.config.value_size));
+        if latent.dims()[2] != self.attention.config().value_size {
+            return Err(Mistake::Shape.error(
+                "latent size",
+                latent.dims()[2],
+                self.attention.config().value_size,
+            ));
         }
         let (latent, rope) = (self.tokens("latent", latent)?, self.tokens("rope", rope)?);
         let write = MlaWrite::new(latent, rope, self.bridge.elements("slots", slots)?, self.pages.k.clone());
-        let write = write.with_cache_layout(self.config.cache_layout).with_scale(self.scales[0]);
+        let write = write.with_cache_layout(self.attention.config().cache_layout).with_scale(self.scales[0]);
         self.queue(|gpu| gpu.write_mla_cache(&write.map(|buffer| buffer)))
     }
 
     /// The kernel rounds new tokens to the cache's type, but does not widen them.
     fn tokens(&self, name: &str, tokens: Tensor<3>) -> Result<View> {
-        match self.config.cache_type {
-            attn_launch::DType::F32 => self.bridge.floats(name, tokens, self.config.cache_type),
+        match self.attention.config().cache_type {
+            attn_launch::DType::F32 => self.bridge.floats(name, tokens, self.attention.config().cache_type),
             _ => self.bridge.rows(name, tokens, 8),
         }
     }
@@ -126,7 +120,8 @@ impl PagedCache {
     }
 
     fn attend_parts(&self, plan: &Plan, q: Tensor<3>, q_rope: Option<Tensor<3>>) -> Result<Tensor<3>> {
-        let Self { bridge, config, pages, scales, .. } = self;
+        let Self { bridge, attention, pages, scales, .. } = self;
+        let config = attention.config();
         plan.require_for(bridge, config)?;
         let ([tokens, ..], out_type) = (q.dims(), q.dtype());
         let q = bridge.floats("q", q, config.query_type)?;
@@ -134,7 +129,7 @@ impl PagedCache {
         let mut operands = Operands::latent(q, pages.k.clone(), out).with_scales(1.0, scales[0], scales[1]);
         operands.v = pages.v.clone();
         operands.q_rope = q_rope.map(|rope| bridge.floats("q_rope", rope, config.query_type)).transpose()?;
-        self.queue(|_| plan.attention.run(&plan.items, &operands.map(|buffer| buffer)))?;
+        self.queue(|_| attention.run(&plan.items, &operands.map(|buffer| buffer)))?;
         Ok(result)
     }
 

@@ -1,7 +1,7 @@
 //! Burn's dense attention.
 
 use crate::bridge::{Bridge, View, dtype_of};
-use attn_launch::{Attention, Batch, Config, DType, Error, Keys, Operands, Queries, Result};
+use attn_launch::{Attention, Batch, Config, DType, Error, Mistake, Operands, Result};
 use burn::prelude::*;
 use burn::tensor::ops::AttentionModuleOptions;
 use hidden::Hidden;
@@ -57,7 +57,7 @@ pub fn attention(
     // Lengths change from call to call, and are no new reason.
     let reason = match &error {
         Error::Invalid { argument, .. } => argument.clone(),
-        Error::Unsupported(reason) => reason.replace(char::is_numeric, ""),
+        Error::Unsupported(reason) => reason.to_string().replace(char::is_numeric, ""),
         _ => panic!("attn: {error}"),
     };
     if LOGGED.lock().unwrap_or_else(PoisonError::into_inner).insert(reason) {
@@ -108,7 +108,7 @@ pub fn try_attention_in(
     if let Some(mask) = mask {
         let (given, whole) = (mask.dims(), [requests, heads, len, kv_len]);
         if given.iter().zip(whole).any(|(given, whole)| ![1, whole].contains(given)) {
-            return Err(Error::invalid(
+            return Err(Mistake::Shape.error(
                 "mask",
                 format_args!("shape {given:?}"),
                 format_args!("{whole:?}, or 1 on any axis"),
@@ -118,7 +118,7 @@ pub fn try_attention_in(
         attention = attention.with_score::<Hidden>();
     }
 
-    let batch = Batch::new(requests, Queries::Uniform { len }, Keys::Dense { len: kv_len });
+    let batch = Batch::dense(requests, len, kv_len);
     let mut workspace = bridge.gpu.allocate(attention.workspace_bytes(&batch)?)?;
     bridge.gpu.watched(|| {
         attention.run(&attention.plan(&batch, &mut workspace)?, &operands.map(|buffer| buffer))

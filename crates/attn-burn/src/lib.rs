@@ -14,7 +14,7 @@
 //! // One request decodes its 20th token, in pages 7 and 2. Another starts with 3 tokens, in page 5.
 //! let slots = Tensor::from_data([2 * 16 + 3, 5 * 16, 5 * 16 + 1, 5 * 16 + 2], device);
 //! let (starts, lens) = (Tensor::from_data([0, 1, 4], device), Tensor::from_data([20, 3], device));
-//! let mut requests = Requests::new(4, starts, Tensor::from_data([[7, 2], [5, -1]], device), lens)?;
+//! let requests = Requests::new(4, starts, Tensor::from_data([[7, 2], [5, -1]], device), lens)?;
 //! let plan = requests.plan(&config)?;
 //!
 //! cache.append(k, v, slots)?;
@@ -33,7 +33,7 @@ mod cache;
 mod dense;
 mod requests;
 
-pub use attn_launch::{CacheLayout, Config, DType, Error, Result, Status};
+pub use attn_launch::{CacheLayout, Config, DType, Error, Lack, Mistake, Result, Status};
 pub use cache::PagedCache;
 pub use dense::{attention, try_attention, try_attention_in};
 pub use requests::{Plan, Requests};

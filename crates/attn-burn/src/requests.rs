@@ -1,23 +1,24 @@
 //! The requests of one step, and their plan.
 
 use crate::bridge::Bridge;
-use attn_launch::{Attention, Batch, Config, Error, Keys, Queries, Result};
+use attn_launch::{Attention, Batch, Config, Mistake, Queries, Result};
 use burn::prelude::*;
 use burn_cubecl::cubecl::{client::Client, server::Handle};
 
 /// The requests of one step: prefill chunks and decodes, in any mix.
+#[derive(Clone, Debug)]
 pub struct Requests {
     bridge: &'static Bridge,
     batch: Batch<Handle>,
-    workspace: Option<Handle>,
 }
 
-/// A step's work, balanced on the device. It serves every layer that has its config.
-pub struct Plan<'a> {
-    pub(crate) bridge: &'static Bridge,
-    pub(crate) config: Config,
-    pub(crate) attention: Attention<'static, Client>,
-    pub(crate) items: attn_launch::Plan<'a, Client>,
+/// A step's work, balanced on the device. It serves every layer whose config [plans alike](Config::plans_like). A clone
+/// is cheap, and threads may share one.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    bridge: &'static Bridge,
+    config: Config,
+    pub(crate) items: attn_launch::Plan<'static, Client>,
 }
 
 impl Requests {
@@ -31,30 +32,25 @@ impl Requests {
         page_table: Tensor<2, Int>,
         key_lens: Tensor<1, Int>,
     ) -> Result<Self> {
-        let (bridge, [requests]) = (Bridge::of(&key_lens.device())?, key_lens.dims());
+        let bridge = Bridge::of(&key_lens.device())?;
         let queries = Queries::Ragged { indptr: bridge.elements("query_indptr", query_indptr)?, tokens };
         let (table, lens) =
             (bridge.rows("page_table", page_table, 1)?, bridge.elements("key_lens", key_lens)?);
-        Ok(Self {
-            bridge,
-            batch: Batch::new(requests, queries, Keys::Table { table, lens, rows: None }),
-            workspace: None,
-        })
+        Ok(Self { bridge, batch: Batch::paged(queries, table, lens) })
     }
 
-    /// Plans the step, without waiting for the device. Layers of two configs need a `Requests` each.
-    pub fn plan(&mut self, config: &Config) -> Result<Plan<'_>> {
-        let (gpu, batch) = (&self.bridge.gpu, self.batch.map(|buffer| buffer));
-        let attention = Attention::new(gpu, config.clone())?;
-        let workspace = self.workspace.insert(gpu.allocate(attention.workspace_bytes(&batch)?)?);
-        let items = gpu.watched(|| attention.plan(&batch, workspace))?;
-        Ok(Plan { bridge: self.bridge, config: config.clone(), attention, items })
+    /// Plans the step, without waiting for the device.
+    pub fn plan(&self, config: &Config) -> Result<Plan> {
+        let Self { bridge, batch } = self;
+        let attention = Attention::new(&bridge.gpu, config.clone())?;
+        let items = bridge.gpu.watched(|| attention.plan_owned(batch.clone()))?;
+        Ok(Plan { bridge, config: config.clone(), items })
     }
 }
 
-impl Plan<'_> {
+impl Plan {
     pub(crate) fn require_for(&self, bridge: &Bridge, config: &Config) -> Result<()> {
-        let other = || Error::invalid("plan", "one for another config or device", "one for this cache's");
-        (std::ptr::eq(self.bridge, bridge) && self.config == *config).then_some(()).ok_or_else(other)
+        let serves = std::ptr::eq(self.bridge, bridge) && self.config.plans_like(config);
+        Mistake::Foreign.unless(serves, "plan", "one for another config or device", "one for this cache's")
     }
 }

@@ -69,7 +69,7 @@ fn a_later_call_gives_a_bad_page_as_an_error(device: Device) {
     let config = Config::new(DType::F32, 1, 1, 8);
     let (cache, q) = (PagedCache::new(&config, 1, &device).unwrap(), random([1, 1, 8], 0, &device));
     let ints = |values: &[i32]| Tensor::<1, Int>::from_data(values, &device);
-    let mut requests = Requests::new(1, ints(&[0, 1]), ints(&[1]).unsqueeze(), ints(&[1])).unwrap();
+    let requests = Requests::new(1, ints(&[0, 1]), ints(&[1]).unsqueeze(), ints(&[1])).unwrap();
     let plan = requests.plan(&config).unwrap();
     let error = (0..10_000).find_map(|_| {
         let out = cache.attend(&plan, q.clone());
@@ -165,7 +165,7 @@ fn serve(config: &Config, device: &Device, tolerance: f32) {
     append(&mut cache, 20, &[20, 4, 5]);
 
     let table = Tensor::from_data([[3, 1, -1], [3, 0, -1]], device);
-    let mut requests = Requests::new(3, ints(&[0, 1, 3]), table, ints(&[21, 22])).unwrap();
+    let requests = Requests::new(3, ints(&[0, 1, 3]), table, ints(&[21, 22])).unwrap();
     let (plan, queries) = (requests.plan(config).unwrap(), q.clone().narrow(0, 20, 3));
     let out = match config.values_in_keys {
         true => cache.attend_mla(&plan, split(queries.clone()).0, split(queries).1),
@@ -253,7 +253,7 @@ fn a_cache_moves_between_threads(device: Device) {
     let config = Config::new(DType::F32, 1, 1, 8);
     let mut cache = PagedCache::new(&config, 1, &device).unwrap();
     let ints = |values: &[i32]| Tensor::<1, Int>::from_data(values, &device);
-    let mut requests = Requests::new(1, ints(&[0, 1]), ints(&[0]).unsqueeze(), ints(&[1])).unwrap();
+    let requests = Requests::new(1, ints(&[0, 1]), ints(&[0]).unsqueeze(), ints(&[1])).unwrap();
     let plan = requests.plan(&config).unwrap();
     for seed in 0..3 {
         let row = random([1, 1, 8], seed, &device);
@@ -263,6 +263,11 @@ fn a_cache_moves_between_threads(device: Device) {
         assert_close(&cache.attend(&plan, row.clone()).unwrap(), &values(&row), 0.0);
     }
 }
+
+const _: () = {
+    const fn is_shareable<T: std::fmt::Debug + Send + Sync + 'static>() {}
+    is_shareable::<(PagedCache, Requests, attn_burn::Plan)>();
+};
 
 static DEVICE: std::sync::Mutex<()> = std::sync::Mutex::new(());
 

@@ -4,17 +4,19 @@ use crate::storages::{Storages, candle_error};
 use crate::views::{view, view_as};
 use attn_cpu::Cpu;
 use attn_spec::{
-    Append, Batch, Config, Error, Keys, Merge, MlaWrite, Operands, PageCopy, Queries, Result, Status,
+    Append, Batch, Config, Error, Lack, Merge, Mistake, MlaWrite, Operands, PageCopy, Result, Status,
 };
 use candle_core::{DType as Candle, Device};
 
+#[derive(Clone, Debug)]
 enum Engine {
     Cpu(Cpu),
     #[cfg(feature = "cuda")]
-    Cuda(Box<attn_launch::Gpu<attn_launch::Driver>>),
+    Cuda(attn_launch::Gpu<attn_launch::Driver>),
 }
 
-/// The calls for one device. Keep it: it holds the compiled kernels. No call records a gradient.
+/// The calls for one device. Keep it: it holds the compiled kernels, which its clones share. No call records a gradient.
+#[derive(Clone, Debug)]
 pub struct Ops {
     device: Device,
     engine: Engine,
@@ -26,15 +28,16 @@ impl Ops {
         let engine = match device {
             Device::Cpu => Engine::Cpu(Cpu::new()),
             #[cfg(feature = "cuda")]
-            Device::Cuda(cuda) => Engine::Cuda(Box::new(attn_launch::Gpu::new(
-                attn_launch::Driver::from_cudarc(cuda.cuda_stream())?,
-            )?)),
+            Device::Cuda(cuda) => {
+                let driver = attn_launch::Driver::from_cudarc(cuda.cuda_stream())?;
+                Engine::Cuda(attn_launch::Gpu::new(driver)?)
+            }
             _ => {
                 let served = "the CPU, and CUDA with the feature cuda";
-                return Err(Error::Unsupported(format!(
+                return Err(Error::Unsupported(Lack::Device(format!(
                     "{:?}: attn serves candle on {served}",
                     device.location()
-                )));
+                ))));
             }
         };
         Ok(Self { device: device.clone(), engine })
@@ -51,14 +54,14 @@ impl Ops {
     ) -> Result<candle_core::Tensor> {
         config.check()?;
         let axes = |name, tensor: &candle_core::Tensor| {
-            tensor
-                .dims4()
-                .map_err(|_| Error::invalid(name, format_args!("shape {:?}", tensor.dims()), "four axes"))
+            tensor.dims4().map_err(|_| {
+                Mistake::Shape.error(name, format_args!("shape {:?}", tensor.dims()), "four axes")
+            })
         };
         let ((requests, len, ..), (_, kv_len, ..)) = (axes("q", q)?, axes("k", k)?);
         let dtype = if q.dtype().size_in_bytes() == 1 { Candle::BF16 } else { q.dtype() };
         let shape = (requests, len, config.heads, config.value_size);
-        let batch = Batch::new(requests, Queries::Uniform { len }, Keys::Dense { len: kv_len });
+        let batch = Batch::dense(requests, len, kv_len);
         batch.check(config, |_| 0)?;
         let out = candle_core::Tensor::zeros(shape, dtype, &self.device).map_err(candle_error)?;
         let typed = |tensor: &candle_core::Tensor, dtype| view_as(tensor, dtype).or_else(|_| view(tensor));

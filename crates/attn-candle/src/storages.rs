@@ -3,7 +3,7 @@
 
 use crate::pool;
 use attn_cpu::Slice;
-use attn_spec::{Error, Result, Tensor};
+use attn_spec::{Error, Mistake, Result, Tensor};
 use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Storage};
 use std::cell::{Cell, RefCell};
 
@@ -14,10 +14,10 @@ pub fn candle_error(error: candle_core::Error) -> Error {
 /// A refusal of a u8 tensor, in candle's terms.
 fn naming_u8(error: Error) -> Error {
     match error {
-        Error::Invalid { argument, given, accepted, .. } if given == "type bool" => {
+        Error::Invalid { argument, mistake: Mistake::Type, given, accepted, .. } if given == "type bool" => {
             let is_bytes = ["e4m3", "e5m2", "nvfp4"].iter().any(|name| accepted.contains(name));
             let remedy = if is_bytes { "; say what its bytes hold with `view_as`" } else { "" };
-            Error::invalid(argument, "type u8", accepted + remedy)
+            Mistake::Type.error(argument, "type u8", accepted + remedy)
         }
         other => other,
     }
@@ -62,7 +62,7 @@ macro_rules! elements {
     (@ $kind:ident, $storage:expr, $elements:ident, $body:expr, $($dtype:ident),*) => {
         match $storage {
             $($kind::$dtype($elements) => Ok($body),)*
-            _ => Err(Error::invalid("tensor", "one of another type", "one that `view` accepts")),
+            _ => Err(Mistake::Type.error("tensor", "one of another type", "one that `view` accepts")),
         }
     };
 }
@@ -161,11 +161,11 @@ impl<'d> Storages<'d> {
             if !tensor.device().same_device(self.device) {
                 let [given, accepted] =
                     [tensor.device(), self.device].map(|on| format!("one on {:?}", on.location()));
-                return Err(Error::invalid("tensor", given, accepted));
+                return Err(Mistake::Foreign.error("tensor", given, accepted));
             }
             let writes = outputs.iter().filter(|output| output.buffer == id).count();
             if writes > 0 && writes < *mentions {
-                return Err(Error::invalid(
+                return Err(Mistake::Overlap.error(
                     "output",
                     "one that shares an input's storage",
                     "one with its own",

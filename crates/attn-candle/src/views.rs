@@ -1,6 +1,6 @@
 //! candle's tensors as arguments.
 
-use attn_spec::{DType, Error, Result, Tensor};
+use attn_spec::{DType, Mistake, Result, Tensor};
 use candle_core::DType as Candle;
 
 /// A candle tensor as an argument of a call. It shares the tensor's memory, so an output is written in place.
@@ -17,7 +17,7 @@ pub fn view(tensor: &candle_core::Tensor) -> Result<Tensor<candle_core::Tensor>>
         Candle::I64 => DType::I64,
         Candle::U8 => DType::Bool,
         other => {
-            return Err(Error::invalid(
+            return Err(Mistake::Type.error(
                 "tensor",
                 other.as_str(),
                 "bf16, f16, f32, f8e4m3, i32, u32, i64 or u8",
@@ -35,7 +35,7 @@ pub fn view_as(tensor: &candle_core::Tensor, dtype: DType) -> Result<Tensor<cand
     let mut view = view(tensor)?;
     if view.dtype != dtype && (tensor.dtype() != Candle::U8 || dtype.bytes() != 1) {
         let accepted = format!("{dtype}{}", if dtype.bytes() == 1 { " or u8" } else { "" });
-        return Err(Error::invalid("tensor", tensor.dtype().as_str(), accepted));
+        return Err(Mistake::Type.error("tensor", tensor.dtype().as_str(), accepted));
     }
     view.dtype = dtype;
     Ok(view)

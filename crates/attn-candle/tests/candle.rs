@@ -189,6 +189,11 @@ fn rayon_jobs_may_share_a_cache() -> Result {
     Ok(())
 }
 
+const _: () = {
+    const fn is_handle<T: Clone + std::fmt::Debug + Send + Sync + 'static>() {}
+    is_handle::<Ops>();
+};
+
 const CHECKS: [fn(&Device) -> Result; 6] = [
     bytes_are_an_fp8_cache_with_a_scale_of_rank_0,
     dense_reads_views_of_one_storage,

@@ -4,9 +4,8 @@ use attn_spec::{Error, Result};
 
 /// Zeros, which cost nothing until they are touched.
 pub(crate) fn zeros(bytes: usize) -> Result<Vec<u8>> {
-    bytemuck::try_zeroed_vec(bytes).map_err(|()| {
-        Error::Unsupported(format!("out of memory: {} MiB more are needed", bytes.div_ceil(1 << 20)))
-    })
+    bytemuck::try_zeroed_vec(bytes)
+        .map_err(|()| Error::OutOfMemory(format!("{} MiB more are needed", bytes.div_ceil(1 << 20))))
 }
 
 pub(crate) fn copy(bytes: &[u8]) -> Result<Vec<u8>> {

@@ -54,7 +54,7 @@ impl Case {
         let both = |(out, lse): (_, Option<_>)| [out].into_iter().chain(lse).collect();
         Ok(match &self.operation {
             Operation::Attend { config, batch, operands } => {
-                both(Oracle::new(config, batch.map(host), operands.map(host))?.outputs()?)
+                both(Oracle::new(config, batch.map(host), operands.map(host))?.outputs())
             }
             Operation::WriteMla(write) => vec![attn_ref::write_mla_cache(&write.map(host))?],
             Operation::Append(write) => attn_ref::append(&write.map(host))?.into(),

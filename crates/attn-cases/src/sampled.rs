@@ -19,11 +19,11 @@ impl Case {
             let oracle =
                 Oracle::new(config, batch.map(|id| self.bytes(id)), operands.map(|id| self.bytes(id)))?;
             for request in BTreeSet::from([0, batch.requests / 2, batch.requests - 1]) {
-                let tokens = oracle.tokens(request)?;
+                let tokens = oracle.tokens(request);
                 for token in BTreeSet::from_iter((0..8).map(|i| tokens.start + i * (tokens.len() - 1) / 7)) {
                     exact.push((
                         token,
-                        oracle.token(request, token)?.into_iter().flat_map(|row| row.out).collect(),
+                        oracle.token(request, token).into_iter().flat_map(|row| row.out).collect(),
                     ));
                 }
             }
@@ -60,7 +60,9 @@ impl Case {
                     attn_ref::write_mla_cache(&again)?.iter().zip(result).filter(|(a, b)| a != b).count();
                 Ok(17.0 * wrong as f64 / result.len() as f64)
             }
-            _ => Err(attn_spec::Error::Unsupported("no workload has this operation".into())),
+            _ => Err(attn_spec::Error::Unsupported(attn_spec::Lack::Feature(
+                "no workload has this operation".into(),
+            ))),
         }
     }
 }

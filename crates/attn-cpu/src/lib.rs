@@ -43,7 +43,8 @@ impl Cpu {
 
     /// Forces an instruction set that the processor has.
     pub fn with_isa(self, isa: Isa) -> Result<Self> {
-        let missing = || Error::Unsupported(format!("this processor does not have {isa}"));
+        let missing =
+            || Error::Unsupported(Lack::Instructions(format!("this processor does not have {isa}")));
         isa.is_available().then_some(Self { isa }).ok_or_else(missing)
     }
 

@@ -2,16 +2,16 @@
 
 use crate::bind::{Step, format_of, require_writable};
 use crate::executor::{Access, Binding, Executor, Launch, TensorMap};
-use crate::plan::{Plan, reach, window};
 use crate::strategy;
+use crate::work::{Work, reach, window};
 use attn_kernels::{AttendBuffers, AttendScalars, Blueprint, Hook, Kernel, Paging, Scoring, Side, Window};
-use attn_spec::{Batch, DType, Error, LseBase, Operands, Queries, Result, Tensor};
+use attn_spec::{Batch, DType, LseBase, Mistake, Operands, Queries, Result, Tensor};
 use std::f32::consts::LOG2_E;
 
 /// The sides that are given, in the order of [`Side`], with their names.
 type Sides<'a, B> = Vec<(Side, &'static str, Tensor<&'a B>)>;
 
-impl<'a, E: Executor> Plan<'a, E> {
+impl<'a, E: Executor> Work<'a, E> {
     /// The launches of one run.
     pub(crate) fn launches(
         &self,
@@ -20,8 +20,12 @@ impl<'a, E: Executor> Plan<'a, E> {
     ) -> Result<Vec<Launch<'a, E::Buffer>>> {
         let sides = sides(operands, &self.batch)?;
         let bp = self.blueprint(operands, &sides, custom);
+        let tree =
+            sides.iter().find(|side| side.0 == Side::Tree && bp.tree_window && self.tree_outreaches_items());
+        // A run that needs other items lists them in its own workspace, since other streams may be reading the plan's.
+        let list = if tree.is_some() { self.workspace } else { self.list };
         let launch = |kernel| {
-            let (buffers, scalars) = self.attend_arguments(operands, &bp)?;
+            let (buffers, scalars) = self.attend_arguments(operands, &bp, list)?;
             let mut launch = Launch::new(kernel, self.strategy.blocks, buffers, scalars);
             launch.maps.extend(
                 bp.bulk_keys
@@ -35,12 +39,10 @@ impl<'a, E: Executor> Plan<'a, E> {
             }
             Ok(launch)
         };
-        let tree =
-            sides.iter().find(|side| side.0 == Side::Tree && bp.tree_window && self.tree_outreaches_items());
-        let listing = tree.map(|tree| self.listing(tree.2.shape[3].saturating_mul(32)));
+        let listing = tree.map(|tree| self.listing(tree.2.shape[3].saturating_mul(32), list));
         let merge = (!bp.arch.shares_writes_among_blocks()).then(|| launch(Kernel::MergeSplits(bp)));
         // Other items would change the bits of the plan's other runs.
-        let restoring = tree.map(|_| self.listing(0));
+        let restoring = tree.filter(|_| std::ptr::eq(list, self.list)).map(|_| self.listing(0, list));
         listing.into_iter().chain([launch(Kernel::Attend(bp))]).chain(merge).chain(restoring).collect()
     }
 
@@ -94,6 +96,7 @@ impl<'a, E: Executor> Plan<'a, E> {
         &self,
         operands: &Operands<&'a E::Buffer>,
         bp: &Blueprint,
+        list: &'a E::Buffer,
     ) -> Result<(AttendBuffers<Binding<'a, E::Buffer>>, AttendScalars)> {
         let (Self { gpu, config, batch, .. }, binder, format) = (self, self.binder(), bp.cache);
         require_writable::<E>("out", operands.out.buffer)?;
@@ -142,7 +145,7 @@ impl<'a, E: Executor> Plan<'a, E> {
             v_scale: operands.value_scale().host().unwrap_or(1.0),
             covers_nothing: operands.mask.iter().chain(&operands.bias).any(Tensor::is_empty).into(),
         };
-        let [items, counters, partial_out, partial_mass, carry] = self.workspace();
+        let [items, counters, partial_out, partial_mass, carry] = self.regions(list);
         let buffers = AttendBuffers {
             q: q.binding,
             q_rope: q_rope.binding,
@@ -209,7 +212,7 @@ fn sides<'a, B, C>(operands: &Operands<&'a B>, batch: &Batch<C>) -> Result<Sides
 fn tree_words<B>(mut tree: Tensor<B>) -> Result<Tensor<B>> {
     if tree.dtype == DType::I64 {
         if tree.shape[3] > 1 && tree.strides[3] != 1 {
-            return Err(Error::invalid(
+            return Err(Mistake::Layout.error(
                 "tree_mask",
                 format_args!("a last stride of {}", tree.strides[3]),
                 "1",

@@ -1,27 +1,81 @@
 //! The public attention call.
 
+use crate::Gpu;
 use crate::executor::{Access, Executor};
 use crate::plan::Plan;
 use crate::strategy::tuning::{Shape, Table};
 use crate::strategy::{self, Choice, Strategy, tiles};
-use crate::{Gpu, score::Score};
-use attn_kernels::{Arch, Hook, Kernel};
-use attn_spec::{Batch, Config, Error, Keys, Operands, Queries, Result, require_apart};
+use crate::work::Work;
+use attn_kernels::{Arch, Hook, Kernel, Score};
+use attn_spec::{Batch, Config, Error, Operands, Result, require_apart};
+use std::fmt;
 
-/// One model's attention on one GPU. A kernel is compiled when a call first needs it.
-pub struct Attention<'g, E: Executor> {
-    pub(crate) gpu: &'g Gpu<E>,
-    pub(crate) config: Config,
+/// One model's attention on one GPU. A kernel is compiled when a call first needs it. A clone is cheap.
+///
+/// ```
+/// use attn_launch::{Attention, Batch, Cache, Executor, Result, Tensor};
+///
+/// struct Model<E: Executor> {
+///     attention: Attention<E>,
+///     layers: Vec<Cache<E::Buffer>>,
+/// }
+///
+/// impl<E: Executor> Model<E> {
+///     fn step(&self, batch: Batch<E::Buffer>, q: Tensor<&E::Buffer>, out: Tensor<&E::Buffer>) -> Result<()> {
+///         let plan = self.attention.plan_owned(batch)?;
+///         for cache in &self.layers {
+///             self.attention.run(&plan, &cache.operands(q.clone(), out.clone()))?;
+///         }
+///         Ok(())
+///     }
+/// }
+/// ```
+pub struct Attention<E: Executor> {
+    gpu: Gpu<E>,
+    config: Config,
     custom: Option<Hook>,
     forced: Option<Choice>,
 }
 
-impl<'g, E: Executor> Attention<'g, E> {
+impl<E: Executor> Clone for Attention<E> {
+    fn clone(&self) -> Self {
+        self.on(&self.gpu)
+    }
+}
+
+impl<E: Executor> fmt::Debug for Attention<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { gpu, config, custom, .. } = self;
+        f.debug_struct("Attention")
+            .field("gpu", gpu)
+            .field("config", config)
+            .field("score", custom)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<E: Executor> Attention<E> {
     /// Checks the config, and that its tiles fit the GPU.
-    pub fn new(gpu: &'g Gpu<E>, config: Config) -> Result<Self> {
+    pub fn new(gpu: &Gpu<E>, config: Config) -> Result<Self> {
         config.check()?;
-        let attention = Self { gpu, config, custom: None, forced: None };
+        let attention = Self { gpu: gpu.clone(), config, custom: None, forced: None };
         attention.heuristic(1).map(|_| attention)
+    }
+
+    /// The same attention through another handle, such as that of its GPU on another stream. It is cheap enough for
+    /// each call.
+    pub fn on(&self, gpu: &Gpu<E>) -> Self {
+        Self { gpu: gpu.clone(), config: self.config.clone(), ..*self }
+    }
+
+    /// The GPU that it runs on.
+    pub fn gpu(&self) -> &Gpu<E> {
+        &self.gpu
+    }
+
+    /// What it computes.
+    pub fn config(&self) -> &Config {
+        &self.config
     }
 
     /// Passes every score through `S`, which reads [`Operands::extras`].
@@ -29,7 +83,7 @@ impl<'g, E: Executor> Attention<'g, E> {
         Self { custom: Some(Hook::of::<S>()), ..self }
     }
 
-    /// Overrides tables and heuristics with one of a shape's candidates.
+    /// Overrides tables and heuristics with a choice that a table could hold. Planning refuses any other.
     #[doc(hidden)]
     pub fn with_choice(self, forced: Option<Choice>) -> Self {
         Self { forced, ..self }
@@ -41,6 +95,15 @@ impl<'g, E: Executor> Attention<'g, E> {
         let Self { gpu, config, .. } = self;
         batch.check(config, |buffer| E::size(buffer))?;
         let shape = Shape::new(gpu.target_for(config), config, batch);
+        if let Some(forced) =
+            self.forced.filter(|forced| config.batch_invariant || !shape.accepts(gpu.device(), *forced))
+        {
+            return Err(Error::invalid(
+                "choice",
+                forced,
+                "one that a tuning table could hold for this batch",
+            ));
+        }
         let tuned = self.tables().iter().find_map(|table| table.choose(shape));
         let choice = self.forced.or(tuned).map_or_else(|| self.heuristic(shape.class_rows()), Ok)?;
         Strategy::new(gpu.device(), self.arch(), choice, config, batch)
@@ -51,30 +114,35 @@ impl<'g, E: Executor> Attention<'g, E> {
         Ok(self.strategy(batch)?.workspace_bytes())
     }
 
-    /// Balances a step's work on the device, without waiting for it. The workspace may hold anything.
-    pub fn plan<'a>(&self, batch: &Batch<&'a E::Buffer>, workspace: &'a mut E::Buffer) -> Result<Plan<'a, E>>
-    where
-        'g: 'a,
-    {
-        Plan::launch(self.gpu, &self.config, batch, self.strategy(batch)?, workspace)
+    /// Balances a step's work on the device, without waiting for it or allocating, so a graph can capture it. The
+    /// workspace may hold anything. It is the plan's alone: with a CubeCL client, use no clone of its handle meanwhile.
+    pub fn plan<'a>(
+        &self,
+        batch: &Batch<&'a E::Buffer>,
+        workspace: &'a mut E::Buffer,
+    ) -> Result<Plan<'a, E>> {
+        Plan::lent(&self.gpu, &self.config, batch, self.strategy(batch)?, workspace)
+    }
+
+    /// [`Self::plan`] in memory that it allocates. The plan borrows nothing, and its runs on several streams overlap.
+    pub fn plan_owned(&self, batch: Batch<E::Buffer>) -> Result<Plan<'static, E>> {
+        let strategy = self.strategy(&batch.map(|buffer| buffer))?;
+        Plan::owned(&self.gpu, &self.config, batch, strategy)
     }
 
     /// Queues one layer's attention, as one launch on tensor cores.
     pub fn run(&self, plan: &Plan<E>, operands: &Operands<&E::Buffer>) -> Result<()> {
-        if !std::ptr::eq(plan.gpu, self.gpu) || plan.config != self.config {
-            return Err(Error::invalid(
-                "plan",
-                "one for another config or GPU",
-                "one that this attention made",
-            ));
-        }
-        self.check(&plan.batch, operands)?;
-        let workspace = plan.whole_workspace();
-        let lse = operands.lse.iter().map(|lse| ("lse", lse));
-        let outputs =
-            &Vec::from_iter([("out", &operands.out), ("workspace", &workspace)].into_iter().chain(lse));
-        require_apart(outputs, operands.inputs().chain(plan.batch.tensors()), |buffer| E::place(buffer))?;
-        plan.queue(plan.launches(operands, self.custom)?)
+        plan.run(&self.gpu, &self.config, |work| {
+            self.check(&work.batch, operands)?;
+            let workspace = work.whole_workspace();
+            let lse = operands.lse.iter().map(|lse| ("lse", lse));
+            let outputs =
+                &Vec::from_iter([("out", &operands.out), ("workspace", &workspace)].into_iter().chain(lse));
+            require_apart(outputs, operands.inputs().chain(work.batch.tensors()), |buffer| E::place(buffer))?;
+            work.launches(operands, self.custom)?
+                .into_iter()
+                .try_for_each(|launch| self.gpu.executor().launch(launch))
+        })
     }
 
     /// Compiles every kernel that batches of any size and lengths need, and waits for that. It reads and writes
@@ -83,11 +151,19 @@ impl<'g, E: Executor> Attention<'g, E> {
         let Self { gpu, config, .. } = self;
         batch.check(config, |buffer| E::size(buffer))?;
         self.check(batch, operands)?;
-        let nothing = Batch::new(0, Queries::Uniform { len: 0 }, Keys::Dense { len: 0 });
+        let nothing = Batch::dense(0, 0, 0);
         let strategy = Strategy::new(gpu.device(), self.arch(), self.heuristic(1)?, config, &nothing)?;
         let workspace = gpu.allocate(strategy.workspace_bytes())?;
-        let mut plan = Plan::launch(gpu, config, &nothing, strategy, &workspace)?;
-        plan.batch = batch.clone();
+        let mut work = Work {
+            gpu,
+            config: config.clone(),
+            batch: nothing,
+            strategy,
+            list: &workspace,
+            workspace: &workspace,
+        };
+        work.start()?;
+        work.batch = batch.clone();
         let shape = Shape::new(gpu.target_for(config), config, batch);
         let tuned = self.tables().iter().flat_map(|table| table.entries_like(shape));
         for choice in tiles::ROW_CLASSES
@@ -95,16 +171,16 @@ impl<'g, E: Executor> Attention<'g, E> {
             .into_iter()
             .chain(tuned.map(|entry| Ok(entry.choice)))
         {
-            plan.strategy.tiles = choice?.tiles;
+            work.strategy.tiles = choice?.tiles;
             // The batch must not be listed, and a failure must mark none of the caller's buffers.
-            let launches = plan.launches(operands, self.custom)?;
+            let launches = work.launches(operands, self.custom)?;
             for mut launch in launches.into_iter().filter(|launch| !matches!(launch.kernel, Kernel::Plan(_)))
             {
                 for binding in launch.buffers.iter_mut().filter(|binding| binding.access == Access::Write) {
                     binding.access =
                         if std::ptr::eq(binding.buffer, &workspace) { Access::Write } else { Access::Read };
                 }
-                plan.queue(vec![launch])?;
+                gpu.executor().launch(launch)?;
                 gpu.executor().check(&workspace)?;
             }
         }
@@ -125,7 +201,7 @@ impl<'g, E: Executor> Attention<'g, E> {
         Ok(Choice { tiles: tiles::choose(self.gpu.device(), self.arch(), &self.config, rows)?, waves: None })
     }
 
-    pub(crate) fn check(&self, batch: &Batch<&E::Buffer>, operands: &Operands<&E::Buffer>) -> Result<()> {
+    fn check(&self, batch: &Batch<&E::Buffer>, operands: &Operands<&E::Buffer>) -> Result<()> {
         operands.check(&self.config, batch, |buffer| E::size(buffer))?;
         let (given, read) = (operands.extras.len(), self.custom.map_or(0, |hook| hook.extras));
         if given != read {
@@ -136,5 +212,21 @@ impl<'g, E: Executor> Attention<'g, E> {
             ));
         }
         Ok(())
+    }
+}
+
+impl<E: Executor> Gpu<E> {
+    /// Any attention in one call: prefill, decode or MLA. It allocates a workspace and plans each time, so
+    /// a model's layers are better served by an [`Attention`].
+    pub fn attend(
+        &self,
+        config: &Config,
+        batch: &Batch<&E::Buffer>,
+        operands: &Operands<&E::Buffer>,
+    ) -> Result<()> {
+        let attention = Attention::new(self, config.clone())?;
+        let mut workspace = self.allocate(attention.workspace_bytes(batch)?)?;
+        attention.check(batch, operands)?;
+        attention.run(&attention.plan(batch, &mut workspace)?, operands)
     }
 }

@@ -3,7 +3,7 @@
 use crate::Gpu;
 use crate::executor::{Binding, Executor};
 use attn_kernels::{Arch, Axis, Format, IndexList, Strides, ViewLayout};
-use attn_spec::{CacheLayout, DType, Error, Result, Tensor};
+use attn_spec::{CacheLayout, DType, Error, Lack, Mistake, Result, Tensor};
 
 /// A tensor's place, and its strides in the steps by which a kernel indexes it.
 pub struct Bound<'a, B> {
@@ -20,8 +20,9 @@ impl<B> Bound<'_, B> {
     /// For a tensor whose first axis is its tokens: adds requests of `len`, if their stride fits.
     pub fn with_requests(self, name: &str, len: usize) -> Result<Self> {
         let [token, head, last, _] = self.strides;
-        let too_far =
-            || Error::invalid(name, format_args!("requests of {len} x {token} steps"), "fewer than 2^32");
+        let too_far = || {
+            Mistake::Layout.error(name, format_args!("requests of {len} x {token} steps"), "fewer than 2^32")
+        };
         Ok(Self { strides: [token.checked_mul(len as u32).ok_or_else(too_far)?, token, head, last], ..self })
     }
 }
@@ -46,7 +47,8 @@ pub fn is_aligned<E: Executor>(tensor: &Tensor<&E::Buffer>) -> bool {
 }
 
 pub fn require_writable<E: Executor>(name: &str, buffer: &E::Buffer) -> Result<()> {
-    let read_only = || Error::invalid(name, "a buffer that is lent for reading", "one that can be written");
+    let read_only =
+        || Mistake::ReadOnly.error(name, "a buffer that is lent for reading", "one that can be written");
     E::is_writable(buffer).then_some(()).ok_or_else(read_only)
 }
 
@@ -88,8 +90,9 @@ impl<'a, E: Executor> Binder<'a, E> {
         let Some(tensor) = tensor.filter(|tensor| !tensor.is_empty()) else {
             return Ok(Bound { binding: self.gpu.spare(), strides: [0; 4] });
         };
-        let bad_strides =
-            |accepted: String| Error::invalid(name, format_args!("strides {:?}", tensor.strides), accepted);
+        let bad_strides = |accepted: String| {
+            Mistake::Layout.error(name, format_args!("strides {:?}", tensor.strides), accepted)
+        };
         let (run, stepped_axes) = match step {
             Step::Element => (1, tensor.shape.len()),
             _ if tensor.strides.last() != Some(&1) && tensor.shape.last() != Some(&1) => {
@@ -111,7 +114,7 @@ impl<'a, E: Executor> Binder<'a, E> {
         let element = if run == 1 { 4 } else { element };
         let alignment = element.max(self.gpu.executor().binding_alignment());
         if !start.is_multiple_of(alignment) {
-            return Err(Error::invalid(
+            return Err(Mistake::Layout.error(
                 name,
                 format_args!("a start at byte {start}"),
                 format_args!("a multiple of {alignment}"),
@@ -185,9 +188,9 @@ fn span<B>(tensor: &Tensor<B>) -> usize {
 fn require_addressable<B>(name: &str, tensor: &Tensor<B>, run: usize) -> Result<()> {
     let (span, limit) = (span(tensor), run << 32);
     if span > limit {
-        return Err(Error::Unsupported(format!(
+        return Err(Error::Unsupported(Lack::Capacity(format!(
             "{name} spans {span} elements: the portable target reaches {limit}"
-        )));
+        ))));
     }
     Ok(())
 }

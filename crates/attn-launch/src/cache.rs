@@ -5,7 +5,8 @@ use crate::bind::{Step, format_of, is_aligned, require_writable};
 use crate::executor::{Executor, Launch};
 use attn_kernels::{CopyBuffers, CopyScalars, Kernel, WriteBlueprint, WriteBuffers, WriteScalars};
 use attn_spec::{
-    Append, Cache, CacheLayout, Config, MlaWrite, PageCopy, PageOrder, Result, Scale, Tensor, require_apart,
+    Append, Cache, CacheLayout, Config, Mistake, MlaWrite, PageCopy, PageOrder, Result, Scale, Tensor,
+    require_apart,
 };
 
 /// One of the two parts of the new tokens. Each tensor comes with its name.
@@ -142,7 +143,7 @@ impl<E: Executor> Gpu<E> {
         let (piece, shape) = (piece_bytes / caches[0].dtype.bytes(), &caches[0].shape);
         if !shape[3].is_multiple_of(piece) {
             let given = format_args!("rows of {}", copy.source.shape[3]);
-            return Err(attn_spec::Error::invalid("source", given, "a multiple of 8"));
+            return Err(Mistake::Shape.error("source", given, "a multiple of 8"));
         }
         let source = self.binder().bind("source", Some(&caches[0]), Step::Run(piece))?;
         let target = self.binder().bind("target", Some(&caches[1]), Step::Run(piece))?;

@@ -1,7 +1,8 @@
 //! Attention kernels for LLM inference: prefill, decode and MLA, on NVIDIA and AMD GPUs.
 //!
 //! Open a [`Gpu`], make an [`Attention`] once a model, [`plan`](Attention::plan) once a step and
-//! [`run`](Attention::run) once a layer. [`Gpu::attend`] does all three in one call.
+//! [`run`](Attention::run) once a layer. [`Gpu::attend`] does all three in one call. These handles are cheap to clone, and are
+//! `Send`, `Sync` and `Debug`.
 //!
 //! No runtime is on by default. The features `cuda`, `hip` and `wgpu` launch through a CubeCL client;
 //! `nvrtc`, `cudarc` and `hiprtc` on a stream and pointers of your own.
@@ -10,13 +11,20 @@ mod arguments;
 mod attention;
 mod bind;
 mod cache;
+#[cfg(any(feature = "cuda", feature = "hip", feature = "wgpu"))]
+mod discovery;
 mod executor;
+mod faults;
 mod gpu;
+mod lock;
 mod merge;
 mod plan;
 mod status;
 #[doc(hidden)]
 pub mod strategy;
+#[cfg(any(feature = "nvrtc", feature = "hiprtc"))]
+mod streams;
+mod work;
 
 pub use attention::Attention;
 pub use attn_spec::*;
@@ -50,6 +58,10 @@ pub mod score {
 #[cfg(all(doctest, feature = "cuda"))]
 #[doc = include_str!("../../../README.md")]
 struct ReadmeExamples;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/serving.md")]
+struct ServingExamples;
 
 #[cfg(all(doctest, feature = "cudarc"))]
 #[doc = include_str!("../../../docs/embedding.md")]

@@ -4,12 +4,7 @@ use crate::Gpu;
 use crate::bind::{Step, require_writable};
 use crate::executor::{Binding, Executor, Launch};
 use attn_kernels::{Kernel, MergeBlueprint, MergeScalars, PartialBuffers, PartialScalars};
-use attn_spec::{LseBase, Merge, Result, Tensor, require_apart};
-
-/// The factor that takes a base-2 log-sum-exp to `base`.
-fn lse_per_log2(base: LseBase) -> f32 {
-    if base == LseBase::Two { 1.0 } else { std::f32::consts::LN_2 }
-}
+use attn_spec::{Merge, Result, Tensor, require_apart};
 
 impl<E: Executor> Gpu<E> {
     /// Queues a merge. A merge of no tokens compiles the kernel ahead.
@@ -33,8 +28,8 @@ impl<E: Executor> Gpu<E> {
             len: len(2),
             heads: len(1),
             eights: (merge.out.shape[merge.out.shape.len() - 1] / 8).clamp(1, u32::MAX as usize) as u32,
-            log2_per_lse: lse_per_log2(merge.lse_base).recip(),
-            lse_per_log2: lse_per_log2(merge.lse_base),
+            log2_per_lse: merge.lse_base.per_log2().recip(),
+            lse_per_log2: merge.lse_base.per_log2(),
         };
         let mut launch = Launch::flat(Kernel::Merge(bp), ("out", merge.out.len() / 8), [], scalars)?;
         let parts = merge

@@ -1,213 +1,162 @@
-//! The launch that lists a batch's work items.
+//! A step's plan: the memory that it holds, and which run may use what.
 
 use crate::Gpu;
-use crate::bind::Binder;
-use crate::executor::{Binding, Executor, Launch};
-use crate::strategy::{self, Strategy};
-use attn_kernels::{Kernel, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars, Window};
-use attn_spec::{
-    Batch, Config, DType, Error, Keys, MAX_LENGTH, Offset, Queries, Result, Tensor, require_apart,
-};
-use cubecl_environment::stream::StreamId;
-use std::sync::{Mutex, PoisonError};
+use crate::executor::Executor;
+use crate::lock::lock;
+use crate::strategy::Strategy;
+use crate::work::Work;
+use attn_spec::{Batch, Config, Mistake, Result};
+use std::fmt;
+use std::sync::{Arc, Mutex};
 
-/// A batch's work items, in the workspace that it borrows. One plan serves every layer of a step.
+/// The most streams beside its own for which a plan allocates a workspace. Further ones take turns.
+const MOST_GUESTS: usize = 8;
+
+/// A batch's list of work, balanced on the device. One plan serves every layer of a step whose config
+/// [plans alike](Config::plans_like). A clone is cheap, and is the same plan.
 ///
-/// Its runs share that workspace, so they take turns. On a CubeCL client, a run from another thread than the plan's
-/// waits for the device.
-pub struct Plan<'a, E: Executor> {
-    pub(crate) gpu: &'a Gpu<E>,
-    pub(crate) config: Config,
-    pub(crate) batch: Batch<&'a E::Buffer>,
-    pub(crate) strategy: Strategy,
-    workspace: &'a E::Buffer,
-    /// The stream that it was made on. A run holds the lock while it is queued.
-    home: Mutex<StreamId>,
+/// Runs only read the list, but each needs counters and partial results to itself:
+///
+/// | Made by | Holds | A run on another stream |
+/// | --- | --- | --- |
+/// | [`plan`](crate::Attention::plan) | borrows the batch, and one workspace | takes its turn with the others |
+/// | [`plan_owned`](crate::Attention::plan_owned) | owns the batch, and a workspace for each stream | runs beside them |
+///
+/// A CubeCL client has a stream for each thread, and orders two by making the host wait. A `Driver` uses events.
+pub struct Plan<'a, E: Executor>(Arc<Planned<'a, E>>);
+
+struct Planned<'a, E: Executor> {
+    gpu: Gpu<E>,
+    config: Config,
+    strategy: Strategy,
+    memory: Memory<'a, E>,
+    /// The stream that it was made on.
+    home: E::Stream,
+    /// Held while a run in the first workspace is queued.
+    turn: Mutex<()>,
 }
 
-/// How far a query sees to one side, if that is a number of `keys` and so many `more`.
-pub(crate) fn reach(keys: Option<usize>, more: usize) -> i32 {
-    keys.unwrap_or(usize::MAX).saturating_add(more).min(Window::UNBOUNDED as usize) as i32
+enum Memory<'a, E: Executor> {
+    Lent {
+        batch: Batch<&'a E::Buffer>,
+        workspace: &'a E::Buffer,
+    },
+    Owned {
+        batch: Batch<E::Buffer>,
+        list: E::Buffer,
+        workspace: E::Buffer,
+        guests: Mutex<Vec<Arc<Guest<E>>>>,
+    },
 }
 
-/// The keys that a query may see by its place, where a tree mask can move positions by up to `drafts`.
-pub(crate) fn window(config: &Config, drafts: usize) -> Window {
-    let right = if config.causal { 0 } else { reach(config.window_right, drafts) };
-    Window { left: reach(config.window_left, drafts), right }
+/// Another stream, and the workspace that only it uses.
+struct Guest<E: Executor> {
+    stream: E::Stream,
+    workspace: Mutex<E::Buffer>,
 }
 
-pub(crate) fn unknown(argument: &str) -> Error {
-    Error::Unsupported(format!("this version of attn-launch does not know that kind of {argument}"))
+impl<E: Executor> Clone for Plan<'_, E> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<E: Executor> fmt::Debug for Plan<'_, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Work { gpu, config, batch, .. } = self.0.work();
+        f.debug_struct("Plan")
+            .field("gpu", gpu)
+            .field("config", &config)
+            .field("batch", &batch)
+            .finish_non_exhaustive()
+    }
 }
 
 impl<'a, E: Executor> Plan<'a, E> {
-    pub(crate) fn launch(
-        gpu: &'a Gpu<E>,
+    pub(crate) fn lent(
+        gpu: &Gpu<E>,
         config: &Config,
         batch: &Batch<&'a E::Buffer>,
         strategy: Strategy,
-        workspace: &'a E::Buffer,
+        workspace: &'a mut E::Buffer,
     ) -> Result<Self> {
-        let needed = strategy.workspace_bytes();
-        let (size, start) = (E::size(workspace), E::start(workspace));
-        let alignment = gpu.executor().binding_alignment().max(16);
-        if size < needed || !start.is_multiple_of(alignment) {
-            let given = format_args!("{size} bytes from byte {start}");
-            return Err(Error::invalid(
-                "workspace",
-                given,
-                format_args!("{needed} bytes from a multiple of {alignment}"),
-            ));
-        }
-        let (config, batch, home) = (config.clone(), batch.clone(), Mutex::new(StreamId::current()));
-        let plan = Self { gpu, config, batch, strategy, workspace, home };
-        require_apart(&[("workspace", &plan.whole_workspace())], plan.batch.tensors(), |buffer| {
-            E::place(buffer)
-        })?;
-        gpu.executor().launch(plan.listing(0)?).map(|()| plan)
+        gpu.executor().claim(workspace)?;
+        Self::start(gpu, config, strategy, Memory::Lent { batch: batch.clone(), workspace })
     }
 
-    /// The launch that lists the items, with every key tile that a tree mask of `drafts` could bring into a window.
-    pub(crate) fn listing(&self, drafts: usize) -> Result<Launch<'a, E::Buffer>> {
-        let (buffers, scalars) = self.arguments(drafts)?;
-        let blocks =
-            self.strategy.item_capacity.div_ceil(PLAN_THREADS).min(self.gpu.device().multiprocessors.max(1));
-        Ok(Launch::new(Kernel::Plan(self.binder().arch), blocks, buffers, scalars))
+    pub(crate) fn owned(
+        gpu: &Gpu<E>,
+        config: &Config,
+        batch: Batch<E::Buffer>,
+        strategy: Strategy,
+    ) -> Result<Self> {
+        let [_, list_bytes, .., bytes] = strategy.workspace_layout();
+        let (list, workspace) = (gpu.allocate(list_bytes)?, gpu.allocate(bytes)?);
+        Self::start(gpu, config, strategy, Memory::Owned { batch, list, workspace, guests: Mutex::default() })
     }
 
-    /// Queues the launches of one run.
-    pub(crate) fn queue(&self, launches: Vec<Launch<E::Buffer>>) -> Result<()> {
-        let (executor, home) =
-            (self.gpu.executor(), self.home.lock().unwrap_or_else(PoisonError::into_inner));
-        executor.in_order_with(*home, || launches.into_iter().try_for_each(|launch| executor.launch(launch)))
+    fn start(gpu: &Gpu<E>, config: &Config, strategy: Strategy, memory: Memory<'a, E>) -> Result<Self> {
+        let (home, turn) = (gpu.executor().stream(), Mutex::default());
+        let planned = Planned { gpu: gpu.clone(), config: config.clone(), strategy, memory, home, turn };
+        planned.work().start()?;
+        Ok(Self(Arc::new(planned)))
     }
 
-    pub(crate) fn binder(&self) -> Binder<'a, E> {
-        Binder { gpu: self.gpu, arch: strategy::arch(self.gpu.device(), self.gpu.target_for(&self.config)) }
-    }
-
-    pub(crate) fn whole_workspace(&self) -> Tensor<&'a E::Buffer> {
-        Tensor::new(self.workspace, DType::Bool, [self.strategy.workspace_bytes()])
-    }
-
-    /// The items, counters, partial outputs, their masses and carried states.
-    pub(crate) fn workspace(&self) -> [Binding<'a, E::Buffer>; 5] {
-        let layout = self.strategy.workspace_layout();
-        let element_bytes = [16, 4, 16, 8, 16];
-        std::array::from_fn(|region| {
-            let len = (layout[region + 1] - layout[region]) / element_bytes[region];
-            self.gpu.written(Binding::new(self.workspace, layout[region], len))
-        })
-    }
-
-    /// The page ids, if the keys are paged.
-    pub(crate) fn page_ids(&self) -> Option<(&'static str, &Tensor<&'a E::Buffer>)> {
-        match &self.batch.keys {
-            Keys::Table { table, .. } => Some(("page table", table)),
-            Keys::Csr { indices, .. } => Some(("page indices", indices)),
-            _ => None,
-        }
-    }
-
-    /// The distance from one row of page ids to the next.
-    fn table_stride(&self) -> Result<u32> {
-        let Some((name, ids)) = self.page_ids() else { return Ok(0) };
-        let strides = self.binder().bind_indices(name, Some(ids))?.0.strides;
-        let last = ids.shape.len() - 1;
-        if strides[last] != u32::from(ids.shape[last] > 1 && !ids.is_empty()) {
-            return Err(Error::invalid(
-                name,
-                format_args!("strides {:?}", ids.strides),
-                "a last stride of 1",
-            ));
-        }
-        Ok(strides[0])
-    }
-
-    fn offsets(
+    /// Lets `queue` queue one run under `config` on the stream of `gpu`, in a workspace that no other run is using.
+    pub(crate) fn run(
         &self,
-        name: &str,
-        offset: Option<&Offset<&'a E::Buffer>>,
-    ) -> Result<(Binding<'a, E::Buffer>, Offsets)> {
-        let (bound, list) = self.binder().bind_indices(name, offset.and_then(Offset::device))?;
-        let host = offset.and_then(Offset::host);
-        let given = if host.is_some() { OffsetKind::HOST } else { OffsetKind::DEVICE };
-        let kind = if offset.is_some() { given } else { OffsetKind::NONE };
-        Ok((bound.binding, Offsets { kind, host: host.unwrap_or(0) as i32, list }))
+        gpu: &Gpu<E>,
+        config: &Config,
+        queue: impl FnOnce(&Work<E>) -> Result<()>,
+    ) -> Result<()> {
+        let (plan, executor) = (&*self.0, gpu.executor());
+        let serves =
+            gpu.is(&plan.gpu) && gpu.target() == plan.gpu.target() && config.plans_like(&plan.config);
+        Mistake::Foreign.unless(
+            serves,
+            "plan",
+            "one for another config or GPU",
+            "one that this attention made",
+        )?;
+
+        let (work, here) = (Work { gpu, config: config.clone(), ..plan.work() }, executor.stream());
+        if here == plan.home || executor.is_ordered_by_caller() {
+            let _turn = lock(&plan.turn);
+            return queue(&work);
+        }
+        if let Some(guest) = plan.guest(gpu, &here)? {
+            return queue(&Work { workspace: &lock(&guest.workspace), ..work });
+        }
+        let _turn = lock(&plan.turn);
+        executor.order(&plan.home, &here)?;
+        queue(&work).and(executor.order(&here, &plan.home))
+    }
+}
+
+impl<E: Executor> Planned<'_, E> {
+    /// The work on its own stream.
+    fn work(&self) -> Work<'_, E> {
+        let (batch, list, workspace) = match &self.memory {
+            Memory::Lent { batch, workspace } => (batch.clone(), *workspace, *workspace),
+            Memory::Owned { batch, list, workspace, .. } => (batch.map(|buffer| buffer), list, workspace),
+        };
+        Work { gpu: &self.gpu, config: self.config.clone(), batch, strategy: self.strategy, list, workspace }
     }
 
-    fn arguments(&self, drafts: usize) -> Result<(PlanBuffers<Binding<'a, E::Buffer>>, PlanScalars)> {
-        let Self { gpu, config, batch, strategy, .. } = self;
-        let (tokens, indptr) = match &batch.queries {
-            Queries::Uniform { len } => (*len, None),
-            Queries::Ragged { indptr, tokens } => (*tokens, Some(indptr)),
-            _ => return Err(unknown("queries")),
-        };
-        let (key_kind, key_limit, table_rows, names, index, extra) = match &batch.keys {
-            Keys::Dense { len } => (KeyKind::DENSE, *len, 0, ["", ""], None, &None),
-            Keys::Table { table, lens, rows } => {
-                let capacity = table.shape[1].saturating_mul(config.page_size).min(MAX_LENGTH);
-                (KeyKind::TABLE, capacity, table.shape[0], ["key lengths", "table rows"], Some(lens), rows)
-            }
-            Keys::Csr { indptr, indices, last_page_lens } => (
-                KeyKind::CSR,
-                indices.len(),
-                0,
-                ["key indptr", "last page lengths"],
-                Some(indptr),
-                last_page_lens,
-            ),
-            _ => return Err(unknown("keys")),
-        };
-        let query_indptr = self.binder().bind_indices("query indptr", indptr)?;
-        let key_index = self.binder().bind_indices(names[0], index)?;
-        let key_extra = self.binder().bind_indices(names[1], extra.as_ref())?;
-        let causal_offsets = self.offsets("causal_offset", batch.causal_offset.as_ref())?;
-        let key_offsets = self.offsets("key_offset", Some(&batch.key_offset))?;
-
-        let scalars = PlanScalars {
-            requests: batch.requests as u32,
-            ragged: indptr.is_some().into(),
-            tokens: tokens as u32,
-            query_indptr: query_indptr.1,
-            key_kind,
-            key_limit: key_limit as u32,
-            key_index: key_index.1,
-            has_key_extra: extra.is_some().into(),
-            key_extra: key_extra.1,
-            table_rows: table_rows.min(i32::MAX as usize) as u32,
-            table_stride: self.table_stride()?,
-            page_size: config.page_size as u32,
-            causal_offsets: causal_offsets.1,
-            key_offsets: key_offsets.1,
-            window: window(config, 0),
-            reach: window(config, drafts),
-            kv_heads: config.kv_heads as u32,
-            group: (config.heads / config.kv_heads) as u32,
-            tile_rows: strategy.tiles.rows,
-            tile_keys: strategy.tiles.keys,
-            segment_tiles: strategy::blueprint(config, self.binder().arch, strategy.tiles).segment_tiles(),
-            batch_invariant: config.batch_invariant.into(),
-            blocks: strategy.blocks,
-            item_rows: strategy.item_rows,
-            target_items: strategy.target_items,
-            max_splits: strategy.max_splits,
-            merge_cost: strategy.merge_cost,
-            cached_keys: strategy.cached_keys,
-            item_capacity: strategy.item_capacity,
-            partial_capacity: strategy.partial_capacity,
-        };
-        let [items, counters, ..] = self.workspace();
-        let buffers = PlanBuffers {
-            query_indptr: query_indptr.0.binding,
-            key_index: key_index.0.binding,
-            key_extra: key_extra.0.binding,
-            causal_offsets: causal_offsets.0,
-            key_offsets: key_offsets.0,
-            items,
-            counters,
-            status: gpu.status_words(),
-        };
-        Ok((buffers, scalars))
+    /// The workspace of `stream`, which is that of `gpu`, if it may have one.
+    fn guest(&self, gpu: &Gpu<E>, stream: &E::Stream) -> Result<Option<Arc<Guest<E>>>> {
+        let Memory::Owned { guests, .. } = &self.memory else { return Ok(None) };
+        let mut guests = lock(guests);
+        let known = guests.iter().find(|guest| guest.stream == *stream);
+        if known.is_some() || guests.len() == MOST_GUESTS {
+            return Ok(known.cloned());
+        }
+        // The list must be complete before this stream reads it.
+        gpu.executor().order(&self.home, stream)?;
+        let [_, counters, counters_end, .., bytes] = self.strategy.workspace_layout();
+        let workspace = gpu.allocate(bytes)?;
+        gpu.executor().clear(&workspace, counters..counters_end)?;
+        guests.push(Arc::new(Guest { stream: stream.clone(), workspace: workspace.into() }));
+        Ok(guests.last().cloned())
     }
 }

@@ -4,31 +4,15 @@
 //! no kind is lost to another thread's kernel.
 
 use crate::Gpu;
-use crate::executor::{Executor, Watch};
+use crate::executor::Executor;
+use crate::faults::Seen;
+use crate::lock::lock;
 use attn_spec::{DType, Error, PageCopy, Result, Status, Tensor};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::MutexGuard;
 use std::time::{Duration, Instant};
 
-/// The size of the status words.
-pub const STATUS_BYTES: usize = 32;
 /// The least time from one look at them to the next, for calls that must not wait.
 const LOOK_EVERY: Duration = Duration::from_millis(2);
-
-#[derive(Default)]
-pub struct Faults {
-    seen: Mutex<Seen>,
-    /// And when it may next be refreshed.
-    watch: Mutex<Option<(Box<dyn Watch>, Instant)>>,
-}
-
-/// What has been read from the device.
-#[derive(Default)]
-struct Seen {
-    /// Since a call last gave it as an error, or the status was taken.
-    untold: Status,
-    /// Since the status was taken.
-    untaken: Status,
-}
 
 impl<E: Executor> Gpu<E> {
     /// Waits for earlier calls, and gives the faults that they met since the status was last taken. No later call
@@ -48,7 +32,7 @@ impl<E: Executor> Gpu<E> {
     /// by now. Only then does it wait.
     #[doc(hidden)]
     pub fn watched<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        let watch = || self.faults.watch.lock().unwrap_or_else(PoisonError::into_inner);
+        let watch = || lock(&self.faults().watch);
         if watch().as_ref().is_some_and(|(watch, _)| watch.is_raised()) {
             self.require_no_faults()?;
         }
@@ -66,7 +50,7 @@ impl<E: Executor> Gpu<E> {
     }
 
     fn collect_faults(&self) -> Result<MutexGuard<'_, Seen>> {
-        let mut seen = self.faults.seen.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut seen = lock(&self.faults().seen);
         if !E::RUNS {
             return Ok(seen);
         }
@@ -74,7 +58,7 @@ impl<E: Executor> Gpu<E> {
         let words = executor
             .download(status)
             .or_else(|_| self.revive_status().and_then(|()| executor.download(status)))?;
-        for fault in Status::kinds().into_iter().filter(|fault| words[4 * fault.word()] != 0) {
+        for fault in Status::all().iter().filter(|fault| words[4 * fault.word()] != 0) {
             (seen.untold, seen.untaken) = (seen.untold | fault, seen.untaken | fault);
             executor.clear(status, 4 * fault.word()..4 * fault.word() + 4)?;
             executor.wait()?;

@@ -4,7 +4,7 @@ use attn_launch::Gpu;
 use std::process::Command;
 
 fn complaint() -> String {
-    Gpu::hip(0).err().expect("the GPU was opened").to_string()
+    Gpu::hip(0).expect_err("the GPU was opened").to_string()
 }
 
 #[test]

@@ -1,7 +1,8 @@
 use crate::cache::read_row;
 use crate::number::{byte_offset, element, encode, last_axis, offset_of, scale_of};
 use crate::softmax::{Row, Score, rounding};
-use attn_spec::{Batch, Config, DType, Error, Keys, LOWEST_BIAS, Operands, Queries, Result, Tensor};
+use attn_spec::lowered::{Keys, Queries};
+use attn_spec::{Batch, Config, DType, LOWEST_BIAS, Operands, Result, Tensor};
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -47,10 +48,6 @@ fn index(tensor: &Tensor<&[u8]>, at: &[usize]) -> usize {
     element(tensor, at) as usize
 }
 
-fn unknown(argument: &str) -> Error {
-    Error::Unsupported(format!("the reference does not know this kind of {argument}"))
-}
-
 impl<'a> Oracle<'a> {
     /// Checks the problem, indices included.
     pub fn new(config: &'a Config, batch: Batch<&'a [u8]>, operands: Operands<&'a [u8]>) -> Result<Self> {
@@ -64,22 +61,21 @@ impl<'a> Oracle<'a> {
     }
 
     /// The query tokens that `request` owns.
-    pub fn tokens(&self, request: usize) -> Result<Range<usize>> {
-        match &self.batch.queries {
-            Queries::Uniform { len } => Ok(request * len..(request + 1) * len),
-            Queries::Ragged { indptr, .. } => Ok(index(indptr, &[request])..index(indptr, &[request + 1])),
-            _ => Err(unknown("queries")),
+    pub fn tokens(&self, request: usize) -> Range<usize> {
+        match self.batch.queries.lower() {
+            Queries::Uniform { len } => request * len..(request + 1) * len,
+            Queries::Ragged { indptr, .. } => index(indptr, &[request])..index(indptr, &[request + 1]),
         }
     }
 
     /// The (page, slot in the page) of each of a request's keys.
-    fn keys(&self, request: usize) -> Result<Vec<(usize, usize)>> {
+    fn keys(&self, request: usize) -> Vec<(usize, usize)> {
         let size = self.config.page_size;
-        match &self.batch.keys {
-            Keys::Dense { len } => Ok((0..*len).map(|j| (request, j)).collect()),
+        match self.batch.keys.lower() {
+            Keys::Dense { len } => (0..len).map(|j| (request, j)).collect(),
             Keys::Table { table, lens, rows } => {
-                let row = rows.as_ref().map_or(request, |rows| index(rows, &[request]));
-                Ok((0..index(lens, &[request])).map(|j| (index(table, &[row, j / size]), j % size)).collect())
+                let row = rows.map_or(request, |rows| index(rows, &[request]));
+                (0..index(lens, &[request])).map(|j| (index(table, &[row, j / size]), j % size)).collect()
             }
             Keys::Csr { indptr, indices, last_page_lens } => {
                 let pages = index(indptr, &[request])..index(indptr, &[request + 1]);
@@ -88,9 +84,8 @@ impl<'a> Oracle<'a> {
                     _ => size,
                 };
                 let slots = |page| (0..filled(page)).map(move |slot| (index(indices, &[page]), slot));
-                Ok(pages.clone().flat_map(slots).collect())
+                pages.clone().flat_map(slots).collect()
             }
-            _ => Err(unknown("keys")),
         }
     }
 
@@ -103,14 +98,14 @@ impl<'a> Oracle<'a> {
     }
 
     /// The result of every head, for one of the [`Self::tokens`] of `request`.
-    pub fn token(&self, request: usize, token: usize) -> Result<Vec<Row>> {
-        Ok(self.heads(&self.request(request)?, token))
+    pub fn token(&self, request: usize, token: usize) -> Vec<Row> {
+        self.heads(&self.request(request), token)
     }
 
-    fn request(&self, number: usize) -> Result<Request> {
-        let tokens = self.tokens(number)?;
-        let keys = if tokens.is_empty() { Vec::new() } else { self.keys(number)? };
-        Ok(Request { number, keys, lags: self.lags(&tokens), tokens })
+    fn request(&self, number: usize) -> Request {
+        let tokens = self.tokens(number);
+        let keys = if tokens.is_empty() { Vec::new() } else { self.keys(number) };
+        Request { number, keys, lags: self.lags(&tokens), tokens }
     }
 
     fn heads(&self, request: &Request, token: usize) -> Vec<Row> {
@@ -234,31 +229,27 @@ impl<'a> Oracle<'a> {
     }
 
     /// The result of every token, padding included, by token and then head.
-    pub fn rows(&self) -> Result<Vec<Vec<Row>>> {
+    pub fn rows(&self) -> Vec<Vec<Row>> {
         self.each_token().collect()
     }
 
     /// It holds one request's keys and one token's rows at a time.
-    fn each_token(&self) -> impl Iterator<Item = Result<Vec<Row>>> {
+    fn each_token(&self) -> impl Iterator<Item = Vec<Row>> {
         let (mut numbers, mut request) = (0..self.batch.requests, Request::default());
         (0..self.batch.tokens()).map(move |token| {
             while request.tokens.end <= token
                 && let Some(number) = numbers.next()
             {
-                request = self.request(number)?;
+                request = self.request(number);
             }
             let padding = |head| self.softmax(Vec::new(), head, |_| Vec::new());
             let is_owned = request.tokens.contains(&token);
-            Ok(if is_owned {
-                self.heads(&request, token)
-            } else {
-                (0..self.config.heads).map(padding).collect()
-            })
+            if is_owned { self.heads(&request, token) } else { (0..self.config.heads).map(padding).collect() }
         })
     }
 
     /// The buffers of `out` and `lse` as a call would leave them.
-    pub fn outputs(&self) -> Result<(Vec<u8>, Option<Vec<u8>>)> {
+    pub fn outputs(&self) -> (Vec<u8>, Option<Vec<u8>>) {
         store(self.each_token(), &self.operands.out, self.operands.lse.as_ref())
     }
 }
@@ -273,13 +264,13 @@ fn broadcast(tensor: &Tensor<&[u8]>, Pair { request, head, query, key, .. }: Pai
 
 /// The buffers of `out` and `lse` once they hold `rows`, which come by token and then head.
 pub(crate) fn store(
-    rows: impl Iterator<Item = Result<Vec<Row>>>,
+    rows: impl Iterator<Item = Vec<Row>>,
     out: &Tensor<&[u8]>,
     lse: Option<&Tensor<&[u8]>>,
-) -> Result<(Vec<u8>, Option<Vec<u8>>)> {
+) -> (Vec<u8>, Option<Vec<u8>>) {
     let (mut out_bytes, mut lse_bytes) = (out.buffer.to_vec(), lse.map(|lse| lse.buffer.to_vec()));
     for (token, heads) in rows.enumerate() {
-        for (head, row) in heads?.into_iter().enumerate() {
+        for (head, row) in heads.into_iter().enumerate() {
             let at = Oracle::row_index(out, 1, token, head);
             for (column, value) in row.out.into_iter().enumerate() {
                 encode(out.dtype, value, &mut out_bytes[byte_offset(out, &[&at[..], &[column]].concat())..]);
@@ -293,5 +284,5 @@ pub(crate) fn store(
             }
         }
     }
-    Ok((out_bytes, lse_bytes))
+    (out_bytes, lse_bytes)
 }

@@ -23,6 +23,6 @@ pub fn merge(merge: &Merge<&[u8]>) -> Result<(Vec<u8>, Option<Vec<u8>>)> {
             DType::F32,
         )
     };
-    let rows = (0..tokens).map(|token| Ok((0..heads).map(|head| row(token, head)).collect()));
-    store(rows, &merge.out, merge.lse.as_ref())
+    let rows = (0..tokens).map(|token| (0..heads).map(|head| row(token, head)).collect());
+    Ok(store(rows, &merge.out, merge.lse.as_ref()))
 }

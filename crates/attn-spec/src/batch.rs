@@ -1,5 +1,6 @@
 use crate::error::{require, require_at_most};
-use crate::{CacheLayout, Config, DType, MAX_LENGTH, MAX_ROWS, Named, Offset, Result, Tensor};
+use crate::limits::MAX_ROWS;
+use crate::{CacheLayout, Config, DType, MAX_LENGTH, Named, Offset, Result, Tensor};
 
 /// Which query tokens belong to which request.
 #[derive(Clone, Debug)]
@@ -49,6 +50,20 @@ pub enum Keys<B> {
 }
 
 /// The requests of one step: the same for every layer.
+///
+/// ```
+/// use attn_spec::{Batch, DType, Queries, Tensor};
+///
+/// # let (starts, table, lens) = ((), (), ());
+/// let indices = |buffer, shape: &[usize]| Tensor::new(buffer, DType::I32, shape);
+/// // Three requests bring 40 tokens between them, and have up to 8 pages each.
+/// let queries = Queries::Ragged { indptr: indices(starts, &[4]), tokens: 40 };
+/// let batch = Batch::paged(queries, indices(table, &[3, 8]), indices(lens, &[3]));
+/// assert_eq!((batch.requests, batch.tokens()), (3, 40));
+/// ```
+///
+/// A new option comes as a field with a `with_` method, and a new form of [`Queries`] or [`Keys`] as a variant. The
+/// variants that are there keep their fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Batch<B> {
@@ -68,6 +83,16 @@ impl<B> Batch<B> {
     /// A batch whose queries are the last tokens of their requests.
     pub fn new(requests: usize, queries: Queries<B>, keys: Keys<B>) -> Self {
         Self { requests, queries, keys, causal_offset: None, key_offset: 0.into() }
+    }
+
+    /// `requests` of `query_len` queries and `key_len` dense keys each.
+    pub fn dense(requests: usize, query_len: usize, key_len: usize) -> Self {
+        Self::new(requests, Queries::Uniform { len: query_len }, Keys::Dense { len: key_len })
+    }
+
+    /// A request for each of `lens`, whose keys lie in the pages of its row of `table`: see [`Keys::Table`].
+    pub fn paged(queries: Queries<B>, table: Tensor<B>, lens: Tensor<B>) -> Self {
+        Self::new(lens.len(), queries, Keys::Table { table, lens, rows: None })
     }
 
     /// Puts query `i` of a request at position `i + offset`.

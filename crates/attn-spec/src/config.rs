@@ -1,7 +1,7 @@
-use crate::cache::require_part_size;
 use crate::error::{require, require_finite, require_positive};
+use crate::layout::require_part_size;
 use crate::tensor::require_type;
-use crate::{CacheLayout, DType, MAX_LENGTH, Result};
+use crate::{CacheLayout, DType, MAX_LENGTH, Mistake, Result};
 
 const MAX_HEADS: usize = 1 << 16;
 const MAX_HEAD_SIZE: usize = 576;
@@ -18,7 +18,28 @@ pub enum LseBase {
     Two,
 }
 
+impl LseBase {
+    /// The factor that takes a base-2 logarithm to this base.
+    #[doc(hidden)]
+    pub const fn per_log2(self) -> f32 {
+        match self {
+            Self::E => std::f32::consts::LN_2,
+            Self::Two => 1.0,
+        }
+    }
+}
+
 /// What stays the same for a model from step to step.
+///
+/// ```
+/// use attn_spec::{Config, DType};
+///
+/// // 32 query heads share 8 KV heads of 128, in an fp8 cache.
+/// let llama = Config::new(DType::BF16, 32, 8, 128).with_cache_type(DType::E4M3).with_page_size(16).with_causal(true);
+/// // MLA: a key is a latent of 512, which is also its value, and a rope part of 64.
+/// let deepseek = Config::new(DType::BF16, 128, 1, 576).with_values_in_keys(512).with_scale(192f32.powf(-0.5));
+/// assert!(llama.check().is_ok() && deepseek.check().is_ok());
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
@@ -140,16 +161,28 @@ impl Config {
         Self { batch_invariant, ..self }
     }
 
+    /// Whether a plan for `other` serves this config too: they differ at most in [`Self::scale`], [`Self::soft_cap`]
+    /// and [`Self::lse_base`].
+    pub fn plans_like(&self, other: &Self) -> bool {
+        let Self { scale, soft_cap, lse_base, .. } = *self;
+        *self == Self { scale, soft_cap, lse_base, ..*other }
+    }
+
     /// Refuses what no back end accepts.
     pub fn check(&self) -> Result<()> {
         let Self { query_type, cache_type, heads, kv_heads, head_size, value_size, page_size, .. } = *self;
         require_type("query_type", query_type, DType::QUERIES)?;
         require_type("cache_type", cache_type, DType::CACHES)?;
         let f32_alike = (query_type == DType::F32) == (cache_type == DType::F32);
-        require(f32_alike, "cache_type", cache_type, "f32 with f32 queries, and only with them")?;
+        Mistake::Type.unless(
+            f32_alike,
+            "cache_type",
+            cache_type,
+            "f32 with f32 queries, and only with them",
+        )?;
         let compatible = query_type == cache_type || query_type.is_fp8() || cache_type.bytes() == 1;
         let accepted = format_args!("{query_type}, like the queries, or fp8 or NVFP4");
-        require(compatible, "cache_type", cache_type, accepted)?;
+        Mistake::Type.unless(compatible, "cache_type", cache_type, accepted)?;
 
         for (name, count, limit) in [
             ("kv_heads", kv_heads, MAX_HEADS),

@@ -1,10 +1,24 @@
-use crate::{Error, Result};
+use crate::Error;
 use serde::{Deserialize, Serialize};
-use std::{fmt, str::FromStr};
+use std::fmt;
+use strum::VariantArray;
 
-/// The instruction set that kernels are built from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+/// The instruction set that kernels are built from, the fastest first.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    VariantArray,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", parse_err_ty = Error, parse_err_fn = unknown_target)]
 #[non_exhaustive]
 pub enum Target {
     /// NVIDIA sm_90: `wgmma` and TMA.
@@ -17,23 +31,8 @@ pub enum Target {
     Portable,
 }
 
-impl Target {
-    const FASTEST_FIRST: [Self; 4] = [Self::Hopper, Self::Sm80, Self::Gfx950, Self::Portable];
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
-impl FromStr for Target {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let found = Self::FASTEST_FIRST.into_iter().find(|target| target.to_string() == name);
-        found.ok_or_else(|| Error::invalid("target", name, "hopper, sm80, gfx950 or portable"))
-    }
+fn unknown_target(name: &str) -> Error {
+    Error::invalid("target", name, "hopper, sm80, gfx950 or portable")
 }
 
 /// A GPU's family.
@@ -100,6 +99,6 @@ impl DeviceInfo {
     /// The fastest target that this chip supports.
     #[doc(hidden)]
     pub fn best_target(&self) -> Target {
-        Target::FASTEST_FIRST.into_iter().find(|&target| self.supports(target)).unwrap_or(Target::Portable)
+        Target::VARIANTS.iter().copied().find(|&target| self.supports(target)).unwrap_or(Target::Portable)
     }
 }

@@ -1,8 +1,8 @@
 use serde::{Deserialize, Serialize};
-use std::fmt;
 
 /// The type of a tensor's elements, stored little-endian.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum DType {
     /// bfloat16.
@@ -60,11 +60,5 @@ impl DType {
     /// Whether this is one of the 8-bit floats.
     pub const fn is_fp8(self) -> bool {
         matches!(self, Self::E4M3 | Self::E5M2)
-    }
-}
-
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
     }
 }

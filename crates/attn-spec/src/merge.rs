@@ -1,5 +1,6 @@
 use crate::error::{require, require_at_most};
-use crate::{DType, LseBase, MAX_ROWS, Result, Tensor};
+use crate::limits::MAX_ROWS;
+use crate::{DType, LseBase, Result, Tensor};
 
 /// The most parts of one [`Merge`]. Merge more in stages, through an f32 output.
 pub const MAX_MERGED: usize = 16;

@@ -1,5 +1,5 @@
 use crate::error::{require, require_at_most, require_factor, require_finite};
-use crate::{Batch, Config, DType, Keys, Named, Queries, Result, Scale, Tensor};
+use crate::{Batch, Config, DType, Keys, Mistake, Named, Queries, Result, Scale, Tensor};
 
 /// The most tensors of a custom score function.
 pub const MAX_EXTRAS: usize = 4;
@@ -175,7 +175,7 @@ impl<B> Operands<B> {
             q_size = q_size.saturating_sub(rope);
             let accepted = format_args!("some, leaving q a multiple of 64 out of {}", config.head_size);
             let holds = rope > 0 && q_size > 0 && q_size.is_multiple_of(64);
-            require(holds, "q_rope", format_args!("{rope} elements a head"), accepted)?;
+            Mistake::Shape.unless(holds, "q_rope", format_args!("{rope} elements a head"), accepted)?;
         }
         check("q", Some(&self.q), &[config.query_type], &[heads, Some(q_size)])?;
         check("out", Some(&self.out), DType::FLOATS, &[heads, Some(config.value_size)])?;
@@ -243,5 +243,5 @@ pub(crate) fn require_cover<B>(name: &str, tensor: &Tensor<B>, queries: usize, k
     let covers = |axis: usize, len| tensor.shape[axis] == 1 || tensor.shape[axis] >= len;
     let holds = queries == 0 || keys == 0 || (covers(2, queries) && covers(3, keys));
     let accepted = format_args!("room for {queries} queries and {keys} key positions");
-    require(holds, name, format_args!("shape {:?}", tensor.shape), accepted)
+    Mistake::Shape.unless(holds, name, format_args!("shape {:?}", tensor.shape), accepted)
 }

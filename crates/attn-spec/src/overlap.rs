@@ -1,6 +1,6 @@
 //! Whether two views share a byte.
 
-use crate::{Error, Result, Tensor};
+use crate::{Mistake, Result, Tensor};
 
 /// Views of one pool are told apart in a few steps. Past this many, the host cannot tell, and allows the call.
 const MOST_STEPS: u32 = 10_000;
@@ -82,7 +82,11 @@ pub fn require_apart<'a, B: 'a>(
         let Some((allocation, bytes)) = locate(view) else { continue };
         for (output, written) in outputs.iter().take(n) {
             if locate(written).is_some_and(|written| written.0 == allocation && written.1.meet(&bytes)) {
-                return Err(Error::invalid(output, format_args!("memory that {name} has too"), "its own"));
+                return Err(Mistake::Overlap.error(
+                    output,
+                    format_args!("memory that {name} has too"),
+                    "its own",
+                ));
             }
         }
     }

@@ -1,9 +1,17 @@
-use crate::error::require;
-use crate::{DType, Result};
+use crate::{DType, Mistake, Result};
 
 /// A typed, strided view of a buffer. Offsets and strides count elements.
 ///
 /// Making a view never fails: the call that receives it checks it against its buffer.
+///
+/// ```
+/// use attn_spec::{DType, Tensor};
+///
+/// # let packed = ();
+/// // The 8 key heads of 10 tokens, in a projection that holds 32 query, 8 key and 8 value heads of 128.
+/// let k = Tensor::new(&packed, DType::BF16, [10, 8, 128]).with_strides([48 * 128, 128, 1]).with_offset(32 * 128);
+/// assert_eq!(k.len(), 10 * 8 * 128);
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Tensor<B> {
@@ -85,7 +93,7 @@ impl<B> Tensor<B> {
     /// Refuses a view that reaches past its buffer of `buffer_bytes`.
     pub(crate) fn require_inside(&self, name: &str, buffer_bytes: usize) -> Result<()> {
         let (rank, strides) = (self.shape.len(), &self.strides);
-        require(
+        Mistake::Layout.unless(
             strides.len() == rank,
             name,
             format_args!("strides {strides:?}"),
@@ -98,7 +106,7 @@ impl<B> Tensor<B> {
         let last = spans.fold(self.offset, usize::saturating_add);
         let needed = last.saturating_add(1).saturating_mul(self.dtype.bytes());
         let given = format_args!("a buffer of {buffer_bytes} bytes");
-        require(
+        Mistake::TooSmall { needed }.unless(
             needed <= buffer_bytes,
             name,
             given,
@@ -115,7 +123,7 @@ impl<B> Tensor<B> {
         let fits = |(len, wanted): (&usize, &Option<usize>)| wanted.is_none_or(|wanted| wanted == *len);
         let holds = self.shape.len() == accepted.len() && self.shape.iter().zip(accepted).all(fits);
         let axes = fmt_list(accepted, ", ", |len| len.map_or("_".into(), |len| len.to_string()));
-        require(holds, name, format_args!("shape {:?}", self.shape), format_args!("[{axes}]"))
+        Mistake::Shape.unless(holds, name, format_args!("shape {:?}", self.shape), format_args!("[{axes}]"))
     }
 
     /// Refuses an output whose elements could share an address.
@@ -129,13 +137,18 @@ impl<B> Tensor<B> {
             clears
         });
         let given = format_args!("strides {:?}", self.strides);
-        require(disjoint || self.is_empty(), name, given, "strides that give each element its own place")
+        Mistake::Layout.unless(
+            disjoint || self.is_empty(),
+            name,
+            given,
+            "strides that give each element its own place",
+        )
     }
 }
 
 pub(crate) fn require_type(name: &str, dtype: DType, accepted: &[DType]) -> Result<()> {
     let names = fmt_list(accepted, " or ", ToString::to_string);
-    require(accepted.contains(&dtype), name, format_args!("type {dtype}"), names)
+    Mistake::Type.unless(accepted.contains(&dtype), name, format_args!("type {dtype}"), names)
 }
 
 fn product(lengths: &[usize]) -> usize {

@@ -1,8 +1,8 @@
 //! Writes of new tokens into a cache. Slot `n` is token `n % page_size` of page `n / page_size`.
 
-use crate::cache::require_part_size;
 use crate::error::{require, require_at_most, require_positive};
-use crate::{CacheLayout, DType, MAX_LENGTH, Place, Result, Scale, Tensor, require_apart};
+use crate::layout::require_part_size;
+use crate::{CacheLayout, DType, MAX_LENGTH, Mistake, Place, Result, Scale, Tensor, require_apart};
 
 const MAX_SIZE: usize = 1 << 12;
 
@@ -62,7 +62,12 @@ fn check_tokens<B>(
 
 fn check_cache<B>(name: &str, cache: &Tensor<B>, input_type: DType) -> Result<()> {
     let widens = cache.dtype.bytes() > input_type.bytes();
-    require(!widens, name, "type f32", format_args!("none wider than the new tokens' {input_type}"))?;
+    Mistake::Type.unless(
+        !widens,
+        name,
+        "type f32",
+        format_args!("none wider than the new tokens' {input_type}"),
+    )?;
     let page_size = cache.shape[1];
     require(
         (1..=MAX_LENGTH).contains(&page_size),

@@ -2,7 +2,8 @@
 
 use crate::SUCCESS;
 use cubecl_hip_sys::hipDeviceProp_tR0600;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::ffi::{c_char, c_void};
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 use std::time::Instant;
@@ -15,6 +16,8 @@ static DEVICE_WAITS: AtomicI32 = AtomicI32::new(0);
 
 thread_local! {
     static DEVICE: Cell<i32> = const { Cell::new(0) };
+    /// The streams that this thread has told to wait for an event.
+    static WAITING: RefCell<VecDeque<i32>> = const { RefCell::new(VecDeque::new()) };
 }
 
 unsafe extern "C" {
@@ -117,6 +120,11 @@ export! {
         SUCCESS
     }
     [emulator_device_waits]() { DEVICE_WAITS.load(Ordering::Relaxed) }
+    [hipStreamWaitEvent](stream: usize) {
+        WAITING.with_borrow_mut(|streams| streams.push_back(stream as i32));
+        SUCCESS
+    }
+    [emulator_next_waiting_stream]() { WAITING.with_borrow_mut(VecDeque::pop_front).unwrap_or(-1) }
     [hipGetDeviceCount, cuDeviceGetCount](out: *mut i32) {
         // SAFETY: the caller passes room for the count.
         unsafe { out.write(2) };
@@ -144,6 +152,6 @@ export! {
     [hipEventDestroy, cuEventDestroy_v2](_event: Box<Instant>) { SUCCESS }
     [
         hipSetDeviceFlags, hipMemPoolTrimTo, hipStreamDestroy, hipStreamSynchronize,
-        hipStreamWaitEvent, hipEventSynchronize, hipGraphUpload, hipGraphDestroy, hipModuleUnload
+        hipEventSynchronize, hipGraphUpload, hipGraphDestroy, hipModuleUnload
     ]() { SUCCESS }
 }

@@ -156,7 +156,7 @@ impl Model {
             .flat_map(|pages| pages.iter().copied().chain(std::iter::repeat(-1)).take(width));
         let table = Tensor::from_data(TensorData::new(table.collect(), [step.pages.len(), width]), &device);
         let starts = ints(&[&[0], &step.ends[..]].concat());
-        let mut requests = Requests::new(step.tokens.len(), starts, table, ints(&step.key_lens))?;
+        let requests = Requests::new(step.tokens.len(), starts, table, ints(&step.key_lens))?;
         let (plan, slots) = (requests.plan(&self.config)?, ints(&step.slots));
 
         let rates =

@@ -63,7 +63,7 @@ impl Cpu {
             return Ok(());
         }
         let problem = Problem { config, batch, operands: operands.map(Slice::bytes) };
-        let requests = Request::all(config, batch, problem.operands.tree_mask.as_ref())?;
+        let requests = Request::all(config, batch, problem.operands.tree_mask.as_ref());
 
         work(config, &requests).into_iter().par_bridge().for_each(|(rows, kv_heads)| {
             let (mut means, mut masses) = self.attend_rows(&problem, rows, &kv_heads);

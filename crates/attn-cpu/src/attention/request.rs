@@ -2,7 +2,8 @@
 
 use super::tree::lags;
 use crate::slice::{Host, integer_at};
-use attn_spec::{Batch, Config, Error, Keys, Offset, Queries, Result};
+use attn_spec::lowered::{Keys, Queries};
+use attn_spec::{Batch, Config, Offset};
 use std::ops::Range;
 
 /// Further than any key from any position.
@@ -29,38 +30,32 @@ pub fn reach(config: &Config) -> [i64; 2] {
     [config.window_left, config.window_right].map(|keys| keys.unwrap_or(UNBOUNDED).min(UNBOUNDED) as i64)
 }
 
-fn unknown(argument: &str) -> Error {
-    Error::Unsupported(format!("this version of attn-cpu does not know that kind of {argument}"))
-}
-
 impl Request {
     /// The requests of a checked batch, and two with no keys for the padding at either end.
-    pub fn all(config: &Config, batch: &Batch<&[u8]>, tree: Option<&Host>) -> Result<Vec<Self>> {
+    pub fn all(config: &Config, batch: &Batch<&[u8]>, tree: Option<&Host>) -> Vec<Self> {
         let count = |list, at| integer_at(list, &[at]) as usize;
-        let start = |request| match &batch.queries {
-            Queries::Uniform { len } => Ok(request * len),
-            Queries::Ragged { indptr, .. } if batch.requests > 0 => Ok(count(indptr, request)),
-            Queries::Ragged { .. } => Ok(0),
-            _ => Err(unknown("queries")),
+        let start = |request| match batch.queries.lower() {
+            Queries::Uniform { len } => request * len,
+            Queries::Ragged { indptr, .. } if batch.requests > 0 => count(indptr, request),
+            Queries::Ragged { .. } => 0,
         };
         let read = |index| {
-            let (pages, kv_len) = match &batch.keys {
-                Keys::Dense { len } => (0, *len),
+            let (pages, kv_len) = match batch.keys.lower() {
+                Keys::Dense { len } => (0, len),
                 Keys::Table { lens, rows, .. } => {
-                    (rows.as_ref().map_or(index, |rows| count(rows, index)), count(lens, index))
+                    (rows.map_or(index, |rows| count(rows, index)), count(lens, index))
                 }
                 Keys::Csr { indptr, last_page_lens, .. } => {
                     let (first, end) = (count(indptr, index), count(indptr, index + 1));
-                    let last = last_page_lens.as_ref().map_or(config.page_size, |lens| count(lens, index));
+                    let last = last_page_lens.map_or(config.page_size, |lens| count(lens, index));
                     (first, if first == end { 0 } else { (end - first - 1) * config.page_size + last })
                 }
-                _ => return Err(unknown("keys")),
             };
             let offset = |offset: &Offset<&[u8]>| {
                 offset.device().map(|list| integer_at(list, &[index])).or(offset.host())
             };
-            let (first_token, key_offset) = (start(index)?, offset(&batch.key_offset).unwrap_or(0));
-            let q_len = start(index + 1)? - first_token;
+            let (first_token, key_offset) = (start(index), offset(&batch.key_offset).unwrap_or(0));
+            let q_len = start(index + 1) - first_token;
             let position = batch
                 .causal_offset
                 .as_ref()
@@ -68,10 +63,13 @@ impl Request {
                 .map_or(kv_len as i64 - q_len as i64, |given| given - key_offset);
             let lags = tree.map_or(Vec::new(), |tree| lags(tree, first_token, q_len));
             let (key_offset, most_lag) = (key_offset as usize, lags.iter().copied().max().unwrap_or(0));
-            Ok(Self { index, first_token, q_len, kv_len, position, key_offset, pages, lags, most_lag })
+            Self { index, first_token, q_len, kv_len, position, key_offset, pages, lags, most_lag }
         };
-        let padding = [0..start(0)?, start(batch.requests)?..batch.tokens()]
-            .map(|tokens| Ok(Self { first_token: tokens.start, q_len: tokens.len(), ..Self::default() }));
+        let padding = [0..start(0), start(batch.requests)..batch.tokens()].map(|tokens| Self {
+            first_token: tokens.start,
+            q_len: tokens.len(),
+            ..Self::default()
+        });
         (0..if batch.tokens() == 0 { 0 } else { batch.requests }).map(read).chain(padding).collect()
     }
 
@@ -110,10 +108,10 @@ impl Request {
         places.clear();
         while !keys.is_empty() {
             let (entry, slot) = (keys.start / config.page_size, keys.start % config.page_size);
-            let page = match &batch.keys {
+            let page = match batch.keys.lower() {
                 Keys::Table { table, .. } => integer_at(table, &[self.pages, entry]),
                 Keys::Csr { indices, .. } => integer_at(indices, &[self.pages + entry]),
-                _ => return places.extend(keys.map(|key| (self.index, key))),
+                Keys::Dense { .. } => return places.extend(keys.map(|key| (self.index, key))),
             };
             let count = keys.len().min(config.page_size - slot);
             places.extend((slot..slot + count).map(|slot| (page as usize, slot)));

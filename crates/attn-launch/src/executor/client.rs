@@ -1,7 +1,8 @@
 //! Launches through a CubeCL client.
 
-use super::{Access, Backend, Binding, Executor, Launch, TensorMap, Watch, device_error};
-use attn_spec::{Chip, DeviceInfo, Error, Place, Result};
+use super::backend::{Backend, Executor, Watch, device_error};
+use super::launch::{Access, Binding, Launch, TensorMap};
+use attn_spec::{Chip, DeviceInfo, Error, Lack, Place, Result};
 use cubecl::bytes::Bytes;
 use cubecl::ir::attributes::BufferIOAttr;
 use cubecl::prelude::*;
@@ -41,9 +42,9 @@ fn tensor_map(map: &TensorMap<Handle>) -> TensorMapBinding {
 fn require_allocatable(client: &Client, bytes: usize) -> Result<()> {
     let limit = client.properties().memory.max_page_size;
     if bytes as u64 > limit {
-        return Err(Error::Unsupported(format!(
+        return Err(Error::Unsupported(Lack::Capacity(format!(
             "a buffer of {bytes} bytes: this device allows at most {limit}"
-        )));
+        ))));
     }
     Ok(())
 }
@@ -87,6 +88,21 @@ impl Watch for Reader {
 }
 
 impl Backend<Handle> for Client {
+    type Stream = StreamId;
+
+    fn stream(&self) -> StreamId {
+        StreamId::current()
+    }
+
+    /// A client offers no events, so the host waits.
+    fn order(&self, earlier: &StreamId, _later: &StreamId) -> Result<()> {
+        earlier.executes(|| self.wait())
+    }
+
+    fn is_ordered_by_caller(&self) -> bool {
+        self.is_capturing()
+    }
+
     fn describe(&self) -> Result<DeviceInfo> {
         let DeviceProperties { identity, hardware, .. } = self.properties();
         let multiprocessors = hardware.num_streaming_multiprocessors.unwrap_or(32);
@@ -137,15 +153,6 @@ impl Backend<Handle> for Client {
         Client::check(self, [buffer]).map_err(device_error)
     }
 
-    fn in_order_with(&self, home: StreamId, calls: impl FnOnce() -> Result<()>) -> Result<()> {
-        // What is captured runs only when it is replayed, which is up to the caller.
-        if StreamId::current() == home || self.is_capturing() {
-            return calls();
-        }
-        home.executes(|| self.wait())?;
-        calls().and(self.wait())
-    }
-
     fn size(buffer: &Handle) -> usize {
         buffer.size_in_used() as usize
     }
@@ -163,9 +170,9 @@ impl Backend<Handle> for Client {
         let Launch { kernel, grid: [x, y], maps, buffers, scalars } = launch;
         let (needed, limit) = (buffers.len() + 1, self.properties().hardware.max_bindings as usize);
         if needed > limit {
-            return Err(Error::Unsupported(format!(
+            return Err(Error::Unsupported(Lack::Capacity(format!(
                 "the call binds {needed} buffers: this device allows {limit}"
-            )));
+            ))));
         }
         let mut arguments = KernelArguments::new()
             .with_info(kernel.pack(&scalars, maps.len(), buffers.iter().map(|binding| binding.len)))

@@ -1,27 +1,29 @@
 //! An executor with no device, for seeing what a call would launch on any GPU.
 
-use super::{Backend, Executor, Launch, Watch};
+use super::backend::{Backend, Executor, Watch};
+use super::launch::Launch;
+use crate::lock::lock;
 use attn_kernels::Kernel;
-use attn_spec::{DeviceInfo, Error, Place, Result};
-use std::cell::RefCell;
+use attn_spec::{DeviceInfo, Error, Lack, Place, Result};
 use std::ops::Range;
+use std::sync::Mutex;
 
 /// Records launches and runs nothing. A buffer is only its size.
 #[derive(Debug)]
 pub struct DryRun {
     device: DeviceInfo,
-    launches: RefCell<Vec<(Kernel, [u32; 2])>>,
+    launches: Mutex<Vec<(Kernel, [u32; 2])>>,
 }
 
 impl DryRun {
     /// Stands for `device`.
     pub fn new(device: DeviceInfo) -> Self {
-        Self { device, launches: RefCell::default() }
+        Self { device, launches: Mutex::default() }
     }
 
     /// The kernel and grid of each launch since the last call.
     pub fn take_launches(&self) -> Vec<(Kernel, [u32; 2])> {
-        self.launches.take()
+        std::mem::take(&mut lock(&self.launches))
     }
 }
 
@@ -30,11 +32,19 @@ impl Executor for DryRun {
 }
 
 fn no_results() -> Error {
-    Error::Unsupported("a dry run has no results".into())
+    Error::Unsupported(Lack::Feature("a dry run has no results".into()))
 }
 
 impl Backend<usize> for DryRun {
     const RUNS: bool = false;
+
+    type Stream = ();
+
+    fn stream(&self) {}
+
+    fn order(&self, (): &(), (): &()) -> Result<()> {
+        Ok(())
+    }
 
     fn describe(&self) -> Result<DeviceInfo> {
         Ok(self.device.clone())
@@ -73,7 +83,7 @@ impl Backend<usize> for DryRun {
     }
 
     fn launch(&self, launch: Launch<usize>) -> Result<()> {
-        self.launches.borrow_mut().push((launch.kernel, launch.grid));
+        lock(&self.launches).push((launch.kernel, launch.grid));
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Which CUDA drivers, NVRTCs and chips go together.
 
-use attn_spec::{Error, Result};
+use attn_spec::{Error, Lack, Result};
 use std::fmt;
 
 /// A release of CUDA.
@@ -17,7 +17,11 @@ impl Version {
     }
 
     pub fn supported(self, what: &str) -> Result<Self> {
-        let too_old = || Error::Unsupported(format!("{what} {self} is too old: {OLDEST} or later is needed"));
+        let too_old = || {
+            Error::Unsupported(Lack::Version(format!(
+                "{what} {self} is too old: {OLDEST} or later is needed"
+            )))
+        };
         (self >= OLDEST).then_some(self).ok_or_else(too_old)
     }
 }
@@ -43,7 +47,9 @@ pub fn unknown_chip(capability: u32, nvrtc: Version) -> Error {
         110 => "NVRTC 13.0 or later",
         _ => "another NVRTC",
     };
-    Error::Unsupported(format!("NVRTC {nvrtc} does not know sm_{capability}: {needed} is needed"))
+    Error::Unsupported(Lack::Version(format!(
+        "NVRTC {nvrtc} does not know sm_{capability}: {needed} is needed"
+    )))
 }
 
 /// Refuses a driver that cannot load what this NVRTC makes.
@@ -56,10 +62,10 @@ pub fn require_loadable(nvrtc: Version, driver: Version, is_ptx: bool) -> Result
         _ => nvrtc,
     };
     (driver >= needed).then_some(()).ok_or_else(|| {
-        Error::Unsupported(format!(
+        Error::Unsupported(Lack::Version(format!(
             "NVRTC {nvrtc} is too new for the driver, which is for CUDA {driver}: NVRTC {driver} is needed, or \
              a driver for CUDA {needed}"
-        ))
+        )))
     })
 }
 

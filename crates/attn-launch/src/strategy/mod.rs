@@ -24,12 +24,13 @@ const MAX_BLOCKS: usize = 65535;
 
 /// The instructions of `target` on this chip.
 pub fn arch(device: &DeviceInfo, target: Target) -> Arch {
-    match target {
+    use attn_spec::lowered::Target;
+    match target.lower() {
         Target::Hopper => Arch::Hopper,
         Target::Sm80 if matches!(device.chip, Chip::Nvidia(89..)) => Arch::Sm89,
         Target::Sm80 => Arch::Sm80,
         Target::Gfx950 => Arch::Gfx950,
-        _ => Arch::Portable,
+        Target::Portable => Arch::Portable,
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::blueprint;
 use attn_kernels::{Arch, Tiles};
-use attn_spec::{Config, DeviceInfo, Error, Result};
+use attn_spec::{Config, DeviceInfo, Error, Lack, Result};
 
 const fn shape(rows: u32, warp_rows: u32, column_warps: u32, keys: u32, stages: u32) -> Tiles {
     Tiles { rows, warp_rows, column_warps, keys, stages, query_stages: 1, overlapped: false }
@@ -144,9 +144,9 @@ fn fit(device: &DeviceInfo, arch: Arch, config: &Config, ideal: Tiles) -> Result
         }
     }
     let (Config { head_size, value_size, .. }, DeviceInfo { name, shared_memory, .. }) = (config, device);
-    Err(Error::Unsupported(format!(
+    Err(Error::Unsupported(Lack::Capacity(format!(
         "heads of {head_size}/{value_size} need {needed} bytes of shared memory: {name} has {shared_memory}"
-    )))
+    ))))
 }
 
 /// The tiles for requests of about `rows` rows.

@@ -1,7 +1,7 @@
 //! Compiled kernels on disk.
 //!
 //! Code is filed under a hash of its compiler, chip and source. Generating the source takes a while too, so a
-//! shortcut leads there from the kernel's description and the identity of the running binary. Each file ends in
+//! shortcut leads there from the kernel's description and the build id of the running binary. Each file ends in
 //! a checksum and appears by a rename, and anything that cannot be read or written is only a miss.
 
 use super::names::renumbered;
@@ -11,7 +11,6 @@ use sha2::{Digest, Sha256};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Write;
 use std::path::PathBuf;
-use std::sync::LazyLock;
 use std::{env, fs};
 
 /// Part of every hash, so that another format never meets these files.
@@ -32,7 +31,7 @@ pub struct Code {
     pub shared_bytes: u32,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct CodeCache {
     folder: Option<PathBuf>,
 }
@@ -41,31 +40,6 @@ fn hash(parts: &[&[u8]]) -> Key {
     let with_length =
         |hasher: Sha256, part: &&[u8]| hasher.chain_update(part.len().to_le_bytes()).chain_update(part);
     parts.iter().fold(Sha256::new_with_prefix(FORMAT), with_length).finalize().into()
-}
-
-/// The file that this code was loaded from, which may be a library, as of its last change. Linux only.
-fn binary_identity() -> Option<String> {
-    let here = (binary_identity as fn() -> _) as usize;
-    let maps = fs::read_to_string("/proc/self/maps").ok()?;
-    let path = maps.lines().find_map(|line| {
-        let (start, end) = line.split(' ').next()?.split_once('-')?;
-        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-        line.get(line.find('/')?..).filter(|_| range.contains(&here))
-    })?;
-    // A file that has since been replaced is listed as "(deleted)", and is not found.
-    let file = fs::metadata(path).ok()?;
-    Some(format!("{path} {} {:?} {:?}", file.len(), file.modified().ok()?, changed(&file)))
-}
-
-/// Unlike the time of modification, no build tool can set this.
-fn changed(_file: &fs::Metadata) -> [i64; 2] {
-    cfg_select! {
-        unix => {
-            use std::os::unix::fs::MetadataExt;
-            [_file.ctime(), _file.ctime_nsec()]
-        }
-        _ => [0; 2],
-    }
 }
 
 impl CodeCache {
@@ -81,13 +55,12 @@ impl CodeCache {
     }
 
     pub fn code(&self, kernel: &Kernel, compiler: &dyn Compiler) -> Result<Code> {
-        static BINARY: LazyLock<Option<String>> = LazyLock::new(binary_identity);
         let identity = compiler.identity();
         // Two score functions may print alike, but do not hash alike.
         let description =
             format!("{kernel:?} {}", BuildHasherDefault::<DefaultHasher>::new().hash_one(kernel));
         let shortcut =
-            BINARY.as_ref().map(|binary| hash(&[&identity, binary, &description].map(String::as_bytes)));
+            buildid::build_id().map(|binary| hash(&[identity.as_bytes(), binary, description.as_bytes()]));
         let known = shortcut.and_then(|shortcut| self.read(&shortcut)?.try_into().ok());
         if let Some(code) = known.and_then(|key| self.read_code(&key)) {
             return Ok(code);

@@ -7,7 +7,7 @@ use super::stream::{EncodedMap, Entered, Loaded, Owner, Stream, Vendor};
 use crate::executor::TensorMap;
 use crate::executor::versions::Version;
 use attn_kernels::Kernel;
-use attn_spec::{Chip, DeviceInfo, Error, Result};
+use attn_spec::{Chip, DeviceInfo, Error, Lack, Result};
 use std::ffi::c_void;
 
 /// It comes with the GPU's driver. A toolkit has only a stub.
@@ -179,7 +179,7 @@ impl Cuda {
 /// Makes the primary context of the GPU numbered `index` current, and keeps it for good.
 pub fn select(index: usize) -> Result<()> {
     let (cuda, mut count, mut device, mut context) = (Cuda::open()?.0, 0, 0, 0);
-    let absent = |cause| Error::Unsupported(format!("no CUDA device {index}: {cause}"));
+    let absent = |cause| Error::Unsupported(Lack::Device(format!("no CUDA device {index}: {cause}")));
     // SAFETY: they only write the numbers, and each handle comes from the call before.
     unsafe {
         cuda.initialise(0)
@@ -213,8 +213,9 @@ impl Driver {
     ) -> Result<Self> {
         let (cuda, version) = Cuda::open()?;
         let context = context.or_else(|| cuda.context().ok()).filter(|context| *context != 0);
-        let context =
-            context.ok_or_else(|| Error::Unsupported("this thread has no current CUDA context".into()))?;
+        let context = context.ok_or_else(|| {
+            Error::Unsupported(Lack::Device("this thread has no current CUDA context".into()))
+        })?;
         // SAFETY: the caller vouches for the context and the stream.
         unsafe {
             let (device, nvrtc, has_pools) =

@@ -5,7 +5,7 @@ use super::library::{Library, ROCM, text};
 use super::rtc::Hiprtc;
 use super::stream::{Loaded, Stream, Vendor};
 use attn_kernels::Kernel;
-use attn_spec::{Chip, DeviceInfo, Error, Result};
+use attn_spec::{Chip, DeviceInfo, Error, Lack, Result};
 use std::ffi::c_void;
 
 pub static LIBRARY: Library = Library {
@@ -74,7 +74,7 @@ impl Vendor for Hip {
 /// Makes the GPU numbered `index` current.
 pub fn select(index: usize) -> Result<()> {
     let (hip, mut count) = (Hip::new(LIBRARY.open()?), 0);
-    let absent = |cause| Error::Unsupported(format!("no HIP device {index}: {cause}"));
+    let absent = |cause| Error::Unsupported(Lack::Device(format!("no HIP device {index}: {cause}")));
     // SAFETY: it only writes the number.
     unsafe { hip.count(&mut count) }.map_err(|error| absent(error.to_string()))?;
     if index >= count as usize {

@@ -1,8 +1,11 @@
 //! Finding the vendors' libraries at run time, and calling them, so that a build depends on no toolkit.
 
-use attn_spec::{Error, Result};
+use attn_spec::{Error, Lack, Result};
 use std::ffi::{CStr, c_char};
 use std::path::{Path, PathBuf};
+
+/// `CUDA_ERROR_OUT_OF_MEMORY` and `hipErrorOutOfMemory`.
+const OUT_OF_MEMORY: i32 = 2;
 
 /// A library of CUDA or ROCm.
 pub struct Library {
@@ -52,27 +55,9 @@ pub struct Opened {
 /// The paths by which the process has loaded its libraries.
 #[cfg(target_os = "linux")]
 fn loaded_paths() -> Vec<PathBuf> {
-    use std::os::unix::ffi::OsStrExt;
-
-    /// The start of `dl_phdr_info`.
-    #[repr(C)]
-    struct Object {
-        _address: usize,
-        path: *const c_char,
-    }
-    type Visit = extern "C" fn(&Object, usize, &mut Vec<PathBuf>) -> i32;
-    unsafe extern "C" {
-        #[expect(improper_ctypes, reason = "C only hands the list back")]
-        safe fn dl_iterate_phdr(visit: Visit, paths: &mut Vec<PathBuf>) -> i32;
-    }
-    extern "C" fn visit(object: &Object, _size: usize, paths: &mut Vec<PathBuf>) -> i32 {
-        // SAFETY: the loader keeps the C string until this returns.
-        let path = (!object.path.is_null()).then(|| unsafe { CStr::from_ptr(object.path) });
-        paths.extend(path.map(|path| std::ffi::OsStr::from_bytes(path.to_bytes()).into()));
-        0
-    }
+    use findshlibs::{SharedLibrary, TargetSharedLibrary};
     let mut paths = Vec::new();
-    dl_iterate_phdr(visit, &mut paths);
+    TargetSharedLibrary::each(|library| paths.push(library.name().into()));
     paths
 }
 
@@ -124,7 +109,9 @@ impl Library {
     pub fn missing(&self) -> Error {
         let Self { title, stem, toolkit: Toolkit { oldest, variables, .. }, .. } = self;
         let remedy = variables.first().map(|variable| format!("; set {variable}")).unwrap_or_default();
-        Error::Unsupported(format!("no {title}: {stem}.so of {oldest} or later was not found{remedy}"))
+        Error::Unsupported(Lack::Library(format!(
+            "no {title}: {stem}.so of {oldest} or later was not found{remedy}"
+        )))
     }
 
     /// Loads a file that lies beside this library, which will then find it by name.
@@ -144,7 +131,9 @@ impl Opened {
 
     pub fn lacks(&self, function: &str) -> Error {
         let Library { title, toolkit: Toolkit { oldest, .. }, .. } = self.library;
-        Error::Unsupported(format!("this {title} lacks {function}: {oldest} or later is needed"))
+        Error::Unsupported(Lack::Version(format!(
+            "this {title} lacks {function}: {oldest} or later is needed"
+        )))
     }
 
     pub fn failure(&self, function: &str, status: i32) -> Error {
@@ -155,7 +144,10 @@ impl Opened {
             let is_named = self.function::<ErrorName>(&[error_name]).1?(status, &mut name) == 0;
             (is_named && !name.is_null()).then(|| format!(", {}", CStr::from_ptr(name).to_string_lossy()))
         });
-        Error::Device(format!("{function} gave error {status}{}", name.unwrap_or_default()))
+        let cause = format!("{function} gave error {status}{}", name.unwrap_or_default());
+        // The compilers, which name no status, number theirs otherwise.
+        let is_out_of_memory = self.library.error_name.is_some() && status == OUT_OF_MEMORY;
+        if is_out_of_memory { Error::OutOfMemory(cause) } else { Error::Device(cause) }
     }
 }
 

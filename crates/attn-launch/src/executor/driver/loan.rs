@@ -2,7 +2,7 @@
 
 use super::stream::Stream;
 use super::{DeviceBuffer, Driver};
-use attn_spec::{Error, Result};
+use attn_spec::{Mistake, Result};
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 use std::sync::Arc;
 
@@ -18,6 +18,12 @@ impl std::ops::Deref for Loan<'_> {
 
     fn deref(&self) -> &DeviceBuffer {
         &self.buffer
+    }
+}
+
+impl std::fmt::Debug for Loan<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Loan").field(&self.buffer).finish()
     }
 }
 
@@ -41,7 +47,16 @@ impl Driver {
         unsafe { Self::on_cuda(Some(context), handle, Some(stream)) }
     }
 
-    /// Borrows a slice or view, to be an input. It must belong to the stream that [`Self::from_cudarc`] was given.
+    /// The same driver on another cudarc stream of its context.
+    pub(crate) fn beside_cudarc(&self, stream: &Arc<CudaStream>) -> Result<Self> {
+        let [context, handle] = handles(stream);
+        let is_ours = context == self.stream.identity()[0];
+        Mistake::Foreign.unless(is_ours, "stream", "one of another context", "one of this GPU's")?;
+        // SAFETY: the stream is of this context, and the owner keeps it alive.
+        Ok(unsafe { self.beside(handle, Some(stream.clone())) })
+    }
+
+    /// Borrows a slice or view, to be an input. It must belong to this driver's cudarc stream.
     pub fn lend<'a, T>(&'a self, slice: &'a impl DevicePtr<T>) -> Result<Loan<'a>> {
         let (stream, _entered) = (self.cudarc_stream(slice.stream())?, self.stream.enter()?);
         Ok(self.loan(slice.device_ptr(stream), slice.num_bytes(), false))
@@ -59,7 +74,7 @@ impl Driver {
     fn cudarc_stream(&self, other: &CudaStream) -> Result<&CudaStream> {
         let own = self.stream.owner.as_deref().and_then(|owner| owner.downcast_ref::<CudaStream>());
         own.filter(|own| handles(own) == handles(other)).ok_or_else(|| {
-            Error::invalid("slice", "one of another stream", "one of the driver's cudarc stream")
+            Mistake::Foreign.error("slice", "one of another stream", "one of the driver's cudarc stream")
         })
     }
 

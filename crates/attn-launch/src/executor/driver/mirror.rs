@@ -1,10 +1,9 @@
 //! A few words of device memory that the host can look at without waiting.
 
-use super::DeviceBuffer;
-use super::buffer::Allocation;
+use super::buffer::{Allocation, DeviceBuffer};
 use super::stream::Stream;
-use crate::executor::Watch;
-use attn_spec::{Error, Result};
+use crate::executor::backend::Watch;
+use attn_spec::{Mistake, Result};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
@@ -25,7 +24,7 @@ unsafe impl Sync for Mirror {}
 impl Mirror {
     pub fn new(stream: &Arc<Stream>, buffer: &DeviceBuffer) -> Result<Self> {
         let refusal =
-            || Error::invalid("buffer", format_args!("{buffer:?}"), "one that the driver allocated");
+            || Mistake::Foreign.error("buffer", format_args!("{buffer:?}"), "one that the driver allocated");
         let _kept = buffer.allocation.clone().ok_or_else(refusal)?;
         let start = stream.allocate_locked(buffer.bytes)?;
         // SAFETY: the memory is new, and has this size.
@@ -52,15 +51,4 @@ impl Drop for Mirror {
         // SAFETY: this stream allocated it, and nothing reads it any more.
         drop(unsafe { self.stream.free_locked(self.copy.cast()) });
     }
-}
-
-#[test]
-#[ignore = "needs the emulator: cargo xtask test"]
-fn emulator_mirror_follows_its_buffer_and_keeps_it() {
-    use crate::executor::Backend;
-    let driver = super::OwnStream::hip(0).unwrap().0;
-    let mirror = driver.watch(&driver.upload(&[0, 0, 0, 0, 0, 1]).unwrap()).unwrap();
-    assert!(!mirror.is_raised());
-    mirror.refresh().and_then(|()| driver.wait()).unwrap();
-    assert!(std::thread::spawn(move || mirror.is_raised()).join().unwrap());
 }

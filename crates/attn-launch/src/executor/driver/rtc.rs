@@ -2,10 +2,10 @@
 
 use super::code::Compiler;
 use super::library::{CUDA, Library, ROCM, text};
-use crate::executor::device_error;
+use crate::executor::backend::device_error;
 use crate::executor::versions::{Version, require_loadable, unknown_chip, usable_capability};
 use attn_kernels::Dialect;
-use attn_spec::{Error, Result};
+use attn_spec::{Error, Lack, Result};
 use std::ffi::{CString, c_char};
 
 static NVRTC: Library = Library {
@@ -183,9 +183,9 @@ impl Compiler for Hiprtc {
             if major >= 7 || !self.chip.starts_with("gfx950") {
                 return error;
             }
-            Error::Unsupported(format!(
+            Error::Unsupported(Lack::Version(format!(
                 "ROCm {major} cannot compile for gfx950: 7 or later is needed ({error})"
-            ))
+            )))
         })
     }
 }

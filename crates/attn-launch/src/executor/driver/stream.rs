@@ -1,15 +1,18 @@
 //! A CUDA or HIP stream: the calls that the two have in common, each made in the right context.
 
 use super::library::Opened;
+use crate::lock::lock;
 use attn_kernels::Kernel;
-use attn_spec::{Error, Result};
+use attn_spec::{Error, Lack, Result};
 use std::any::Any;
 use std::ffi::{CStr, c_char, c_void};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
 /// `CU_STREAM_PER_THREAD` and `hipStreamPerThread`, which name another stream on each thread. It is candle's default.
 const PER_THREAD: usize = 2;
+/// `CU_EVENT_DISABLE_TIMING` and `hipEventDisableTiming`.
+const UNTIMED: u32 = 2;
 
 functions! {
     struct Runtime {
@@ -24,6 +27,10 @@ functions! {
         fn fill(address: u64, byte: u8, bytes: usize, stream: usize) = cuMemsetD8Async | hipMemsetD8Async;
         fn wait(stream: usize) = cuStreamSynchronize | hipStreamSynchronize;
         fn wait_for_all() = cuCtxSynchronize | hipDeviceSynchronize;
+        fn create_event(event: &mut usize, flags: u32) = cuEventCreate | hipEventCreateWithFlags;
+        fn record(event: usize, stream: usize) = cuEventRecord | hipEventRecord;
+        fn await_event(stream: usize, event: usize, flags: u32) = cuStreamWaitEvent | hipStreamWaitEvent;
+        fn destroy_event(event: usize) = cuEventDestroy_v2 | hipEventDestroy;
         fn load(module: &mut usize, code: *const u8) = cuModuleLoadData | hipModuleLoadData;
         fn find(function: &mut usize, module: usize, name: *const c_char) = cuModuleGetFunction | hipModuleGetFunction;
         fn unload(module: usize) = cuModuleUnload | hipModuleUnload;
@@ -69,7 +76,7 @@ pub trait Vendor: Send + Sync {
         _strides: [usize; 4],
         _box_keys: usize,
     ) -> Result<EncodedMap> {
-        Err(Error::Unsupported("this driver has no tensor maps".into()))
+        Err(Error::Unsupported(Lack::Instructions("this driver has no tensor maps".into())))
     }
 }
 
@@ -102,14 +109,22 @@ pub type Owner = Arc<dyn Any + Send + Sync>;
 
 /// Methods that take an address need as many bytes as they touch there, until the stream has run them.
 pub struct Stream {
-    runtime: Runtime,
-    vendor: Box<dyn Vendor>,
+    runtime: Arc<Runtime>,
+    vendor: Arc<dyn Vendor>,
     context: usize,
     handle: usize,
     last_thread: Mutex<ThreadId>,
     /// Whether memory can be allocated and freed in stream order.
     has_pools: bool,
     pub owner: Option<Owner>,
+    /// The stream whose owner keeps the context alive, if that is another.
+    _first: Option<Arc<Stream>>,
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
 }
 
 impl Stream {
@@ -122,7 +137,22 @@ impl Stream {
         owner: Option<Owner>,
     ) -> Self {
         let last_thread = Mutex::new(thread::current().id());
-        Self { runtime: Runtime::new(library), vendor, context, handle, last_thread, has_pools, owner }
+        let (runtime, vendor) = (Arc::new(Runtime::new(library)), vendor.into());
+        Self { runtime, vendor, context, handle, last_thread, has_pools, owner, _first: None }
+    }
+
+    /// Another stream, which must be of this context and outlive the result.
+    pub unsafe fn sibling(self: &Arc<Self>, handle: usize, owner: Option<Owner>) -> Self {
+        Self {
+            runtime: self.runtime.clone(),
+            vendor: self.vendor.clone(),
+            context: self.context,
+            handle,
+            last_thread: Mutex::new(thread::current().id()),
+            has_pools: self.has_pools,
+            owner,
+            _first: Some(self.clone()),
+        }
     }
 
     /// Equal for two values exactly if they are the same stream.
@@ -143,7 +173,7 @@ impl Stream {
             return call(self.handle);
         }
         // Calls must stay in order when they move to another thread's stream.
-        let mut last_thread = self.last_thread.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last_thread = lock(&self.last_thread);
         if *last_thread != thread::current().id() {
             // SAFETY: it only waits.
             unsafe { self.runtime.wait_for_all() }?;
@@ -209,6 +239,19 @@ impl Stream {
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream is alive.
         self.with(|stream| unsafe { self.runtime.wait(stream) })
+    }
+
+    /// Makes this stream's later calls wait for those that `earlier`, of the same context, has been given. The host
+    /// does not wait.
+    pub fn follow(&self, earlier: &Self) -> Result<()> {
+        let (runtime, mut event, _entered) = (&self.runtime, 0, self.enter()?);
+        // SAFETY: both streams are alive. An event may be destroyed before it has happened: the wait for it stands.
+        unsafe {
+            runtime.create_event(&mut event, UNTIMED)?;
+            let recorded = earlier.with(|stream| runtime.record(event, stream));
+            let awaited = recorded.and_then(|()| self.with(|stream| runtime.await_event(stream, event, 0)));
+            awaited.and(runtime.destroy_event(event))
+        }
     }
 
     /// `code` must come from this vendor's compiler.

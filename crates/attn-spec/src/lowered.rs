@@ -1,0 +1,62 @@
+//! Exhaustive twins of the enums that may gain variants, for attn's own crates.
+//!
+//! A match on a public enum needs a wildcard arm outside this crate, which would hide a variant that a back end has not
+//! learnt. A match on its twin does not compile until it has.
+
+use crate::Tensor;
+
+#[derive(Debug)]
+pub enum Queries<'a, B> {
+    Uniform { len: usize },
+    Ragged { indptr: &'a Tensor<B>, tokens: usize },
+}
+
+#[derive(Debug)]
+pub enum Keys<'a, B> {
+    Dense { len: usize },
+    Table { table: &'a Tensor<B>, lens: &'a Tensor<B>, rows: Option<&'a Tensor<B>> },
+    Csr { indptr: &'a Tensor<B>, indices: &'a Tensor<B>, last_page_lens: Option<&'a Tensor<B>> },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Target {
+    Hopper,
+    Sm80,
+    Gfx950,
+    Portable,
+}
+
+impl<B> crate::Queries<B> {
+    #[doc(hidden)]
+    pub fn lower(&self) -> Queries<'_, B> {
+        match self {
+            Self::Uniform { len } => Queries::Uniform { len: *len },
+            Self::Ragged { indptr, tokens } => Queries::Ragged { indptr, tokens: *tokens },
+        }
+    }
+}
+
+impl<B> crate::Keys<B> {
+    #[doc(hidden)]
+    pub fn lower(&self) -> Keys<'_, B> {
+        match self {
+            Self::Dense { len } => Keys::Dense { len: *len },
+            Self::Table { table, lens, rows } => Keys::Table { table, lens, rows: rows.as_ref() },
+            Self::Csr { indptr, indices, last_page_lens } => {
+                Keys::Csr { indptr, indices, last_page_lens: last_page_lens.as_ref() }
+            }
+        }
+    }
+}
+
+impl crate::Target {
+    #[doc(hidden)]
+    pub fn lower(self) -> Target {
+        match self {
+            Self::Hopper => Target::Hopper,
+            Self::Sm80 => Target::Sm80,
+            Self::Gfx950 => Target::Gfx950,
+            Self::Portable => Target::Portable,
+        }
+    }
+}
