@@ -373,7 +373,7 @@ fn cuda_offsets_are_64_bit() {
         signed.set_page(131072, &[3.0]);
         signed.expect(&*runner, |_| Some((3.0, 0.0)));
 
-        // The second length is a whole tile, which the copy engine moves.
+        // The second length is a whole tile, which TMA moves.
         let latent = Config::new(DType::BF16, 1, 1, 512).with_values_in_keys(512).with_page_size(64);
         let mut wrapping = Simple::paged(latent, 131073, 1, &[&[131072], &[131072]], &[1, 64]);
         wrapping.set_values(&[0], 7.0);

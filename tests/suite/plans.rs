@@ -27,13 +27,14 @@ fn table(name: &str) -> String {
             panic!("{launches:?}")
         };
         let Tiles { rows, warp_rows, column_warps, keys, stages, query_stages, .. } = bp.tiles;
-        let (row_warps, bulk) = (rows / warp_rows, bp.bulk_keys.map_or("-".into(), |keys| keys.to_string()));
+        let (row_warps, bulk) =
+            (rows / warp_rows, bp.problem.tma_keys.map_or("-".into(), |keys| keys.to_string()));
         writeln!(
             text,
             "{:10} {rows:5} {row_warps:2} x {column_warps} {keys:4} {stages:2} + {query_stages} {bulk:>4} {:7} {:5}K {blocks:6} {items:5} {:8}K",
             workload.name,
-            bp.threads(),
-            bp.shared_bytes().div_ceil(1024),
+            bp.block().threads(),
+            bp.block().shared_bytes().div_ceil(1024),
             workspace.div_ceil(1024),
         )
         .unwrap();

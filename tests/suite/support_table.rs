@@ -64,7 +64,7 @@ fn features() -> Vec<(&'static str, Case)> {
 fn cell(gpu: &Gpu<DryRun>, case: &Case) -> &'static str {
     launch(&case.operation, gpu, &Vec::from_iter(case.buffers.0.iter().map(Vec::len)), |bytes| bytes);
     match gpu.executor().take_launches().pop() {
-        Some((Kernel::Attend(bp), _)) if bp.bulk_keys.is_some() => "yes, TMA",
+        Some((Kernel::Attend(bp), _)) if bp.problem.tma_keys.is_some() => "yes, TMA",
         Some((Kernel::MergeSplits(_), _)) if gpu.target() != Target::Portable => "yes, portable",
         _ => "yes",
     }

@@ -40,7 +40,7 @@ fn cuda_three_warpgroups() {
     }
 }
 
-/// Hopper's copy engine packs 128 fp8 values where 64 will lie, and rows end anywhere in that.
+/// TMA packs 128 fp8 values where 64 will lie, and rows end anywhere in that.
 fn packed_rows(on: On) {
     let gpu = on.open_with(|device| device.multiprocessors = 1);
     let sizes = [(48, 48, 1), (80, 144, 3), (192, 128, 9), (320, 256, 2)];

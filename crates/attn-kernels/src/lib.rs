@@ -9,27 +9,24 @@
 // An unrolled loop needs its index at compile time, and `if` on a compile-time value must stand alone.
 #![allow(clippy::needless_range_loop, clippy::collapsible_if)]
 
-mod arch;
-mod attention;
-mod blueprint;
-mod cache;
-mod kernel;
-mod merge;
-mod number;
-mod pipeline;
-mod schedule;
-mod signature;
-mod view;
+// Each layer uses only those before it.
+mod abi;
 
-pub use arch::Arch;
-pub use attention::args::{AttendBuffers, AttendScalars};
-pub use attention::custom::{Hook, Pair, PairExpand, Score};
-pub use blueprint::{Blueprint, Paging, Scoring, Side, Tiles};
-pub use cache::{CopyBuffers, CopyScalars, Format, WriteBlueprint, WriteBuffers, WriteScalars};
-pub use kernel::{Dialect, Kernel, Source};
-pub use merge::{MergeBlueprint, MergeScalars, PartialBuffers, PartialScalars};
-pub use schedule::{
-    ITEM_BYTES, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars, Window,
-};
-pub use signature::{FLAT_THREADS, IndexList, Strides};
-pub use view::{Axis, View, ViewExpand, ViewLayout};
+mod layout;
+
+mod chip;
+
+mod kv;
+mod plan;
+
+mod algorithm;
+
+mod pipeline;
+
+mod ops;
+
+pub use abi::{AttendBuffers, AttendScalars, Aux, Format, Paging, Problem, Scoring, Tiles, Window};
+pub use abi::{Axis, Hook, IndexList, Pair, PairExpand, Score, Strides, View, ViewExpand, ViewLayout};
+pub use abi::{ITEM_BYTES, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars};
+pub use chip::{Arch, Block, Tiling};
+pub use ops::*;

@@ -4,12 +4,14 @@ use crate::bind::{Step, format_of, require_writable};
 use crate::executor::{Access, Binding, Executor, Launch, TensorMap};
 use crate::strategy;
 use crate::work::{Work, reach, window};
-use attn_kernels::{AttendBuffers, AttendScalars, Blueprint, Hook, Kernel, Paging, Scoring, Side, Window};
+use attn_kernels::{
+    AttendBuffers, AttendScalars, Aux, Blueprint, Hook, Kernel, Paging, Problem, Scoring, Window,
+};
 use attn_spec::{Batch, DType, LseBase, Mistake, Operands, Queries, Result, Tensor};
 use std::f32::consts::LOG2_E;
 
-/// The sides that are given, in the order of [`Side`], with their names.
-type Sides<'a, B> = Vec<(Side, &'static str, Tensor<&'a B>)>;
+/// The optional tensors that are given, in the order of [`Aux`], with their names.
+type AuxTensors<'a, B> = Vec<(Aux, &'static str, Tensor<&'a B>)>;
 
 impl<'a, E: Executor> Work<'a, E> {
     /// The launches of one run.
@@ -18,29 +20,32 @@ impl<'a, E: Executor> Work<'a, E> {
         operands: &Operands<&'a E::Buffer>,
         custom: Option<Hook>,
     ) -> Result<Vec<Launch<'a, E::Buffer>>> {
-        let sides = sides(operands, &self.batch)?;
-        let bp = self.blueprint(operands, &sides, custom);
-        let tree =
-            sides.iter().find(|side| side.0 == Side::Tree && bp.tree_window && self.tree_outreaches_items());
+        let given = aux_tensors(operands, &self.batch)?;
+        let bp = self.blueprint(operands, &given, custom);
+        bp.validate()?;
+        let tree = given
+            .iter()
+            .find(|aux| aux.0 == Aux::Tree && bp.problem.tree_window && self.tree_outreaches_items());
         // A run that needs other items lists them in its own workspace, since other streams may be reading the plan's.
         let list = if tree.is_some() { self.workspace } else { self.list };
         let launch = |kernel| {
-            let (buffers, scalars) = self.attend_arguments(operands, &bp, list)?;
+            let (buffers, scalars) = self.attend_arguments(operands, &bp.problem, list)?;
             let mut launch = Launch::new(kernel, self.strategy.blocks, buffers, scalars);
             launch.maps.extend(
-                bp.bulk_keys
+                bp.problem
+                    .tma_keys
                     .into_iter()
                     .flat_map(|keys| caches(operands).map(|cache| tensor_map(cache, keys))),
             );
             let extras = operands.extras.iter().map(|extra| ("extras", extra));
-            for (name, tensor) in sides.iter().map(|side| (side.1, &side.2)).chain(extras) {
+            for (name, tensor) in given.iter().map(|aux| (aux.1, &aux.2)).chain(extras) {
                 let (binding, layout) = self.binder().bind_view(name, tensor)?;
                 launch.push(binding, layout);
             }
             Ok(launch)
         };
         let listing = tree.map(|tree| self.listing(tree.2.shape[3].saturating_mul(32), list));
-        let merge = (!bp.arch.shares_writes_among_blocks()).then(|| launch(Kernel::MergeSplits(bp)));
+        let merge = (!bp.arch.shares_writes_among_blocks).then(|| launch(Kernel::MergeSplits(bp)));
         // Other items would change the bits of the plan's other runs.
         let restoring = tree.filter(|_| std::ptr::eq(list, self.list)).map(|_| self.listing(0, list));
         listing.into_iter().chain([launch(Kernel::Attend(bp))]).chain(merge).chain(restoring).collect()
@@ -57,48 +62,46 @@ impl<'a, E: Executor> Work<'a, E> {
     fn blueprint(
         &self,
         operands: &Operands<&E::Buffer>,
-        sides: &Sides<E::Buffer>,
+        given: &AuxTensors<E::Buffer>,
         custom: Option<Hook>,
     ) -> Blueprint {
         let config = &self.config;
         let parts = [config.value_size, config.head_size.saturating_sub(config.value_size)];
-        let changes_scores =
-            |side: &(Side, _, _)| !matches!(side.0, Side::ValueScale | Side::Mask | Side::Tree | Side::Sinks);
-        let arch = self.binder().arch;
-        let foldable = operands.known_scale(config) > 1e-20
-            && arch.is_ieee()
-            && custom.is_none()
-            && !sides.iter().any(changes_scores);
         let has_window = config.window_left.or(config.window_right).is_some();
         let paging =
             |ids: &Tensor<_>| Paging { page_size: config.page_size as u32, wide: ids.dtype == DType::I64 };
-        let mut bp = Blueprint {
+        let mut problem = Problem {
             cache: format_of::<E>(caches(operands), config.cache_layout, parts),
             out_type: operands.out.dtype,
             rope_size: (config.head_size - operands.q.shape[operands.q.shape.len() - 1]) as u32,
             paging: self.page_ids().map(|(_, ids)| paging(ids)),
-            scoring: match config.soft_cap {
-                Some(_) => Scoring::Capped,
-                None if foldable => Scoring::Raw,
-                None => Scoring::Scaled,
-            },
-            tree_window: has_window && sides.iter().any(|side| side.0 == Side::Tree),
             custom,
             extras: std::array::from_fn(|i| operands.extras.get(i).map(|extra| extra.dtype)),
             lse: operands.lse.is_some(),
-            ..strategy::blueprint(config, arch, self.strategy.tiles)
+            ..Problem::new(config)
         };
-        sides.iter().for_each(|(side, _, tensor)| bp.sides[*side as usize] = Some(tensor.dtype));
-        Blueprint { bulk_keys: bulk_keys(&bp, caches(operands)), ..bp }
+        given.iter().for_each(|(aux, _, tensor)| problem.aux[*aux as usize] = Some(tensor.dtype));
+        problem.tree_window = has_window && problem.has(Aux::Tree);
+
+        let arch = self.binder().arch;
+        let foldable = operands.known_scale(config) > 1e-20 && arch.is_ieee && !problem.changes_scores();
+        problem.scoring = match config.soft_cap {
+            Some(_) => Scoring::Capped,
+            None if foldable => Scoring::Raw,
+            None => Scoring::Scaled,
+        };
+        let mut bp = Blueprint { problem, arch, tiles: self.strategy.tiles };
+        bp.problem.tma_keys = tma_keys(&bp, caches(operands));
+        bp
     }
 
     fn attend_arguments(
         &self,
         operands: &Operands<&'a E::Buffer>,
-        bp: &Blueprint,
+        problem: &Problem,
         list: &'a E::Buffer,
     ) -> Result<(AttendBuffers<Binding<'a, E::Buffer>>, AttendScalars)> {
-        let (Self { gpu, config, batch, .. }, binder, format) = (self, self.binder(), bp.cache);
+        let (Self { gpu, config, batch, .. }, binder, format) = (self, self.binder(), problem.cache);
         require_writable::<E>("out", operands.out.buffer)?;
         operands.lse.iter().try_for_each(|lse| require_writable::<E>("lse", lse.buffer))?;
         // Ragged requests all index one run of tokens.
@@ -114,7 +117,7 @@ impl<'a, E: Executor> Work<'a, E> {
                 Ok(bound)
             }
         };
-        let piece = Step::Run(bp.chunk_elements() as usize);
+        let piece = Step::Run(problem.query_format().piece_values as usize);
         let q = rows("q", Some(&operands.q), 4, piece)?;
         let q_rope = rows("q_rope", operands.q_rope.as_ref(), 4, piece)?;
         let k = binder.bind_cache("k", Some(&operands.k), format)?;
@@ -135,7 +138,7 @@ impl<'a, E: Executor> Work<'a, E> {
             uniform_len: uniform_len as u32,
             pages: operands.k.shape[0].min(i32::MAX as usize) as u32,
             item_capacity: self.strategy.item_capacity,
-            window: Window { left, ..window(config, if bp.tree_window { usize::MAX } else { 0 }) },
+            window: Window { left, ..window(config, if problem.tree_window { usize::MAX } else { 0 }) },
             tree_window: Window { left, right: reach(config.window_right, 0) },
             scale: operands.known_scale(config),
             base_2_scale: operands.known_scale(config) * LOG2_E,
@@ -145,7 +148,7 @@ impl<'a, E: Executor> Work<'a, E> {
             v_scale: operands.value_scale().host().unwrap_or(1.0),
             covers_nothing: operands.mask.iter().chain(&operands.bias).any(Tensor::is_empty).into(),
         };
-        let [items, counters, partial_out, partial_mass, carry] = self.regions(list);
+        let [items, counters, partial_out, partial_stats, carry] = self.regions(list);
         let buffers = AttendBuffers {
             q: q.binding,
             q_rope: q_rope.binding,
@@ -157,7 +160,7 @@ impl<'a, E: Executor> Work<'a, E> {
             out: gpu.written(out.binding),
             lse: gpu.written(lse.binding),
             partial_out,
-            partial_mass,
+            partial_stats,
             carry,
             counters,
             status: gpu.status_words(),
@@ -190,22 +193,22 @@ fn by_request<B: Clone, C>(tensor: &Tensor<B>, rank: usize, batch: &Batch<C>) ->
     tensor
 }
 
-fn sides<'a, B, C>(operands: &Operands<&'a B>, batch: &Batch<C>) -> Result<Sides<'a, B>> {
+fn aux_tensors<'a, B, C>(operands: &Operands<&'a B>, batch: &Batch<C>) -> Result<AuxTensors<'a, B>> {
     let tree = operands.tree_mask.as_ref().map(|tree| tree_words(with_axis(by_request(tree, 3, batch), 2)));
     let relative_bias = operands.relative_bias.as_ref().map(|bias| by_request(bias, 4, batch));
     let has_columns = |tensor: &Tensor<_>| tensor.shape[3] > 0;
     let all = [
-        (Side::QueryScale, "q_scale", operands.q_scale.device().cloned()),
-        (Side::KeyScale, "k_scale", operands.k_scale.device().cloned()),
-        (Side::ValueScale, "v_scale", operands.value_scale().device().cloned()),
-        (Side::Mask, "mask", operands.mask.clone()),
-        (Side::Tree, "tree_mask", tree.transpose()?.filter(has_columns)),
-        (Side::Bias, "bias", operands.bias.clone()),
-        (Side::RelativeBias, "relative_bias", relative_bias.filter(has_columns)),
-        (Side::Slopes, "alibi_slopes", operands.alibi_slopes.clone()),
-        (Side::Sinks, "sinks", operands.sinks.clone()),
+        (Aux::QueryScale, "q_scale", operands.q_scale.device().cloned()),
+        (Aux::KeyScale, "k_scale", operands.k_scale.device().cloned()),
+        (Aux::ValueScale, "v_scale", operands.value_scale().device().cloned()),
+        (Aux::Mask, "mask", operands.mask.clone()),
+        (Aux::Tree, "tree_mask", tree.transpose()?.filter(has_columns)),
+        (Aux::Bias, "bias", operands.bias.clone()),
+        (Aux::RelativeBias, "relative_bias", relative_bias.filter(has_columns)),
+        (Aux::Slopes, "alibi_slopes", operands.alibi_slopes.clone()),
+        (Aux::Sinks, "sinks", operands.sinks.clone()),
     ];
-    Ok(all.into_iter().filter_map(|(side, name, tensor)| Some((side, name, tensor?))).collect())
+    Ok(all.into_iter().filter_map(|(aux, name, tensor)| Some((aux, name, tensor?))).collect())
 }
 
 /// A tree mask as 32-bit words.
@@ -225,17 +228,17 @@ fn tree_words<B>(mut tree: Tensor<B>) -> Result<Tensor<B>> {
     Ok(tree)
 }
 
-/// The keys that one copy of the copy engine can move, if it can serve this cache at all.
-fn bulk_keys<B>(bp: &Blueprint, cache: [&Tensor<B>; 2]) -> Option<u32> {
+/// The keys that one TMA copy can move, if TMA can serve this cache at all.
+fn tma_keys<B>(bp: &Blueprint, cache: [&Tensor<B>; 2]) -> Option<u32> {
     let divides = |keys: &u32| {
         bp.tiles.keys.is_multiple_of(*keys)
-            && bp.paging.is_none_or(|paging| paging.page_size.is_multiple_of(*keys))
+            && bp.problem.paging.is_none_or(|paging| paging.page_size.is_multiple_of(*keys))
     };
     let mappable = |tensor: &&Tensor<B>| {
         let steps = |(len, stride): (&usize, &usize)| *len == 1 || (*stride > 0 && *len <= i32::MAX as usize);
         !tensor.is_empty() && tensor.shape.iter().zip(&tensor.strides).all(steps)
     };
-    let usable = bp.has_bulk_copies() && cache.iter().all(mappable);
+    let usable = bp.block().suits_tma() && cache.iter().all(mappable);
     // A box is whole periods of the swizzle, inside one page.
     (8..=bp.tiles.keys).rev().filter(|keys| usable && keys.is_multiple_of(8)).find(divides)
 }

@@ -120,7 +120,7 @@ impl<'a, E: Executor> Binder<'a, E> {
                 format_args!("a multiple of {alignment}"),
             ));
         }
-        if !self.arch.has_wide_addresses() {
+        if !self.arch.has_wide_addresses {
             require_addressable(name, tensor, run.min(16 / tensor.dtype.bytes()))?;
         }
         let len = (span(tensor) * tensor.dtype.bytes()).div_ceil(element);
@@ -137,7 +137,7 @@ impl<'a, E: Executor> Binder<'a, E> {
         let mut cache = cache.cloned();
         if let Some(cache) = cache.as_mut().filter(|_| format.shuffled.is_some()) {
             cache.shape[3] *= std::mem::replace(&mut cache.shape[1], 1);
-            if format.dtype == DType::Nvfp4 && !self.arch.has_wide_addresses() {
+            if format.dtype == DType::Nvfp4 && !self.arch.has_wide_addresses {
                 require_addressable(name, cache, 2)?;
             }
         }

@@ -4,7 +4,9 @@ use crate::Gpu;
 use crate::bind::Binder;
 use crate::executor::{Binding, Executor, Launch};
 use crate::strategy::{self, Strategy};
-use attn_kernels::{Kernel, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars, Window};
+use attn_kernels::{
+    Kernel, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars, Problem, Window,
+};
 use attn_spec::lowered::{Keys, Queries};
 use attn_spec::{Batch, Config, DType, MAX_LENGTH, Mistake, Offset, Result, Tensor, require_apart};
 
@@ -68,7 +70,7 @@ impl<'a, E: Executor> Work<'a, E> {
         Tensor::new(self.workspace, DType::Bool, [self.strategy.workspace_bytes()])
     }
 
-    /// The items in `list`; and the counters, partial outputs, their masses and carried states.
+    /// The items in `list`; and the counters, partial outputs, their statistics and carried states.
     pub(crate) fn regions(&self, list: &'a E::Buffer) -> [Binding<'a, E::Buffer>; 5] {
         let layout = self.strategy.workspace_layout();
         let element_bytes = [16, 4, 16, 8, 16];
@@ -170,7 +172,7 @@ impl<'a, E: Executor> Work<'a, E> {
             group: (config.heads / config.kv_heads) as u32,
             tile_rows: strategy.tiles.rows,
             tile_keys: strategy.tiles.keys,
-            segment_tiles: strategy::blueprint(config, self.binder().arch, strategy.tiles).segment_tiles(),
+            segment_tiles: Problem::new(config).segment_keys() / strategy.tiles.keys,
             batch_invariant: config.batch_invariant.into(),
             blocks: strategy.blocks,
             item_rows: strategy.item_rows,

@@ -57,14 +57,15 @@ impl CodeObject {
         let Kernel::Attend(bp) = kernel else { return faults };
 
         let size = bp.tiles.warp_rows;
-        let copy = if bp.cache.dtype.bytes() == 1 { "v_cvt_scalef32_pk" } else { "global_load_lds_dwordx4" };
+        let copy =
+            if bp.problem.cache.dtype.bytes() == 1 { "v_cvt_scalef32_pk" } else { "global_load_lds_dwordx4" };
         let required = [
-            &format!("v_mfma_f32_{size}x{size}x{}_{}", 512 / size, bp.query_type),
+            &format!("v_mfma_f32_{size}x{size}x{}_{}", 512 / size, bp.problem.query_type),
             "ds_read_b64_tr_b16",
             copy,
         ];
         faults.extend(required.iter().filter(|op| !self.assembly.contains(*op)).map(|op| format!("no {op}")));
-        if self.lds_bytes * bp.resident_blocks(LDS_BYTES) > LDS_BYTES {
+        if self.lds_bytes * bp.block().resident_blocks(LDS_BYTES) > LDS_BYTES {
             faults.push(format!("{} bytes of LDS", self.lds_bytes));
         }
         if self.registers() * waves_per_simd(bp) > SIMD_REGISTERS {
@@ -75,14 +76,14 @@ impl CodeObject {
 }
 
 fn waves_per_simd(bp: &Blueprint) -> u32 {
-    (bp.resident_blocks(LDS_BYTES) * bp.threads() / 64).div_ceil(SIMDS)
+    (bp.block().resident_blocks(LDS_BYTES) * bp.block().threads() / 64).div_ceil(SIMDS)
 }
 
 /// A row of the docs' table, up to the registers, which vary with the compiler's release.
 fn table_row(name: &str, bp: &Blueprint) -> String {
-    let (tiles, blocks) = (bp.tiles, bp.resident_blocks(LDS_BYTES));
+    let (tiles, blocks) = (bp.tiles, bp.block().resident_blocks(LDS_BYTES));
     let mfma = format!("{0}x{0}x{1}", tiles.warp_rows, 512 / tiles.warp_rows);
-    let (waves, kib) = (bp.threads() / 64, bp.shared_bytes().div_ceil(1024));
+    let (waves, kib) = (bp.block().threads() / 64, bp.block().shared_bytes().div_ceil(1024));
     let class = name.replace(" 300", " more").replace(' ', " | ");
     format!(
         "| {class} | {mfma} | {} x {} | {} | {kib} | {blocks} x {waves} |",
@@ -111,7 +112,7 @@ fn toolkit_compiles_every_config() {
     for ((name, kernel), object) in all.iter().zip(&compiled).take(all.len() - 1) {
         faults.extend(object.faults(kernel).iter().map(|fault| format!("{name}: {fault}")));
         match kernel {
-            Kernel::Attend(bp) if name.contains(' ') && bp.query_type == DType::BF16 => {
+            Kernel::Attend(bp) if name.contains(' ') && bp.problem.query_type == DType::BF16 => {
                 table.push((table_row(name, bp), object.registers()));
             }
             _ => {}

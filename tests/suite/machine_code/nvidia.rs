@@ -20,7 +20,7 @@ fn compile(name: &str, kernel: &Kernel, architecture: &str) -> (String, String) 
     let source = kernel.source(Dialect::Cuda).unwrap();
     if let Kernel::Attend(bp) = kernel {
         assert!(
-            source.shared_bytes <= bp.shared_bytes() as usize,
+            source.shared_bytes <= bp.block().shared_bytes() as usize,
             "{name} takes more shared memory than planned"
         );
     }
@@ -44,8 +44,9 @@ fn faults(name: &str, kernel: &Kernel, architecture: &str, target: Target) -> Ve
     if let Kernel::Attend(bp) = kernel {
         required.push(if target == Target::Hopper { "HGMMA" } else { "HMMA" });
         required.extend(kernel.may_start_early().then_some("ACQBULK"));
-        required.extend(bp.bulk_keys.map(|_| "UTMALDG"));
-        required.extend((!bp.query_type.is_fp8() || bp.bulk_keys.is_none()).then_some("LDGSTS"));
+        required.extend(bp.problem.tma_keys.map(|_| "UTMALDG"));
+        required
+            .extend((!bp.problem.query_type.is_fp8() || bp.problem.tma_keys.is_none()).then_some("LDGSTS"));
     }
     let mut faults: Vec<_> =
         required.iter().filter(|op| !sass.contains(*op)).map(|op| format!("no {op}")).collect();

@@ -1,76 +1,31 @@
 //! Every thread both copies and computes. Each product runs while the next operand is in flight.
 
-use crate::arch::tile::{Smem, stage_of};
-use crate::arch::{self, fragment::warp_row};
-use crate::attention::piece::expand_tile;
-use crate::attention::source::{Operand, Pages, copy_queries, gathered_key};
-use crate::attention::{Attention, args::Args};
-use crate::blueprint::Blueprint;
-use crate::schedule::{Item, queue};
+use super::queue;
+use crate::abi::{Args, Item};
+use crate::algorithm::Attention;
+use crate::chip::{self, Block};
+use crate::kv::{Cursor, Pages, copy_queries, expand_tile, gather, gathered_key};
+use crate::layout::{Operand, Smem, Stages, Tile, warp_row};
 use cubecl::prelude::*;
 
 #[cube]
-pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] bp: Blueprint) {
+pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] block: Block) {
     let mut turn = 0u32;
     let mut ticket = CUBE_POS_X - CUBE_COUNT_X;
     loop {
         sync_cube();
-        let item = queue::uniform_item(turn, smem, bp);
+        let item = queue::uniform_item(turn, smem, block);
         if item.is_end() {
             break;
         }
-        let mut attention = Attention::new(bp);
-        walk(&mut attention, &item, turn, args, smem, bp);
-        ticket = queue::draw(turn, ticket, args, smem, bp);
-        queue::post_next(turn, ticket, args, smem, bp);
-        attention.finish(&queue::uniform_item(turn, smem, bp), args, smem, bp);
+        let mut attention = Attention::new(args, block);
+        walk(&mut attention, &item, turn, args, smem, block);
+        ticket = queue::draw(turn, ticket, args, smem, block);
+        queue::post_next(turn, ticket, args, smem, block);
+        attention.finish(&queue::uniform_item(turn, smem, block), args, smem);
         turn += 1;
     }
-    arch::report_cut_loops(&args.slices.status, bp.arch);
-}
-
-/// The pages of the latest keys, which their values share, and of the next.
-#[derive(CubeType)]
-struct Lookups {
-    latest: Pages,
-    next: Pages,
-}
-
-/// Starts the copy of an item's `step`th keys or values. A group is closed even past the last tile, so
-/// that waits can count groups.
-#[cube]
-fn fetch(
-    pages: &mut Lookups,
-    turn: u32,
-    step: u32,
-    #[comptime] operand: Operand,
-    args: &Args,
-    smem: &mut Smem,
-    #[comptime] bp: Blueprint,
-) {
-    let item = queue::item(turn, smem, bp);
-    if step < item.tiles {
-        let tile = item.first_tile + step;
-        if !bp.arch.looks_ahead() {
-            pages.latest.set(&Pages::look_up(&item, gathered_key(tile, bp), args, bp));
-        } else if operand == Operand::Keys {
-            pages.latest.set(&pages.next);
-            pages.next.set(&Pages::look_up(&item, gathered_key(tile + 1, bp), args, bp));
-        }
-        pages.latest.gather(&item, tile, operand, stage_of(step, operand.stages(bp)), args, smem, bp);
-    }
-    arch::commit_copies(bp.arch);
-}
-
-/// Waits until every thread can read an item's `step`th keys or values.
-#[cube]
-fn receive(step: u32, tiles: u32, #[comptime] operand: Operand, smem: &mut Smem, #[comptime] bp: Blueprint) {
-    arch::await_copies(step + bp.tiles.stages <= tiles, bp);
-    if bp.expands_late() {
-        sync_cube();
-        expand_tile(stage_of(step, operand.stages(bp)), smem, operand.stages(bp), bp);
-    }
-    sync_cube();
+    chip::report_cut_loops(&args.slices.status, block.arch);
 }
 
 #[cube]
@@ -80,49 +35,101 @@ fn walk(
     turn: u32,
     args: &Args,
     smem: &mut Smem,
-    #[comptime] bp: Blueprint,
+    #[comptime] block: Block,
 ) {
-    let stages = bp.tiles.stages;
-    let separate = !bp.values_in_keys;
-    let q = bp.queries().first;
-    let next = Pages::look_up(item, gathered_key(item.first_tile, bp), args, bp);
-    let mut pages = Lookups { latest: Pages::new(bp), next };
-    copy_queries(item, q, args, smem, bp);
-    for step in 0..stages {
-        fetch(&mut pages, turn, step, Operand::Keys, args, smem, bp);
-        if separate {
-            if step + 1 < stages {
-                fetch(&mut pages, turn, step, Operand::Values, args, smem, bp);
+    let (keys, values, stages) = (block.keys, block.values, block.tiles.stages);
+    let q = Tile::staged(0u32, block.queries);
+    let mut copies = Copies::start(item, turn, args, block);
+    copy_queries(item, &q, args, smem, block.arch);
+    for n in 0..stages {
+        copies.fetch(keys, n, args, smem);
+        if block.has_values() {
+            if n + 1 < stages {
+                copies.fetch(values, n, args, smem);
             }
         }
     }
 
     // A decode in a batch of prefills has rows for one warp only.
-    let may_idle = bp.arch.has_independent_warps() && bp.row_warps() > 1;
-    let busy = if may_idle { arch::same_for_warp(warp_row(bp), bp.arch) < item.rows } else { true.runtime() };
-    for step in 0..item.tiles {
-        receive(step, item.tiles, Operand::Keys, smem, bp);
-        if separate {
-            fetch(&mut pages, turn, step + (stages - 1), Operand::Values, args, smem, bp);
+    let may_idle = block.arch.has_independent_warps && block.warps.down > 1;
+    let busy = if may_idle {
+        chip::same_for_warp(warp_row(block.warps), block.arch) < item.rows
+    } else {
+        true.runtime()
+    };
+    for n in 0..item.tiles {
+        copies.receive(keys, n, item, smem);
+        if block.has_values() {
+            copies.fetch(values, n + (stages - 1), args, smem);
         }
         if busy {
-            arch::scores(&mut attention.scores, smem, q, stage_of(step, bp.keys()), bp);
+            attention.qk(&q, &Tile::staged(n, keys), smem);
         }
-        if separate {
-            receive(step, item.tiles, Operand::Values, smem, bp);
-            fetch(&mut pages, turn, step + stages, Operand::Keys, args, smem, bp);
+        if block.has_values() {
+            copies.receive(values, n, item, smem);
+            copies.fetch(keys, n + stages, args, smem);
         }
         if busy {
-            // Reading the item again is cheaper than the registers that would keep it.
-            let item = queue::item(turn, smem, bp);
-            attention.weigh(&item, item.first_tile + step, args, smem, bp);
-            attention.round_weights(bp);
+            attention.update_softmax(&queue::item(turn, smem, block), n, args, smem);
+            attention.round_probs();
             attention.rescale();
-            arch::values(&mut attention.sums, &attention.weights, smem, stage_of(step, bp.values()), bp);
+            attention.pv(&Tile::staged(n, values), smem);
         }
-        if !separate {
+        if !block.has_values() {
             sync_cube();
-            fetch(&mut pages, turn, step + stages, Operand::Keys, args, smem, bp);
+            copies.fetch(keys, n + stages, args, smem);
         }
+    }
+}
+
+/// The copies of one item's keys and values.
+#[derive(CubeType)]
+struct Copies {
+    turn: u32,
+    /// The pages of the latest keys, which their values share, and of the next.
+    latest: Pages,
+    next: Pages,
+    #[cube(comptime)]
+    block: Block,
+}
+
+#[cube]
+impl Copies {
+    fn start(item: &Item, turn: u32, args: &Args, #[comptime] block: Block) -> Copies {
+        let next =
+            Pages::look_up(item, gathered_key(&Cursor::at(item, 0u32, block), args, block), args, block);
+        Copies { turn, latest: Pages::new(args, block), next, block }
+    }
+
+    /// Starts the copy of the `n`th tile. A group is closed even past the last, so that waits can count groups.
+    fn fetch(&mut self, #[comptime] stages: Stages, n: u32, args: &Args, smem: &mut Smem) {
+        let block = comptime![self.block];
+        let item = queue::item(self.turn, smem, block);
+        if n < item.tiles {
+            let tile = Cursor::at(&item, n, block);
+            if !block.arch.looks_ahead {
+                self.latest.set(&Pages::look_up(&item, gathered_key(&tile, args, block), args, block));
+            } else if stages.ty.operand == Operand::Keys {
+                self.latest.set(&self.next);
+                self.next.set(&Pages::look_up(
+                    &item,
+                    gathered_key(&tile.ahead(1u32), args, block),
+                    args,
+                    block,
+                ));
+            }
+            gather(&item, &tile, &self.latest, &Tile::staged(n, stages), args, smem, block);
+        }
+        chip::commit_copies(block.arch);
+    }
+
+    /// Waits until every thread can read the `n`th tile.
+    fn receive(&self, #[comptime] stages: Stages, n: u32, item: &Item, smem: &mut Smem) {
+        chip::await_copies(n + stages.count <= item.tiles, self.block);
+        if stages.ty.expands_late() {
+            sync_cube();
+            expand_tile(&Tile::staged(n, stages), smem, self.block);
+        }
+        sync_cube();
     }
 }

@@ -71,7 +71,7 @@ pub enum Access {
     Report,
 }
 
-/// A view of 16-bit elements as `[pages, heads, slots, size]`, which the copy engine reads in boxes of
+/// A view of 16-bit elements as `[pages, heads, slots, size]`, which TMA reads in boxes of
 /// `box_keys` slots by [`Self::BOX_WIDTH`] elements, with the 128-byte swizzle.
 pub struct TensorMap<'a, B> {
     pub data: Binding<'a, B>,

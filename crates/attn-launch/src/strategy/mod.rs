@@ -6,9 +6,8 @@ pub(crate) mod tiles;
 pub mod tuning;
 
 pub use attn_kernels::Tiles;
-use attn_kernels::{Arch, Blueprint, Format, ITEM_BYTES, Scoring};
-use attn_spec::{Batch, Chip, Config, DType, DeviceInfo, Error, Queries, Result, Target};
-use serde::{Deserialize, Serialize};
+use attn_kernels::{Arch, Blueprint, ITEM_BYTES, Problem};
+use attn_spec::{Batch, Chip, Config, DeviceInfo, Error, Queries, Result, Target};
 
 /// The most times that splitting fills the device. More would balance a little better, for more scratch.
 const MAX_WAVES: usize = 4;
@@ -24,45 +23,16 @@ const MAX_BLOCKS: usize = 65535;
 
 /// The instructions of `target` on this chip.
 pub fn arch(device: &DeviceInfo, target: Target) -> Arch {
-    use attn_spec::lowered::Target;
-    match target.lower() {
-        Target::Hopper => Arch::Hopper,
-        Target::Sm80 if matches!(device.chip, Chip::Nvidia(89..)) => Arch::Sm89,
-        Target::Sm80 => Arch::Sm80,
-        Target::Gfx950 => Arch::Gfx950,
-        Target::Portable => Arch::Portable,
-    }
+    Arch::of(&device.chip, target)
 }
 
 /// The kernel of a checked config, with none of what the batch and the operands add.
 pub(crate) fn blueprint(config: &Config, arch: Arch, tiles: Tiles) -> Blueprint {
-    Blueprint {
-        arch,
-        tiles,
-        query_type: config.query_type,
-        cache: Format::new(config.cache_type),
-        out_type: DType::BF16,
-        group: (config.heads / config.kv_heads) as u32,
-        head_size: config.head_size as u32,
-        rope_size: 0,
-        value_size: config.value_size as u32,
-        values_in_keys: config.values_in_keys,
-        paging: None,
-        bulk_keys: None,
-        windowed: config.window_left.is_some(),
-        tree_window: false,
-        scoring: Scoring::Raw,
-        sides: Default::default(),
-        custom: None,
-        extras: Default::default(),
-        batch_invariant: config.batch_invariant,
-        lse: false,
-    }
+    Blueprint { problem: Problem::new(config), arch, tiles }
 }
 
 /// What tuning decides.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Choice {
     /// The division of a block's work.
     pub tiles: Tiles,
@@ -85,7 +55,7 @@ impl std::fmt::Display for Choice {
 }
 
 /// How a batch is run. It depends on the batch's capacities, never on lengths that the device holds.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Strategy {
     /// The division of a block's work.
     pub tiles: Tiles,
@@ -148,7 +118,8 @@ impl Strategy {
             ));
         }
 
-        let blocks = (device.multiprocessors.max(1) * bp.resident_blocks(device.shared_memory)) as usize;
+        let blocks =
+            (device.multiprocessors.max(1) * bp.block().resident_blocks(device.shared_memory)) as usize;
         let target_items = blocks * choice.waves.unwrap_or_else(|| waves(units.max(1), blocks));
         let item_capacity = most_units + target_items;
         // An unknown chip's size is a guess, and its driver may stop a block that runs long: each item gets its own.

@@ -114,7 +114,13 @@ mod tests {
     use attn_kernels::Arch;
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-    const KERNEL: Kernel = Kernel::CopyPages(Arch::Sm80, 16);
+    fn sm(capability: u32) -> Arch {
+        Arch::of(&attn_spec::Chip::Nvidia(capability), attn_spec::Target::Sm80)
+    }
+
+    fn kernel() -> Kernel {
+        Kernel::CopyPages(sm(80), 16)
+    }
 
     /// Its code is its name and the source's length. It counts the sources generated for it, and those compiled.
     struct Counting(&'static str, [AtomicUsize; 2]);
@@ -146,17 +152,17 @@ mod tests {
     fn a_hit_neither_generates_nor_compiles() {
         let folder = tempfile::tempdir().unwrap();
         let work = |compiler, kernel| fetch(Some(folder.path()), compiler, kernel).1;
-        assert_eq!([work("a", KERNEL), work("a", KERNEL)], [[1, 1], [0, 0]]);
-        assert_eq!(work("b", KERNEL), [1, 1], "another compiler or chip");
-        assert_eq!(work("a", Kernel::CopyPages(Arch::Sm80, 8)), [1, 1], "another source");
-        assert_eq!(work("a", Kernel::CopyPages(Arch::Sm89, 16)), [1, 0], "the same source");
+        assert_eq!([work("a", kernel()), work("a", kernel())], [[1, 1], [0, 0]]);
+        assert_eq!(work("b", kernel()), [1, 1], "another compiler or chip");
+        assert_eq!(work("a", Kernel::CopyPages(sm(80), 8)), [1, 1], "another source");
+        assert_eq!(work("a", Kernel::CopyPages(sm(89), 16)), [1, 0], "the same source");
     }
 
     #[test]
     fn files_have_the_permissions_of_any_new_file() {
         let folder = tempfile::tempdir().unwrap();
         let usual = fs::File::create(folder.path().join("plain")).unwrap().metadata().unwrap().permissions();
-        fetch(Some(folder.path()), "a", KERNEL);
+        fetch(Some(folder.path()), "a", kernel());
         let all = fs::read_dir(&folder).unwrap().map(|file| file.unwrap().metadata().unwrap().permissions());
         let all = Vec::from_iter(all);
         assert!(all.len() > 1 && all.iter().all(|permissions| *permissions == usual), "{all:?}");
@@ -164,7 +170,7 @@ mod tests {
 
     #[test]
     fn a_source_hashes_alike_every_time() {
-        let source = || renumbered(&Kernel::Plan(Arch::Sm80).source(Dialect::Cuda).unwrap().text);
+        let source = || renumbered(&Kernel::Plan(sm(80)).source(Dialect::Cuda).unwrap().text);
         assert!(source() == source());
     }
 
@@ -172,28 +178,28 @@ mod tests {
     fn damaged_files_are_replaced() {
         let damages: [fn(&mut Vec<u8>); 4] =
             [Vec::clear, |file| file[0] ^= 1, |file| file.truncate(33), |file| file.push(0)];
-        let (folder, (right, _)) = (tempfile::tempdir().unwrap(), fetch(None, "a", KERNEL));
-        fetch(Some(folder.path()), "a", KERNEL);
+        let (folder, (right, _)) = (tempfile::tempdir().unwrap(), fetch(None, "a", kernel()));
+        fetch(Some(folder.path()), "a", kernel());
         let paths = Vec::from_iter(fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()));
         for (path, damage) in paths.iter().flat_map(|path| damages.map(|damage| (path, damage))) {
             let (sound, mut damaged) = (fs::read(path).unwrap(), fs::read(path).unwrap());
             damage(&mut damaged);
             fs::write(path, damaged).unwrap();
-            assert_eq!(fetch(Some(folder.path()), "a", KERNEL).0, right);
+            assert_eq!(fetch(Some(folder.path()), "a", kernel()).0, right);
             assert_eq!(fs::read(path).unwrap(), sound);
         }
     }
 
     #[test]
     fn writers_may_race_and_a_folder_may_be_unusable() {
-        let (folder, (right, _)) = (tempfile::tempdir().unwrap(), fetch(None, "a", KERNEL));
+        let (folder, (right, _)) = (tempfile::tempdir().unwrap(), fetch(None, "a", kernel()));
         std::thread::scope(|scope| {
             (0..8).for_each(|_| {
-                _ = scope.spawn(|| assert_eq!(fetch(Some(folder.path()), "a", KERNEL).0, right))
+                _ = scope.spawn(|| assert_eq!(fetch(Some(folder.path()), "a", kernel()).0, right))
             });
         });
         assert!(fs::read_dir(&folder).unwrap().count() <= 2, "a temporary file was left");
         let file = tempfile::NamedTempFile::new().unwrap();
-        assert_eq!(fetch(Some(file.path()), "a", KERNEL).0, right);
+        assert_eq!(fetch(Some(file.path()), "a", kernel()).0, right);
     }
 }

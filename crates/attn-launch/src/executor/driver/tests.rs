@@ -28,7 +28,8 @@ impl Compiler for Stuck {
 #[test]
 #[ignore = "needs the emulator: cargo xtask test"]
 fn emulator_compiling_one_kernel_holds_up_no_other() {
-    let [ready, slow] = [16, 8].map(|bytes| Kernel::CopyPages(Arch::Gfx950, bytes));
+    let arch = Arch::of(&attn_spec::Chip::Amd("gfx950".into()), attn_spec::Target::Gfx950);
+    let [ready, slow] = [16, 8].map(|bytes| Kernel::CopyPages(arch, bytes));
     let mut driver = OwnStream::hip(0).unwrap().0.with_code_cache(None);
     driver.function(ready).unwrap();
     let ((begin, begun), (tell, told)) = (channel(), channel());

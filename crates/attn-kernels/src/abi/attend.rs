@@ -1,0 +1,131 @@
+//! The one argument list of the attention kernel.
+
+use super::declare::{Words, buffers, reborrow, scalars};
+use super::index::Strides;
+use super::problem::{Aux, Problem, Scoring};
+use super::vector::{Chunk, Piece, PieceWords, QueryWords};
+use super::view::View;
+use super::window::Window;
+use cubecl::prelude::*;
+use cubecl_cpp::cuda::ptx::tensor_map_address;
+
+buffers! {
+    /// The buffers of the attention kernel. Those that a problem does not use are never touched.
+    pub struct AttendBuffers for AttendSlices {
+        q: Vector<u32, QueryWords>,
+        /// The queries' last elements.
+        q_rope: Vector<u32, QueryWords>,
+        k: Piece,
+        v: Piece,
+        /// The keys again, for NVFP4's scales.
+        k_words: u32,
+        /// Page ids.
+        table: u32,
+        items: Chunk,
+        out: Chunk,
+        /// Written: the bits of the log-sum-exp.
+        lse: u32,
+        /// Scratch: each split's output, in f32.
+        partial_out: Chunk,
+        /// Scratch: each split's maximum and sum.
+        partial_stats: Vector<f32, Const<2>>,
+        /// Scratch: each block's state between segments.
+        carry: Chunk,
+        /// The plan's counters, which are zero before and after the kernel.
+        counters: Atomic<u32>,
+        status: Atomic<u32>,
+    }
+}
+
+scalars! {
+    /// The scalars of the attention kernel. The strides of inputs count pieces.
+    pub struct AttendScalars {
+        q: Strides,
+        q_rope: Strides,
+        k: Strides,
+        v: Strides,
+        /// In eights of elements.
+        out: Strides,
+        /// In elements.
+        lse: Strides,
+        /// The tokens of each request if queries are uniform, otherwise 0.
+        uniform_len: u32,
+        pages: u32,
+        /// The items that the workspace holds.
+        item_capacity: u32,
+        /// The keys that a query sees by its place.
+        window: Window,
+        /// Under a tree mask, those that it sees by its position.
+        tree_window: Window,
+        /// The factor that makes a product a score.
+        scale: f32,
+        /// The same, times `log2(e)`.
+        base_2_scale: f32,
+        cap: f32,
+        per_cap: f32,
+        /// The factor that takes a natural logarithm to the caller's base.
+        lse_per_nat: f32,
+        v_scale: f32,
+        /// 1 if a mask or bias is empty, so that any request with keys outgrows it.
+        covers_nothing: u32,
+    }
+}
+
+#[derive(CubeType)]
+pub struct Args {
+    /// The addresses of the tensor maps, if the problem has any.
+    pub k_map: u64,
+    pub v_map: u64,
+    pub slices: AttendSlices,
+    pub scalars: AttendScalars,
+    aux: Sequence<View>,
+    pub extras: Sequence<View>,
+    #[cube(comptime)]
+    pub problem: Problem,
+}
+
+reborrow!(ArgsExpand);
+
+impl Args {
+    pub fn declare(builder: &mut KernelBuilder, problem: Problem) -> ArgsExpand {
+        builder.scope.register_size::<QueryWords>(problem.query_format().piece_bytes() / 4);
+        builder.scope.register_size::<PieceWords>(problem.cache.piece_bytes() / 4);
+        let mut map = || match problem.tma_keys {
+            Some(_) => {
+                let map = TensorMap::<u16, Tiled>::expand(&(), builder);
+                tensor_map_address::expand::<u16, Tiled>(&builder.scope, &map)
+            }
+            None => 0.into(),
+        };
+        let (k_map, v_map) = (map(), map());
+        ArgsExpand {
+            k_map,
+            v_map,
+            slices: AttendSlices::declare(builder),
+            scalars: AttendScalars::declare(builder),
+            aux: View::declare(builder, problem.aux.into_iter().flatten()),
+            extras: View::declare(builder, problem.extras.into_iter().flatten()),
+            problem,
+        }
+    }
+}
+
+#[cube]
+impl Args {
+    /// A tensor that the problem has.
+    pub fn aux(&self, #[comptime] aux: Aux) -> &View {
+        self.aux.index(comptime![self.problem.aux[..aux as usize].iter().flatten().count()])
+    }
+
+    /// The positive factor that takes scores to base 2.
+    pub fn to_base_2(&self) -> f32 {
+        let is_raw = comptime![self.problem.scoring == Scoring::Raw];
+        if is_raw { self.scalars.base_2_scale } else { std::f32::consts::LOG2_E.runtime() }
+    }
+
+    /// `factor`, times a scale that is on the device if the problem has it.
+    pub fn scaled(&self, factor: f32, kv_head: u32, #[comptime] scale: Aux) -> f32 {
+        let is_given = comptime![self.problem.has(scale)];
+        if is_given { factor * self.aux(scale).get(kv_head, 0u32, 0u32, 0u32) } else { factor }
+    }
+}

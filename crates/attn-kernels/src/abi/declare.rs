@@ -1,0 +1,113 @@
+//! Kernel arguments, declared once for both the host that packs them and the kernel that reads them.
+
+use cubecl::prelude::*;
+
+/// A value that reaches a kernel as 32-bit words, in the order of its bytes.
+pub trait Words: CubeType {
+    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType;
+}
+
+impl Words for u32 {
+    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+        u32::expand_scalar(builder)
+    }
+}
+
+impl Words for i32 {
+    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+        let word = u32::declare(builder);
+        i32::__expand_reinterpret(&builder.scope, word)
+    }
+}
+
+impl Words for f32 {
+    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+        let word = u32::declare(builder);
+        f32::__expand_reinterpret(&builder.scope, word)
+    }
+}
+
+/// Declares a struct of [`Words`].
+macro_rules! scalars {
+    ($(#[$doc:meta])* pub struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $ty:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(CubeType, Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+        #[repr(C)]
+        #[allow(missing_docs)]
+        pub struct $name { $($(#[$field_doc])* pub $field: $ty,)* }
+
+        impl $crate::abi::declare::Words for $name {
+            fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+                type Expand = <$name as CubeType>::ExpandType;
+                Expand { $($field: <$ty as $crate::abi::declare::Words>::declare(builder),)* }
+            }
+        }
+    };
+}
+pub(crate) use scalars;
+
+/// Declares a kernel's slices as `$device`, and whatever the host binds to them as `$host`.
+macro_rules! buffers {
+    ($(#[$doc:meta])* pub struct $host:ident for $device:ident { $($(#[$field_doc:meta])* $field:ident: $ty:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug)]
+        #[allow(missing_docs)]
+        pub struct $host<B> { $($(#[$field_doc])* pub $field: B,)* }
+
+        impl<B> From<$host<B>> for Vec<B> {
+            fn from(buffers: $host<B>) -> Self {
+                vec![$(buffers.$field),*]
+            }
+        }
+
+        #[derive(CubeType)]
+        pub struct $device { $(pub $field: Box<[$ty]>,)* }
+
+        impl $device {
+            pub fn declare(builder: &mut KernelBuilder) -> <Self as CubeType>::ExpandType {
+                type Expand = <$device as CubeType>::ExpandType;
+                let own = BufferCompilationArg { inplace: None };
+                Expand { $($field: <Box<[$ty]> as LaunchArg>::expand(&own, builder),)* }
+            }
+        }
+    };
+}
+pub(crate) use buffers;
+
+/// Lets `#[cube]` code pass `&mut T` where `&T` is wanted: it converts arguments with `Into`, which does not reborrow.
+macro_rules! reborrow {
+    ($expand:ty) => {
+        impl<'a> From<&'a mut $expand> for &'a $expand {
+            fn from(value: &'a mut $expand) -> Self {
+                value
+            }
+        }
+    };
+}
+pub(crate) use reborrow;
+
+/// Compares and hashes a type that holds function pointers by one of its fields, and prints it as its `name`.
+macro_rules! identified_by {
+    ($ty:ident.$key:ident) => {
+        impl PartialEq for $ty {
+            fn eq(&self, other: &Self) -> bool {
+                self.$key == other.$key
+            }
+        }
+
+        impl Eq for $ty {}
+
+        impl std::hash::Hash for $ty {
+            fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+                self.$key.hash(state);
+            }
+        }
+
+        impl std::fmt::Debug for $ty {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(self.name)
+            }
+        }
+    };
+}
+pub(crate) use identified_by;

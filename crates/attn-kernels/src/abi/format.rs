@@ -1,0 +1,42 @@
+//! The encoding and layout of stored rows.
+
+use attn_spec::DType;
+
+/// How a cache stores its rows. A thread moves one piece of a row: 16 bytes, or 8 of an unaligned fp8 cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Format {
+    /// The encoding.
+    pub dtype: DType,
+    /// The values in a piece.
+    pub piece_values: u32,
+    /// In the shuffled layout: the tokens in a page, and the values in a row's latent and rope parts.
+    pub shuffled: Option<(u32, [u32; 2])>,
+}
+
+impl Format {
+    /// The plain layout, in pieces of 16 bytes.
+    pub fn new(dtype: DType) -> Self {
+        let piece_values = if dtype == DType::Nvfp4 { 32 } else { 16 / dtype.bytes() as u32 };
+        Self { dtype, piece_values, shuffled: None }
+    }
+
+    /// The bytes in a piece.
+    pub fn piece_bytes(self) -> usize {
+        if self.dtype == DType::Nvfp4 { 16 } else { self.piece_values as usize * self.dtype.bytes() }
+    }
+
+    /// Whether pieces must be expanded before the tensor cores can read them.
+    pub(crate) fn is_narrow(self) -> bool {
+        self.dtype.bytes() == 1
+    }
+
+    /// The chunks of shared memory that a piece fills.
+    pub(crate) fn piece_chunks(self) -> u32 {
+        self.piece_values.div_ceil(8)
+    }
+
+    /// Whether the scales of every even piece share a word with those of the next.
+    pub(crate) fn has_paired_scales(self) -> bool {
+        self.shuffled.is_some_and(|(_, sizes)| sizes.iter().all(|size| *size > self.piece_values))
+    }
+}

@@ -1,0 +1,164 @@
+//! The case that an attention kernel is compiled for, on whichever chip.
+
+use super::format::Format;
+use super::hook::Hook;
+use attn_spec::{Config, DType, MAX_EXTRAS};
+
+/// How a paged cache is addressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Paging {
+    /// Tokens in a page.
+    pub page_size: u32,
+    /// Whether page ids are i64.
+    pub wide: bool,
+}
+
+/// How products become scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scoring {
+    /// Untouched: the softmax folds a positive scale into its exponent for free.
+    Raw,
+    /// Multiplied by the scale, as any other scale and anything that is added need.
+    Scaled,
+    /// The same, by way of `tanh`.
+    Capped,
+}
+
+/// An optional tensor. Those that are given follow the kernel's other arguments as views, in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Aux {
+    /// `[kv_heads]`.
+    QueryScale,
+    /// `[kv_heads]`.
+    KeyScale,
+    /// `[kv_heads]`.
+    ValueScale,
+    /// `[requests, heads, queries, keys]`.
+    Mask,
+    /// `[requests, tokens, 1, words]`.
+    Tree,
+    /// `[requests, heads, queries, keys]`.
+    Bias,
+    /// `[requests, tokens, heads, extent]`.
+    RelativeBias,
+    /// `[heads]`.
+    Slopes,
+    /// `[heads]`.
+    Sinks,
+}
+
+impl Aux {
+    /// How many there are.
+    pub const COUNT: usize = Self::Sinks as usize + 1;
+    /// Those that scale a score or add to it.
+    const IN_SCORES: [Self; 5] =
+        [Self::QueryScale, Self::KeyScale, Self::Bias, Self::RelativeBias, Self::Slopes];
+}
+
+/// What the attention kernel computes, as far as that is fixed when it is compiled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Problem {
+    /// The type of the queries.
+    pub query_type: DType,
+    /// How keys and values are stored.
+    pub cache: Format,
+    /// The type of the output.
+    pub out_type: DType,
+    /// Query heads to a KV head.
+    pub group: u32,
+    /// Elements in a query or key.
+    pub head_size: u32,
+    /// How many of a query's last elements are in a tensor of their own.
+    pub rope_size: u32,
+    /// Elements in a value.
+    pub value_size: u32,
+    /// Whether values are read from the key tile.
+    pub values_in_keys: bool,
+    /// `None` for dense keys.
+    pub paging: Option<Paging>,
+    /// The keys that one TMA copy moves, if the kernel takes tensor maps of K and V.
+    pub tma_keys: Option<u32>,
+    /// Whether there is a left window.
+    pub windowed: bool,
+    /// Whether there is a window, and it goes by the positions that a tree mask gives.
+    pub tree_window: bool,
+    /// How products become scores.
+    pub scoring: Scoring,
+    /// The type of each [`Aux`] that is given.
+    pub aux: [Option<DType>; Aux::COUNT],
+    /// The user's score function.
+    pub custom: Option<Hook>,
+    /// The types of its tensors, whose views come last.
+    pub extras: [Option<DType>; MAX_EXTRAS],
+    /// Whether segments lie at fixed places and fold one by one.
+    pub batch_invariant: bool,
+    /// Whether the log-sum-exp is written.
+    pub lse: bool,
+}
+
+impl Problem {
+    /// That of a checked config, with none of what the batch and the operands add.
+    pub fn new(config: &Config) -> Self {
+        Self {
+            query_type: config.query_type,
+            cache: Format::new(config.cache_type),
+            out_type: DType::BF16,
+            group: (config.heads / config.kv_heads) as u32,
+            head_size: config.head_size as u32,
+            rope_size: 0,
+            value_size: config.value_size as u32,
+            values_in_keys: config.values_in_keys,
+            paging: None,
+            tma_keys: None,
+            windowed: config.window_left.is_some(),
+            tree_window: false,
+            scoring: Scoring::Scaled,
+            aux: Default::default(),
+            custom: None,
+            extras: Default::default(),
+            batch_invariant: config.batch_invariant,
+            lse: false,
+        }
+    }
+
+    /// Whether it has this tensor.
+    pub fn has(&self, aux: Aux) -> bool {
+        self.aux[aux as usize].is_some()
+    }
+
+    /// Whether anything but the host's scale and the soft cap changes a score, which rules out [`Scoring::Raw`].
+    pub fn changes_scores(&self) -> bool {
+        self.custom.is_some() || Aux::IN_SCORES.into_iter().any(|aux| self.has(aux))
+    }
+
+    /// Whether anything depends on the positions that a tree mask gives.
+    pub(crate) fn moves_drafts(&self) -> bool {
+        let has_biases = self.has(Aux::Slopes) || self.has(Aux::RelativeBias);
+        self.has(Aux::Tree) && (self.tree_window || has_biases || self.custom.is_some())
+    }
+
+    /// How queries are read: a piece of one fills a chunk of its tile.
+    pub fn query_format(&self) -> Format {
+        Format { piece_values: 16 / self.key_type().bytes() as u32, ..Format::new(self.query_type) }
+    }
+
+    /// The type in which queries and keys are multiplied. A 16-bit one holds every fp8 and NVFP4 value exactly.
+    pub(crate) fn key_type(&self) -> DType {
+        [self.query_type, self.cache.dtype].into_iter().find(|dtype| dtype.bytes() > 1).unwrap_or(DType::F16)
+    }
+
+    /// The same for probabilities and values. fp8 becomes f16 in a quarter of the instructions that bf16 takes.
+    pub(crate) fn value_type(&self) -> DType {
+        if self.cache.is_narrow() && !self.values_in_keys { DType::F16 } else { self.key_type() }
+    }
+
+    /// The most keys that are summed in one go. A key can cost a sum its last place, and all together should cost less
+    /// than rounding the probabilities does. Batch-invariant segments are also the grain of splits, and so are short.
+    pub fn segment_keys(&self) -> u32 {
+        match self.value_type() {
+            DType::BF16 if !self.batch_invariant => 32768,
+            DType::F16 if !self.batch_invariant => 8192,
+            _ => 2048,
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! What is added to a row's scores.
+
+use super::position::{Keys, Row};
+use crate::abi::{Args, Aux, HIDDEN, Item};
+use crate::layout::RegisterTile;
+use attn_spec::LOWEST_BIAS;
+use cubecl::prelude::*;
+
+/// The loads of relative bias that a lane has in flight together. More would spill.
+const BATCH: usize = 16;
+
+/// This goes by the bits, since a bias may be minus infinity.
+#[cube]
+fn hides(bias: f32) -> bool {
+    let first = comptime![LOWEST_BIAS.to_bits() + 1];
+    u32::reinterpret(bias) - first <= comptime![f32::NEG_INFINITY.to_bits() - first]
+}
+
+#[cube]
+pub fn alibi(scores: &mut RegisterTile, row: &Row, keys: &Keys, args: &Args) {
+    let slope = -args.aux(Aux::Slopes).get(row.head, 0u32, 0u32, 0u32);
+    #[unroll]
+    for n in 0..scores.per_row {
+        scores.set(row.held, n, fma(slope, (row.distance(keys, n) as f32).abs(), scores.get(row.held, n)));
+    }
+}
+
+#[cube]
+pub fn relative(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, args: &Args) {
+    let bias = args.aux(Aux::RelativeBias);
+    let count = comptime![scores.per_row];
+    if row.number < item.rows {
+        #[unroll]
+        for batch in 0..count.div_ceil(BATCH) {
+            let end = count.min((batch + 1) * BATCH);
+            if row.position - (keys.first + keys.column(end - 1)) as i32 <= bias.layout.d.last as i32 {
+                let start = bias.row(item.request, item.first_token + row.query, row.head);
+                #[unroll]
+                for n in batch * BATCH..end {
+                    let distance = row.distance(keys, n) as u32;
+                    let added = select(distance <= bias.layout.d.last, bias.number(start, distance), 0.0f32);
+                    scores.set(row.held, n, select(hides(added), HIDDEN, scores.get(row.held, n) + added));
+                }
+            }
+        }
+    }
+}
+
+#[cube]
+pub fn tensor(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, args: &Args) {
+    let bias = args.aux(Aux::Bias);
+    let may_be_hidden = comptime![args.problem.has(Aux::RelativeBias)];
+    let start = bias.row(item.request, row.head, row.query);
+    #[unroll]
+    for n in 0..scores.per_row {
+        let added = bias.number(start, keys.place(n, item));
+        let was_hidden = if may_be_hidden { scores.get(row.held, n) == HIDDEN } else { false.runtime() };
+        scores.set(row.held, n, select(hides(added) || was_hidden, HIDDEN, scores.get(row.held, n) + added));
+    }
+}

@@ -1,0 +1,99 @@
+//! The query and the keys that a lane's scores belong to. Under a tree mask, a draft's position is its depth.
+
+use crate::abi::{Args, Aux, HIDDEN, Item};
+use crate::layout::{Fragment, RegisterTile, Warps, lane_row};
+use cubecl::prelude::*;
+
+/// How far a query's position lies behind its place: by the earlier queries that it is blind to.
+#[cube]
+fn lag(query: u32, item: &Item, args: &Args) -> u32 {
+    let mut hidden = 0u32;
+    if comptime![args.problem.moves_drafts()] {
+        let tree = args.aux(Aux::Tree);
+        let start = tree.row(item.request, item.first_token + query, 0u32);
+        for word in 0..((query + 31) / 32).min(tree.layout.d.last + 1) {
+            let earlier = select(word < query / 32, u32::MAX, (1u32 << (query % 32)) - 1);
+            hidden += ((tree.bits(start, word) ^ u32::MAX) & earlier).count_ones();
+        }
+    }
+    hidden
+}
+
+/// A lane's keys of a tile.
+#[derive(CubeType)]
+pub struct Keys {
+    /// The place of the first, counted from the request's first key.
+    pub first: u32,
+    /// The [`lag`] of each: 0 for one that is not among the queries.
+    pub lags: Array<u32>,
+    #[cube(comptime)]
+    fragment: Fragment,
+    #[cube(comptime)]
+    pub in_tile: u32,
+}
+
+#[cube]
+impl Keys {
+    pub fn new(
+        first: u32,
+        item: &Item,
+        args: &Args,
+        #[comptime] fragment: Fragment,
+        #[comptime] in_tile: u32,
+    ) -> Keys {
+        let mut lags = Array::<u32>::new(fragment.per_row(in_tile));
+        if comptime![args.problem.moves_drafts()] {
+            let first_draft = first as i32 - item.position;
+            if first_draft > -(in_tile as i32) && first_draft < item.q_len as i32 {
+                #[unroll]
+                for n in 0..lags.len() {
+                    let draft = (first_draft + fragment.column(n) as i32) as u32;
+                    lags[n] = lag(select(draft < item.q_len, draft, 0u32), item, args);
+                }
+            }
+        }
+        Keys { first, lags, fragment, in_tile }
+    }
+
+    /// How far the `n`th lies after the first.
+    pub fn column(&self, #[comptime] n: usize) -> u32 {
+        comptime![self.fragment.column(n)].runtime()
+    }
+
+    /// The place of the `n`th in its sequence.
+    pub fn place(&self, #[comptime] n: usize, item: &Item) -> u32 {
+        item.key_offset + self.first + self.column(n)
+    }
+}
+
+/// One of a lane's rows.
+#[derive(CubeType)]
+pub struct Row {
+    /// Which of the lane's it is, and of the tile's.
+    #[cube(comptime)]
+    pub held: usize,
+    pub number: u32,
+    pub query: u32,
+    pub head: u32,
+    /// Counted from the request's first key.
+    pub position: i32,
+}
+
+#[cube]
+impl Row {
+    pub fn new(#[comptime] held: usize, item: &Item, args: &Args, #[comptime] warps: Warps) -> Row {
+        let number = lane_row(held, warps);
+        let (query, head) = item.query_and_head(number, args.problem.group);
+        Row { held, number, query, head, position: item.position + (query - lag(query, item, args)) as i32 }
+    }
+
+    /// How far the `n`th key lies before the query.
+    pub fn distance(&self, keys: &Keys, #[comptime] n: usize) -> i32 {
+        self.position - (keys.first + keys.column(n)) as i32 + keys.lags[n] as i32
+    }
+}
+
+#[cube]
+pub fn hide_unless(visible: bool, scores: &mut RegisterTile, #[comptime] held: usize, #[comptime] n: usize) {
+    scores.set(held, n, select(visible, scores.get(held, n), HIDDEN));
+}

@@ -1,0 +1,37 @@
+//! Tree masks: which drafts a query sees, and the windows that go by their positions.
+
+use super::position::{Keys, Row, hide_unless};
+use crate::abi::{Args, Aux, Item};
+use crate::layout::RegisterTile;
+use cubecl::prelude::*;
+
+#[cube]
+pub fn mask(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, args: &Args) {
+    let (tree, first_draft) = (args.aux(Aux::Tree), keys.first as i32 - item.position);
+    let in_tile = comptime![keys.in_tile as i32];
+    // Only then may the query's words have a bit for any of the keys.
+    if first_draft > -in_tile && first_draft >> 5 <= args.aux(Aux::Tree).layout.d.last as i32 {
+        #[unroll]
+        for n in 0..scores.per_row {
+            let draft = first_draft + keys.column(n) as i32;
+            let word = (draft >> 5) as u32;
+            let bits = tree.bits(tree.row(item.request, item.first_token + row.query, 0u32), word);
+            hide_unless(
+                (bits >> (draft as u32 % 32)) & 1 == 1 || word > tree.layout.d.last,
+                scores,
+                row.held,
+                n,
+            );
+        }
+    }
+}
+
+#[cube]
+pub fn window(scores: &mut RegisterTile, row: &Row, keys: &Keys, args: &Args) {
+    let window = &args.scalars.tree_window;
+    #[unroll]
+    for n in 0..scores.per_row {
+        let distance = row.distance(keys, n);
+        hide_unless(distance <= window.left && distance >= -window.right, scores, row.held, n);
+    }
+}

@@ -1,0 +1,260 @@
+//! The online softmax over the key tiles of one segment.
+
+use super::stats::{LOWEST, RowStats, Stats, quarter_gap, weight};
+use crate::abi::Problem;
+use crate::chip::{self, Arch};
+use crate::layout::{RegisterTile, Smem};
+use attn_spec::DType;
+use cubecl::prelude::*;
+
+/// Independent chains of comparisons, to hide each one's latency.
+const CHAINS: usize = 4;
+/// How many doublings a probability may pass the maximum's before the maximum follows. `acc` is then seldom rescaled.
+const SLACK: f32 = 8.0;
+/// Up to here in base 2, a maximum is rounded too little to matter, and one `fma` both scales a score and subtracts it.
+const NEAR: f32 = 256.0;
+
+/// The base-2 logarithm of the maximum's probability. In f16 that is as large as can be, to keep the faintest keys.
+/// Otherwise it is so small that a segment's sum of any finite values is finite.
+fn lift(problem: &Problem) -> f32 {
+    let least = -(problem.segment_keys().ilog2() as f32 + SLACK + 1.0);
+    if problem.value_type() == DType::F16 { 15.0 - SLACK } else { least }
+}
+
+/// The state of each of a lane's rows. Scores come with the positive `factor` that takes them to base 2.
+#[derive(CubeType)]
+pub struct Softmax {
+    /// Within [`SLACK`] of the largest score so far.
+    pub row_max: Array<f32>,
+    /// This lane's share of the sum of the probabilities.
+    pub row_sum: Array<f32>,
+    /// What the latest rise of the maximum did to all earlier probabilities.
+    decay: Array<f32>,
+    /// What to add to a score in base 2, once any maximum that is not [`NEAR`] has been taken from it.
+    shift: Array<f32>,
+    has_far_max: bool,
+    #[cube(comptime)]
+    lift: f32,
+    #[cube(comptime)]
+    arch: Arch,
+}
+
+#[cube]
+impl Softmax {
+    pub fn new(#[comptime] problem: Problem, #[comptime] rows: usize, #[comptime] arch: Arch) -> Softmax {
+        let mut softmax = Softmax {
+            row_max: Array::<f32>::new(rows),
+            row_sum: Array::<f32>::new(rows),
+            decay: Array::<f32>::new(rows),
+            shift: Array::<f32>::new(rows),
+            has_far_max: true,
+            lift: comptime![lift(&problem)],
+            arch,
+        };
+        softmax.reset();
+        softmax
+    }
+
+    pub fn reset(&mut self) {
+        #[unroll]
+        for row in 0..self.row_max.len() {
+            self.row_max[row] = LOWEST;
+            self.row_sum[row] = 0.0;
+            self.decay[row] = 1.0;
+            self.shift[row] = 0.0;
+        }
+        self.has_far_max = true;
+    }
+
+    pub fn move_max(&mut self, #[comptime] row: usize, row_max: f32, factor: f32) {
+        self.decay[row] = weight(self.row_max[row], row_max, factor, self.arch);
+        self.row_max[row] = row_max;
+        self.row_sum[row] = fma(self.row_sum[row], self.decay[row], 0.0f32);
+    }
+
+    /// Replaces each score of a lane's first `rows` by its unnormalised probability. The others get zeros, on which
+    /// tensor cores draw little power.
+    pub fn absorb(
+        &mut self,
+        scores: &mut RegisterTile,
+        factor: f32,
+        #[comptime] rows: usize,
+        smem: &mut Smem,
+    ) {
+        let (arch, lift) = comptime![(self.arch, self.lift)];
+        if rows > 0 {
+            self.follow_maxima(scores, factor, rows, smem);
+        }
+        #[unroll]
+        for row in 0..self.row_max.len() {
+            let mut added = 0.0f32;
+            #[unroll]
+            for n in 0..scores.per_row {
+                let prob = if row >= rows {
+                    0.0f32.runtime()
+                } else if arch.is_ieee {
+                    chip::exp2(fma(scores.get(row, n), factor, self.shift[row]), arch)
+                } else {
+                    fma(weight(scores.get(row, n), self.row_max[row], factor, arch), lift.exp2(), 0.0f32)
+                };
+                scores.set(row, n, prob);
+                added = if n == 0 { scores.get(row, n) } else { added + scores.get(row, n) };
+            }
+            if row < rows {
+                self.row_sum[row] += added;
+            }
+        }
+    }
+
+    /// Moves the maxima that a score has passed by more than the slack.
+    fn follow_maxima(
+        &mut self,
+        scores: &mut RegisterTile,
+        factor: f32,
+        #[comptime] rows: usize,
+        smem: &mut Smem,
+    ) {
+        let (arch, fragment) = comptime![(self.arch, scores.fragment)];
+        let mut highs = Array::<f32>::new(rows);
+        let mut has_news = self.has_far_max;
+        #[unroll]
+        for row in 0..rows {
+            highs[row] = highest(scores, row);
+            // This errs towards news, so that no maximum's move depends on the rows beside it.
+            has_news |= fma(highs[row], factor, self.shift[row]) > comptime![SLACK + self.lift - 0.01];
+            self.decay[row] = 1.0;
+        }
+        // Partners compare only when some lane has news, which after the first tile is seldom.
+        if chip::may_hold_in_warp(has_news, arch) {
+            #[unroll]
+            for row in 0..rows {
+                let (mut high, old) = (highs[row], self.row_max[row]);
+                #[unroll]
+                for level in 0..fragment.partners.ilog2() {
+                    high = high.max(self.partner(high, fragment.partner_stride << level, smem));
+                }
+                self.move_max(row, select(quarter_gap(high, old, factor) > SLACK / 4.0, high, old), factor);
+            }
+            if arch.is_ieee {
+                self.update_shifts(scores, factor, rows);
+            }
+        }
+    }
+
+    /// A maximum that is not near is taken from the scores before they are scaled, which is exact where it matters.
+    fn update_shifts(&mut self, scores: &mut RegisterTile, factor: f32, #[comptime] rows: usize) {
+        let (lift, fragment) = comptime![(self.lift, scores.fragment)];
+        let mut origins = Array::<f32>::new(rows);
+        self.has_far_max = false;
+        #[unroll]
+        for row in 0..rows {
+            let shift = fma(-self.row_max[row], factor, lift);
+            let is_near = shift.abs() < NEAR;
+            self.shift[row] = select(is_near, shift, lift);
+            origins[row] = select(is_near, 0.0f32, self.row_max[row]);
+            self.has_far_max |= !is_near;
+        }
+        if self.has_far_max {
+            #[unroll]
+            for at in 0..scores.data.len() {
+                if fragment.row_of(at) < rows {
+                    scores.data[at] -= origins[fragment.row_of(at)];
+                }
+            }
+        }
+    }
+
+    /// Brings `acc` to the latest maxima.
+    pub fn rescale(&self, acc: &mut RegisterTile) {
+        let mut moved = false;
+        #[unroll]
+        for row in 0..self.decay.len() {
+            moved = moved || self.decay[row] != 1.0;
+        }
+        if moved {
+            acc.scale_rows(&self.decay);
+        }
+    }
+
+    /// Turns `acc` into the weighted means of values that were `stored` in a type. `scale` takes a maximum to a true
+    /// score. Rows that saw no key become zeros, and all become NaN if `spoilt` is 1.
+    pub fn normalise(
+        &self,
+        acc: &mut RegisterTile,
+        scale: f32,
+        spoilt: u32,
+        smem: &mut Smem,
+        #[comptime] stored: DType,
+    ) -> RowStats {
+        let fragment = comptime![acc.fragment];
+        let mut stats = RowStats::new(fragment.rows, self.arch);
+        let mut norms = Array::<f32>::new(fragment.rows);
+        let mut divisors = Array::<f32>::new(fragment.rows);
+        #[unroll]
+        for row in 0..fragment.rows {
+            let mut sum = self.row_sum[row] + f32::reinterpret(spoilt * 0x7fc0_0000);
+            #[unroll]
+            for level in 0..fragment.partners.ilog2() {
+                sum += self.partner(sum, fragment.partner_stride << level, smem);
+            }
+            let is_none = u32::reinterpret(sum) == 0;
+            divisors[row] = select(is_none, 1.0f32, sum);
+            norms[row] = chip::reciprocal(divisors[row], self.arch);
+            let row_max = select(is_none, LOWEST, self.row_max[row] * scale);
+            stats.set(row, &Stats { row_max, row_sum: sum * comptime![(-self.lift).exp2()] });
+        }
+        if stored.bytes() > 1 {
+            limit_means(acc, &divisors, stored);
+        }
+        acc.scale_rows(&norms);
+        stats
+    }
+
+    fn partner(&self, mine: f32, #[comptime] mask: u32, smem: &mut Smem) -> f32 {
+        f32::reinterpret(chip::exchange(u32::reinterpret(mine), mask, smem, self.arch))
+    }
+}
+
+/// The greatest of a lane's scores in one row.
+#[cube]
+fn highest(scores: &RegisterTile, #[comptime] row: usize) -> f32 {
+    let mut highs = Array::<f32>::new(CHAINS);
+    #[unroll]
+    for n in 0..scores.per_row {
+        let score = scores.get(row, n);
+        highs[n % CHAINS] = if n < CHAINS { score } else { highs[n % CHAINS].max(score) };
+    }
+    let mut high = highs[0];
+    #[unroll]
+    for chain in 1..comptime![CHAINS.min(scores.per_row)] {
+        high = high.max(highs[chain]);
+    }
+    high
+}
+
+/// Rounded probabilities can take a mean past its values, and so past the largest number of their type. An infinite
+/// value, which the contract forbids, gives NaN.
+#[cube]
+fn limit_means(acc: &mut RegisterTile, divisors: &Array<f32>, #[comptime] stored: DType) {
+    // In f32, folds need room for their own roundings.
+    let largest = comptime![stored.largest().min(f32::MAX * (1.0 - 0.5f32.powi(18)))];
+    let fragment = comptime![acc.fragment];
+    let mut sizes = Array::<f32>::new(fragment.rows);
+    #[unroll]
+    for i in 0..acc.data.len() {
+        sizes[fragment.row_of(i)] += acc.data[i].abs();
+    }
+    let mut may_pass = false;
+    #[unroll]
+    for row in 0..fragment.rows {
+        may_pass |= sizes[row] > divisors[row] * largest;
+    }
+    if may_pass {
+        #[unroll]
+        for i in 0..acc.data.len() {
+            let limit = divisors[fragment.row_of(i)] * largest;
+            let at_most = select(acc.data[i] > limit, limit, acc.data[i]);
+            acc.data[i] = fma(acc.data[i], 0.0f32, select(at_most < -limit, -limit, at_most));
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! What a chip can do, as data. Shared code asks this, and never which chip it is on.
+
+use crate::abi::{Tiles, declare::identified_by};
+use crate::layout::{Fragment, Swizzle, TileType, Warps};
+use attn_spec::{Chip, Config, Target};
+
+/// An instruction set.
+#[derive(Clone, Copy)]
+pub struct Arch {
+    pub(super) name: &'static str,
+    /// The target that it serves, and on which of that target's chips.
+    pub(super) target: Target,
+    pub(super) suits: fn(&Chip) -> bool,
+    /// Its table of tiles.
+    pub tiling: &'static Tiling,
+    /// Whether buffers are indexed with 64 bits.
+    pub has_wide_addresses: bool,
+    /// Whether f32 has infinities and subnormal numbers, and divides exactly.
+    pub is_ieee: bool,
+    /// Whether a block can read what another has written in the same launch.
+    pub shares_writes_among_blocks: bool,
+    pub(crate) multiplies_f32: bool,
+    pub(super) converts_fp8: bool,
+    /// Whether a warp can skip work that the others do. Otherwise its lanes meet at the block's barriers, and only
+    /// what all threads have read together may decide which of those they reach.
+    pub(crate) has_independent_warps: bool,
+    /// Whether the driver may end long loops early.
+    pub(super) may_cut_loops: bool,
+    /// Whether an asynchronous copy can put any lane's piece anywhere in shared memory.
+    pub(super) copies_anywhere: bool,
+    /// Whether page ids are loaded a tile ahead, and shared among lanes. A load returns only after the copies
+    /// that were issued before it, so one that is needed at once would leave no copy in flight.
+    pub(crate) looks_ahead: bool,
+    pub(super) has_tma: bool,
+    /// Whether the attention kernel may start while the kernel before it ends.
+    pub(crate) has_pdl: bool,
+    /// The threads of a block that only copy. A chip with any runs the specialised pipeline.
+    pub(crate) producers: u32,
+    /// The threads that a multiprocessor holds when each has 256 registers.
+    pub(super) resident_threads: u32,
+    /// What the value columns of a warp are a multiple of.
+    pub(super) column_step: u32,
+    pub(super) swizzle: Swizzle,
+    pub(super) fragment: fn(Tiles) -> Fragment,
+    /// The (chunks, words) of shared memory that it needs for itself, given the keys' tile.
+    pub(super) scratch: fn(Tiles, Warps, TileType) -> (u32, u32),
+}
+
+identified_by!(Arch.name);
+
+/// A chip's best tiles, and how far they may be changed.
+#[derive(Debug)]
+pub struct Tiling {
+    /// Those for requests of so many rows, on a device with so many bytes of shared memory. They may not fit.
+    pub ideal: fn(&Config, usize, u32) -> Tiles,
+    /// Those to try, in order, where no smaller form of the ideal fits.
+    pub last_resorts: fn(&Config) -> Vec<Tiles>,
+    /// The rows whose tiles serve every batch-invariant call.
+    pub invariant_rows: usize,
+    /// What a warp's rows may be.
+    pub warp_rows: &'static [u32],
+    /// The warps that start a product together.
+    pub product_warps: u32,
+    /// What a tile's keys are a multiple of.
+    pub key_step: u32,
+    /// The fewest stages.
+    pub least_stages: u32,
+    /// The most stages of queries.
+    pub most_query_stages: u32,
+    /// The widest values that leave registers for more keys than the ideal has.
+    pub widest_with_more_keys: usize,
+}
+
+impl Tiling {
+    /// What a chip's has where it says nothing else.
+    pub(super) const PLAIN: Self = Self {
+        ideal: |_, _, _| Tiles::LEAST,
+        last_resorts: |_| Vec::new(),
+        invariant_rows: 4096,
+        warp_rows: &[16],
+        product_warps: 1,
+        key_step: 32,
+        least_stages: 1,
+        most_query_stages: 1,
+        widest_with_more_keys: usize::MAX,
+    };
+}
+
+/// With few rows, warps can only divide the columns, 32 at a time.
+pub(super) fn column_warps(config: &Config) -> u32 {
+    if config.value_size.div_ceil(64).is_multiple_of(2) || config.value_size > 256 { 4 } else { 2 }
+}

@@ -1,0 +1,145 @@
+//! How a chip's block is arranged for a problem: its threads, and its shared memory.
+
+use super::arch::Arch;
+use crate::abi::{Format, MAILBOX_SLOTS, Problem, SLOT_CHUNKS, Tiles};
+use crate::layout::{Allocator, Landing, Operand, Stages, TileType, Warps};
+
+/// A block's threads are its workers, then any expanders, then any producers.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    pub(crate) arch: Arch,
+    pub(crate) tiles: Tiles,
+    pub(crate) warps: Warps,
+    /// Whether threads may have to copy keys. Past their end, dense keys lie outside the tensor, where TMA reads zeros.
+    pub(crate) gathers: bool,
+    /// The keys that one TMA copy moves, if there are any.
+    pub(crate) tma_keys: Option<u32>,
+    /// Whether one warpgroup computes the probabilities for another that has the same rows.
+    pub(crate) shares_probs: bool,
+
+    pub(crate) queries: Stages,
+    pub(crate) keys: Stages,
+    /// The keys' stages again, if values are in the keys.
+    pub(crate) values: Stages,
+    /// Where shared probabilities pass, where items are posted, and where the chip's own chunks start.
+    pub(crate) relay: u32,
+    pub(crate) mailbox: u32,
+    pub(super) scratch: u32,
+    pub(crate) chunks: u32,
+    /// One for the meeting of splits, then the chip's own.
+    pub(crate) words: u32,
+}
+
+/// The tiles of the queries, the keys, and values that are apart from them.
+fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [TileType; 3] {
+    let queries = TileType {
+        operand: Operand::Queries,
+        dtype: problem.key_type(),
+        rows: tiles.rows,
+        columns: 0,
+        panels: 0,
+        swizzle: arch.swizzle,
+        stored: problem.query_format(),
+        landing: if problem.query_format().is_narrow() { Landing::Expanded } else { Landing::Ready },
+        loaders: if arch.producers > 0 { arch.producers } else { warps.threads() },
+        row_loaders: 8,
+    }
+    .with_columns(problem.head_size);
+
+    let stored = problem.cache;
+    let landing = match (stored.is_narrow(), arch.copies_anywhere, problem.tma_keys) {
+        (false, ..) => Landing::Ready,
+        (true, false, _) => Landing::Expanded,
+        (true, true, None) => Landing::Raw,
+        (true, true, Some(_)) => Landing::Packed,
+    };
+    let value_panels = queries.with_columns(warps.across * warps.columns).panels;
+    let panels = queries.panels.max(if problem.values_in_keys { value_panels } else { 0 });
+    let mut keys = TileType { operand: Operand::Keys, rows: tiles.keys, panels, stored, landing, ..queries };
+    // Eight neighbours read 128 bytes in a row, where the copy can put them anywhere.
+    keys.row_loaders = match stored.shuffled {
+        Some(_) if arch.copies_anywhere => 1,
+        None if keys.expands_late() && panels > 1 => 8,
+        _ => 8 / stored.piece_chunks(),
+    };
+    let (dtype, columns) = (problem.value_type(), problem.value_size);
+    [queries, keys, TileType { operand: Operand::Values, dtype, columns, panels: value_panels, ..keys }]
+}
+
+impl Block {
+    pub(crate) fn new(arch: Arch, problem: &Problem, tiles: Tiles) -> Self {
+        let warps = Warps {
+            fragment: (arch.fragment)(tiles),
+            down: tiles.rows / tiles.warp_rows,
+            across: tiles.column_warps,
+            rows: tiles.warp_rows,
+            columns: problem.value_size.div_ceil(tiles.column_warps).next_multiple_of(arch.column_step),
+        };
+        let shares_probs = arch.producers > 0 && !tiles.overlapped && tiles.column_warps == 2;
+        // Each lane's probabilities, and one chunk for its softmax.
+        let relayed = (warps.fragment.registers(tiles.keys) as u32 / 8 + 1) * warps.threads() / 2;
+        let [q, k, v] = tile_types(arch, problem, tiles, warps);
+        let (scratch_chunks, scratch_words) = (arch.scratch)(tiles, warps, k);
+
+        let mut room = Allocator::default();
+        let (queries, keys) = (room.stages(q, tiles.query_stages), room.stages(k, tiles.stages));
+        Self {
+            arch,
+            tiles,
+            warps,
+            gathers: problem.tma_keys.is_none() || problem.paging.is_some() || problem.windowed,
+            tma_keys: problem.tma_keys,
+            shares_probs,
+            queries,
+            keys,
+            values: if problem.values_in_keys { keys } else { room.stages(v, tiles.stages) },
+            relay: room.chunks(if shares_probs { relayed } else { 0 }),
+            mailbox: room.chunks(MAILBOX_SLOTS * SLOT_CHUNKS),
+            scratch: room.chunks(scratch_chunks),
+            chunks: room.end,
+            words: (1 + scratch_words).next_multiple_of(4),
+        }
+    }
+
+    /// All its threads.
+    pub fn threads(&self) -> u32 {
+        self.workers() + self.arch.producers * (1 + self.expanders())
+    }
+
+    /// The shared memory that it uses.
+    pub fn shared_bytes(&self) -> u32 {
+        16 * self.chunks + 4 * self.words
+    }
+
+    /// The blocks that a multiprocessor with `shared_memory` is sure to hold. NVIDIA reserves 1 KiB for each.
+    pub fn resident_blocks(&self, shared_memory: u32) -> u32 {
+        (shared_memory / (self.shared_bytes() + 1024)).min(self.arch.resident_threads / self.threads()).max(1)
+    }
+
+    /// Whether TMA can move this kind of cache. With fp8, a producer that also gathers needs spare registers.
+    pub fn suits_tma(&self) -> bool {
+        let dtype = self.keys.ty.stored.dtype;
+        let fits = dtype.bytes() == 2 || (dtype.is_fp8() && self.has_spare_registers());
+        self.arch.has_tma && self.keys.ty.stored == Format::new(dtype) && fits
+    }
+
+    /// The threads that compute.
+    pub(crate) fn workers(&self) -> u32 {
+        self.warps.threads()
+    }
+
+    /// Whether values have tiles of their own.
+    pub(crate) fn has_values(&self) -> bool {
+        self.values != self.keys
+    }
+
+    /// Whether the warpgroups that do not compute have registers to spare, as there is only one that does.
+    pub(crate) fn has_spare_registers(&self) -> bool {
+        self.workers() == self.arch.producers
+    }
+
+    /// The warpgroups that expand a narrow cache: where there is room, one for the keys and one for the values.
+    pub(crate) fn expanders(&self) -> u32 {
+        u32::from(self.keys.ty.expands_late()) << u32::from(self.has_spare_registers() && self.has_values())
+    }
+}

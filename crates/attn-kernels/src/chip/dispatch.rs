@@ -1,0 +1,180 @@
+//! The list of chips, and what each must supply. A call goes to the function of the same name in the chip's folder.
+
+#![allow(unused_variables, reason = "only the expanded form of an intrinsic uses its arguments")]
+
+use super::arch::Arch;
+use super::block::Block;
+use super::{gfx950, hopper, portable, sm80};
+use crate::abi::{Chunk, report};
+use crate::layout::{RegisterTile, Smem, Tile};
+use attn_spec::{Chip, DType, Status, Target};
+use cubecl::{intrinsic, prelude::*};
+
+macro_rules! chips {
+    ($($chip:ident),*) => {
+        const ARCHS: &[&[Arch]] = &[$($chip::ARCHS),*];
+
+        macro_rules! on {
+            ($arch:expr, $function:ident $arguments:tt) => {
+                $(if $chip::ARCHS.contains(&$arch) { $chip::$function::expand $arguments } else)* { unreachable!() }
+            };
+        }
+    };
+}
+chips!(hopper, sm80, gfx950, portable);
+
+impl Arch {
+    /// The instructions of `target` on this chip.
+    pub fn of(chip: &Chip, target: Target) -> Self {
+        let mut all = ARCHS.iter().copied().flatten();
+        *all.find(|arch| arch.target == target && (arch.suits)(chip)).expect("every target has a folder")
+    }
+}
+
+/// `scores = Q K^T` for this warp's rows. A chip with producers only starts it.
+#[cube]
+pub fn qk(scores: &mut RegisterTile, q: &Tile, k: &Tile, smem: &Smem, #[comptime] block: Block) {
+    intrinsic!(|scope| on!(block.arch, qk(scope, scores, q, k, smem, block)))
+}
+
+/// `acc += P V` for this warp's rows and columns, likewise. A word of `probs` holds two neighbouring registers of the
+/// scores, or in f32 one.
+#[cube]
+pub fn pv(acc: &mut RegisterTile, probs: &Array<u32>, v: &Tile, smem: &mut Smem, #[comptime] block: Block) {
+    intrinsic!(|scope| on!(block.arch, pv(scope, acc, probs, v, smem, block)))
+}
+
+/// Starts a copy of `source[at]`, or of zeros, to shared memory. `at` must be in range either way,
+/// and neighbouring lanes must copy to neighbouring chunks.
+#[cube]
+pub fn start_copy<T: CubePrimitive>(
+    smem: &mut Smem,
+    to: u32,
+    source: &[T],
+    at: usize,
+    live: bool,
+    #[comptime] arch: Arch,
+) {
+    intrinsic!(|scope| on!(arch, start_copy(scope, smem, to, source, at, live)))
+}
+
+/// Closes a group of copies.
+#[cube]
+pub fn commit_copies(#[comptime] arch: Arch) {
+    intrinsic!(|scope| on!(arch, commit_copies(scope)))
+}
+
+/// Waits for this thread's part of the oldest tile, leaving in flight the key and value tiles of all other stages. Where an
+/// item has run out of tiles, some of those groups are empty.
+#[cube]
+pub fn await_copies(all_stages_in_flight: bool, #[comptime] block: Block) {
+    intrinsic!(|scope| on!(block.arch, await_copies(scope, all_stages_in_flight, block)))
+}
+
+/// Tells the compiler not to trade registers for more resident blocks.
+#[cube]
+pub fn allow_all_registers(#[comptime] arch: Arch) {
+    intrinsic!(|scope| on!(arch, allow_all_registers(scope)))
+}
+
+/// Says what else the chip's compiler must know ahead of the attention kernel.
+#[cube]
+pub fn declare_attention(#[comptime] block: Block) {
+    intrinsic!(|scope| on!(block.arch, declare_attention(scope, block)))
+}
+
+/// True if `condition` holds in any lane of the warp. Without a quick vote it is always true.
+#[cube]
+pub fn may_hold_in_warp(condition: bool, #[comptime] arch: Arch) -> bool {
+    intrinsic!(|scope| on!(arch, may_hold_in_warp(scope, condition)))
+}
+
+/// Tells the compiler that a whole warp has the same `x`, which can then steer branches and live in a scalar register.
+#[cube]
+pub fn same_for_warp(x: u32, #[comptime] arch: Arch) -> u32 {
+    intrinsic!(|scope| on!(arch, uniform(scope, x)))
+}
+
+/// The word of the lane whose number differs in the bits of `mask`. Every worker must call this together.
+#[cube]
+pub fn exchange(word: u32, #[comptime] mask: u32, smem: &mut Smem, #[comptime] arch: Arch) -> u32 {
+    intrinsic!(|scope| on!(arch, exchange(scope, word, mask, smem)))
+}
+
+/// A barrier for the workers. With an `ordered` [`increment`] between two, it orders their global accesses for other blocks.
+#[cube]
+pub fn sync_workers(#[comptime] block: Block) {
+    intrinsic!(|scope| on!(block.arch, sync_workers(scope, block)))
+}
+
+/// Adds one to a counter, and gives its earlier value.
+#[cube]
+pub fn increment(
+    words: &mut [Atomic<u32>],
+    at: usize,
+    #[comptime] ordered: bool,
+    #[comptime] arch: Arch,
+) -> u32 {
+    intrinsic!(|scope| on!(arch, increment(scope, words, at, ordered)))
+}
+
+/// Writes half number `at` of a buffer and leaves the other half of its word alone.
+#[cube]
+pub fn store_half(words: &mut [Atomic<u32>], at: usize, half: u32, #[comptime] arch: Arch) {
+    intrinsic!(|scope| on!(arch, store_half(scope, words, at, half)))
+}
+
+#[cube]
+pub fn exp2(x: f32, #[comptime] arch: Arch) -> f32 {
+    intrinsic!(|scope| on!(arch, exp2(scope, x)))
+}
+
+#[cube]
+pub fn log2(x: f32, #[comptime] arch: Arch) -> f32 {
+    intrinsic!(|scope| on!(arch, log2(scope, x)))
+}
+
+#[cube]
+pub fn reciprocal(x: f32, #[comptime] arch: Arch) -> f32 {
+    intrinsic!(|scope| on!(arch, reciprocal(scope, x)))
+}
+
+/// Two `dtype` elements in the low bits of a word, rounded to nearest even. fp8 saturates.
+#[cube]
+pub fn pair(low: f32, high: f32, #[comptime] dtype: DType, #[comptime] arch: Arch) -> u32 {
+    intrinsic!(|scope| on!(arch, pair(scope, low, high, dtype, arch)))
+}
+
+/// The two fp8 elements in the low half of `word`, as 16-bit ones.
+#[cube]
+pub fn widen(word: u32, #[comptime] from: DType, #[comptime] to: DType, #[comptime] arch: Arch) -> u32 {
+    intrinsic!(|scope| on!(arch, widen(scope, word, from, to, arch)))
+}
+
+/// The two e2m1 codes in a `byte` of `word`, times the e4m3 `scale`, as 16-bit elements.
+#[cube]
+pub fn widen_fp4(
+    word: u32,
+    #[comptime] byte: u32,
+    scale: u32,
+    #[comptime] to: DType,
+    #[comptime] arch: Arch,
+) -> u32 {
+    intrinsic!(|scope| on!(arch, widen_fp4(scope, word, byte, scale, to, arch)))
+}
+
+/// A chunk that all threads read together.
+#[cube]
+pub fn read_together(smem: &Smem, at: usize, #[comptime] arch: Arch) -> Chunk {
+    if arch.has_independent_warps { smem.chunks[at] } else { workgroup_uniform_load(&smem.chunks[at]) }
+}
+
+/// For the end of a kernel whose loops may be long.
+#[cube]
+pub fn report_cut_loops(status: &[Atomic<u32>], #[comptime] arch: Arch) {
+    if arch.may_cut_loops {
+        if portable::cuts_loops() {
+            report(status, Status::CUT_SHORT);
+        }
+    }
+}

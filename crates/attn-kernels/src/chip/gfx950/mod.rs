@@ -1,0 +1,149 @@
+//! AMD gfx950: waves of 64, MFMA, and loads that go straight from global memory to LDS.
+
+mod lanes;
+mod mfma;
+mod tiles;
+
+use super::native::{native, preamble};
+use super::{arch::Arch, block::Block, portable};
+use crate::abi::{Chunk, number};
+use crate::layout::{Landing, Smem, Swizzle, TileType};
+use attn_spec::{DType, Target};
+use cubecl::{intrinsic, prelude::*};
+use mfma::element_type;
+pub use mfma::{pv, qk};
+pub use portable::{allow_all_registers, commit_copies, increment, log2, may_hold_in_warp};
+pub use portable::{reciprocal, store_half, sync_workers};
+
+pub const ARCHS: &[Arch] = &[Arch {
+    name: "gfx950",
+    target: Target::Gfx950,
+    tiling: &tiles::TILING,
+    has_wide_addresses: true,
+    is_ieee: true,
+    shares_writes_among_blocks: true,
+    multiplies_f32: false,
+    converts_fp8: true,
+    has_independent_warps: true,
+    may_cut_loops: false,
+    resident_threads: 512,
+    swizzle: Swizzle::Banks64,
+    fragment: lanes::fragment,
+    scratch: |_, _, _| (0, 0),
+    ..portable::ARCHS[0]
+}];
+
+const LDS_BYTES: u32 = 160 << 10;
+const SIMDS: u32 = 4;
+/// The largest count that `s_waitcnt` can name.
+const MAX_VMCNT: u32 = 63;
+
+native! {
+    /// Each lane's 16 bytes land after those of the lane before, from the first lane's `byte`. A lane that is
+    /// not `live` loads zeros instead of sitting out, so that every wave issues the same number of loads.
+    ///
+    /// This is assembly because, after the builtin, the compiler waits for the load before any read of LDS.
+    Cpp fn load_to_lds<T>(chunks: &Shared<[Chunk]>, byte: u32, source: &[T], at: usize, live: u32) {
+        "{ const void* from = $live ? (const void*)($source + $at) : attn_zeros; \
+         unsigned to = __builtin_amdgcn_readfirstlane((unsigned)(size_t)(__attribute__((address_space(3))) char*)$chunks + $byte); \
+         asm volatile(\"s_mov_b32 m0, %0\\n s_nop 0\\n global_load_lds_dwordx4 %1, off\" :: \"s\"(to), \"v\"(from) : \"memory\"); }"
+    }
+
+    Cpp fn await_loads(; pending: u32) { format!("asm volatile(\"s_waitcnt vmcnt({pending})\" ::: \"memory\");") }
+
+    Cpp fn permute(byte: u32, word: u32) -> u32 { "$out = __builtin_amdgcn_ds_bpermute($byte, $word);" }
+
+    /// The first lane's `x`, in a scalar register. A load at such an index does not wait for the copies ahead of it.
+    pub Cpp fn uniform(x: u32) -> u32 { "$out = __builtin_amdgcn_readfirstlane($x);" }
+
+    pub PureCpp fn exp2(x: f32) -> f32 { "$out = __builtin_amdgcn_exp2f($x);" }
+
+    PureCpp fn round_pair(low: f32, high: f32; dtype: DType) -> u32 {
+        if dtype == DType::E4M3 {
+            // The instruction turns overflow into NaN, and the clamp turns NaN into -448.
+            let [low, high] = ["$low", "$high"].map(|x| format!("__builtin_amdgcn_fmed3f({x}, 448.0f, -448.0f)"));
+            format!(
+                "{{ unsigned nans = ($low != $low ? 0xffu : 0) | ($high != $high ? 0xff00u : 0); \
+                 $out = (__builtin_amdgcn_cvt_pk_fp8_f32({low}, {high}, 0, false) & ~nans) | (nans & 0x7f7f); }}"
+            )
+        } else {
+            let element = element_type(dtype);
+            format!("{{ {element} __attribute__((ext_vector_type(2))) two = {{({element})$low, ({element})$high}}; __builtin_memcpy(&$out, &two, 4); }}")
+        }
+    }
+
+    /// The e2m1 code numbered `index` in a word.
+    PureCpp fn fp4(word: u32; index: u32) -> f32 {
+        format!("$out = __builtin_amdgcn_cvt_scalef32_pk_f32_fp4($word, 1.0f, {})[{}];", index / 2, index % 2)
+    }
+
+    PureCpp fn widen_fp8(word: u32; from: DType, to: DType) -> u32 {
+        let from = if from == DType::E4M3 { "fp8" } else { "bf8" };
+        format!("$out = __builtin_bit_cast(unsigned, __builtin_amdgcn_cvt_scalef32_pk_{to}_{from}($word, 1.0f, false));")
+    }
+}
+
+/// Declares the zeros that stand in for unreadable rows, and budgets registers for the planned occupancy.
+#[cube]
+#[allow(unused_variables)]
+pub fn declare_attention(#[comptime] block: Block) {
+    intrinsic!(|scope| {
+        let waves_per_simd = (block.resident_blocks(LDS_BYTES) * block.threads()).div_ceil(SIMDS * 64);
+        let bounds = format!("amdgpu_flat_work_group_size(1, n), amdgpu_waves_per_eu({waves_per_simd})");
+        preamble(scope, "alignas(16) static __device__ const unsigned attn_zeros[4] = {};");
+        preamble(
+            scope,
+            &format!("#undef __launch_bounds__\n#define __launch_bounds__(n) __attribute__(({bounds}))"),
+        );
+    })
+}
+
+#[cube]
+pub fn start_copy<T: CubePrimitive>(smem: &Smem, to: u32, source: &[T], at: usize, live: bool) {
+    load_to_lds::<T>(&smem.chunks, to * 16, source, at, live as u32);
+}
+
+/// The loads that every wave issues for the tiles in flight. Any other load only makes a wait safer.
+fn loads_in_flight(block: Block) -> u32 {
+    let loads =
+        |ty: TileType| u32::from(ty.landing == Landing::Ready) * (ty.panel_size() / ty.loaders) * ty.panels;
+    let values = if block.has_values() { loads(block.values.ty) } else { 0 };
+    ((block.tiles.stages - 1) * (loads(block.keys.ty) + values)).min(MAX_VMCNT)
+}
+
+/// The chip counts loads, not groups of them, so near the end of an item it must wait for all.
+#[cube]
+pub fn await_copies(all_stages_in_flight: bool, #[comptime] block: Block) {
+    if all_stages_in_flight {
+        await_loads(comptime![loads_in_flight(block)]);
+    } else {
+        await_loads(0u32);
+    }
+}
+
+#[cube]
+pub fn exchange(word: u32, #[comptime] mask: u32, _smem: &Smem) -> u32 {
+    permute(((UNIT_POS_X % 64) ^ mask) * 4, word)
+}
+
+#[cube]
+pub fn pair(low: f32, high: f32, #[comptime] dtype: DType, #[comptime] _arch: Arch) -> u32 {
+    if dtype == DType::E5M2 { number::pair(low, high, dtype) } else { round_pair(low, high, dtype) }
+}
+
+#[cube]
+pub fn widen(word: u32, #[comptime] from: DType, #[comptime] to: DType, #[comptime] _arch: Arch) -> u32 {
+    widen_fp8(word, from, to)
+}
+
+#[cube]
+pub fn widen_fp4(
+    word: u32,
+    #[comptime] byte: u32,
+    scale: u32,
+    #[comptime] to: DType,
+    #[comptime] _arch: Arch,
+) -> u32 {
+    let scale = number::element(scale, 0u32, DType::E4M3);
+    round_pair(fp4(word, 2 * byte) * scale, fp4(word, 2 * byte + 1) * scale, to)
+}

@@ -1,0 +1,71 @@
+//! The tiles of Hopper, and the budget of registers that sets their limits.
+
+use crate::abi::Tiles;
+use crate::chip::{arch::Tiling, block::Block};
+use attn_spec::Config;
+
+pub const TILING: Tiling = Tiling {
+    ideal,
+    product_warps: 4,
+    key_step: 16,
+    least_stages: 2,
+    most_query_stages: 2,
+    // Where `wgmma` runs out of registers it stops being asynchronous.
+    widest_with_more_keys: 128,
+    ..Tiling::PLAIN
+};
+
+/// The registers of a consumer, an expander and a producer, where an even share of the 65536 is too few for consumers.
+pub fn register_shares(block: Block) -> Option<[u32; 3]> {
+    let (fragment, tiles) = (block.warps.fragment, block.tiles);
+    let scores = fragment.registers(tiles.keys);
+    let operands =
+        fragment.registers(block.warps.columns) + scores + usize::from(tiles.overlapped) * scores / 2;
+    Some(match (block.workers() / block.arch.producers, block.expanders()) {
+        (1, 0) => return None,
+        (1, 1) => [232, 136, 136],
+        (1, _) => [224, 96, 96],
+        (2, 1) => [200, 48, 64],
+        // Only a producer that never gathers keys fits in 40.
+        (2, _) if !block.gathers => [232, 0, 40],
+        (2, _) => [224, 0, 56],
+        _ if operands < 128 => [152, 0, 56],
+        _ => [160, 0, 32],
+    })
+}
+
+/// Memory is fastest with about 96 KiB of stages in each multiprocessor: more in flight makes it slower. Threads that
+/// gather are slower to refill a stage than TMA, and need a third more.
+fn decode_stages(config: &Config) -> u32 {
+    let bytes: usize = if config.page_size.is_multiple_of(8) { 96 << 10 } else { 128 << 10 };
+    let value_size = if config.values_in_keys { 0 } else { config.value_size };
+    bytes.div_ceil(64 * 2 * (config.head_size + value_size)).clamp(2, 6) as u32
+}
+
+/// A third warpgroup hides more of the softmax and reads keys less often, but its larger items fill the device less evenly.
+fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
+    // The warpgroups that expand a narrow cache take registers.
+    let narrow = config.cache_type.bytes() == 1;
+    let base = Tiles { query_stages: 2, ..Tiles::LEAST };
+    let tiles = match (rows, config.value_size) {
+        (_, 257..) => Tiles { rows: 64, keys: 64, stages: 4, column_warps: 2, ..base },
+        (..=64, ..=128) if narrow => Tiles { rows: 64, keys: 128, stages: 4, ..base },
+        (..=64, _) if narrow => Tiles { rows: 64, keys: 64, stages: 6, ..base },
+        (..=64, _) => Tiles { rows: 64, keys: 64, stages: decode_stages(config), ..base },
+        (_, ..=64) if narrow => Tiles { rows: 128, keys: 128, stages: 4, ..base },
+        (_, ..=128) if narrow => Tiles { rows: 128, keys: 96, stages: 3, ..base },
+        _ if narrow => Tiles { rows: 128, keys: 48, stages: 3, ..base },
+        (_, ..=64) => Tiles { rows: 192, keys: 128, stages: 4, ..base },
+        (4097.., ..=128) if config.head_size <= 128 => Tiles { rows: 192, keys: 80, stages: 3, ..base },
+        (_, ..=128) => Tiles { rows: 128, keys: 128, stages: 2, ..base },
+        (_, ..=192) => Tiles { rows: 128, keys: 96, stages: 2, ..base },
+        _ => Tiles { rows: 128, keys: 80, stages: 2, ..base },
+    };
+    // With values in the keys, overlapping would hold two stages at once and starve the copies. With small
+    // heads it would take the registers of a producer that mixes TMA and gathers.
+    let mixes_copies = config.page_size.is_multiple_of(8) || config.window_left.is_some();
+    let in_order = config.values_in_keys
+        || tiles.column_warps > 1
+        || (mixes_copies && tiles.rows * tiles.keys > 128 * 128);
+    Tiles { overlapped: !in_order, ..tiles }
+}

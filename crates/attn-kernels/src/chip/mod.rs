@@ -1,0 +1,19 @@
+//! All chip-specific code: a folder for each chip, with its description, instructions and table of tiles.
+
+mod arch;
+mod block;
+mod dispatch;
+mod gfx950;
+mod hopper;
+pub mod ieee;
+mod native;
+mod nvidia;
+mod portable;
+mod sm80;
+
+pub use {arch::*, block::*, dispatch::*};
+
+// For chips with `producers` or `has_pdl`.
+pub use hopper::{pdl::*, ring::*, roles::*, wgmma::WARPGROUP_ROWS, wgmma::await_products, wgmma::pin};
+// For chips that `copies_anywhere` or `looks_ahead`.
+pub use nvidia::{broadcast, copy_word, peek, prefetch, sync_warp, uniform};

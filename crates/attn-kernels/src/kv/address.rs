@@ -1,0 +1,131 @@
+//! From a key's number to its page and slot. Dense keys are one page a request.
+
+use super::cursor::Cursor;
+use crate::abi::{Args, Item, NOWHERE, Problem, index_at, report};
+use crate::chip::{self, Block};
+use crate::layout::{Smem, ThreadMap, copied_row};
+use attn_spec::Status;
+use cubecl::prelude::*;
+
+/// Whether all of `first .. first + count` may be read. Slots past a request's length, or left of all its
+/// windows, may hold anything, and so may their table entries.
+#[cube]
+pub fn are_readable(item: &Item, first: u32, count: u32, args: &Args) -> bool {
+    let inside = first + count <= item.kv_len;
+    let windowed = comptime![args.problem.windowed];
+    if windowed { inside && first >= args.scalars.window.first_key(item.position) } else { inside }
+}
+
+#[cube]
+pub fn slot_of(key: u32, args: &Args) -> u32 {
+    if let Some(paging) = comptime![args.problem.paging] { key % paging.page_size } else { key }
+}
+
+/// A key's page by a table that may yet change, unchecked, or [`NOWHERE`] if the key must not be read.
+#[cube]
+pub fn peek_page(item: &Item, key: u32, args: &Args) -> u32 {
+    let mut page = NOWHERE.runtime();
+    if are_readable(item, key, 1u32, args) {
+        page = if let Some(paging) = comptime![args.problem.paging] {
+            let entry = (item.first_entry + key / paging.page_size) as usize;
+            chip::peek(&args.slices.table, entry * (1 + paging.wide as usize))
+        } else {
+            item.request
+        };
+    }
+    page
+}
+
+/// How loaders divide the lookups of a tile. Values are copied like keys, but for their width.
+#[derive(Clone, Copy, Debug)]
+pub struct Lookups {
+    /// The loaders of a row that divide its passes among them.
+    pub sharers: u32,
+    /// Those of one loader, and the keys from one to the next.
+    pub count: u32,
+    stride: u32,
+}
+
+impl Lookups {
+    fn new(problem: &Problem, block: Block) -> Self {
+        let map = ThreadMap::copying(block.keys.ty);
+        let sharers =
+            if block.arch.looks_ahead && problem.paging.is_some() { block.keys.ty.row_loaders } else { 1 };
+        Self { sharers, count: map.passes().div_ceil(sharers), stride: sharers * map.pass_rows }
+    }
+}
+
+/// The first key of a tile whose page this loader looks up in order to gather it.
+#[cube]
+pub fn gathered_key(tile: &Cursor, args: &Args, #[comptime] block: Block) -> u32 {
+    let sharers = comptime![Lookups::new(&args.problem, block).sharers];
+    tile.first_key() + copied_row(UNIT_POS_X % sharers, block.keys.ty)
+}
+
+/// One loader's page ids for one key tile. Nothing waits for their loads until they are used.
+#[derive(CubeType)]
+pub struct Pages {
+    ids: Array<u32>,
+    #[cube(comptime)]
+    pub lookups: Lookups,
+}
+
+#[cube]
+impl Pages {
+    pub fn new(args: &Args, #[comptime] block: Block) -> Pages {
+        let lookups = comptime![Lookups::new(&args.problem, block)];
+        Pages { ids: Array::<u32>::new(lookups.count as usize), lookups }
+    }
+
+    /// Any key may be asked for.
+    pub fn look_up(item: &Item, first_key: u32, args: &Args, #[comptime] block: Block) -> Pages {
+        let mut pages = Pages::new(args, block);
+        let lookups = comptime![pages.lookups];
+        #[unroll]
+        for i in 0..lookups.count {
+            pages.ids[i as usize] = if let Some(paging) = comptime![args.problem.paging] {
+                let key = (first_key + i * lookups.stride).min(item.kv_len.max(1) - 1);
+                let entry = item.first_entry + key / paging.page_size;
+                let warp_rows = block.warps.fragment.lanes.div_ceil(block.keys.ty.row_loaders);
+                let is_shared = !block.arch.looks_ahead && paging.page_size % warp_rows == 0;
+                let entry = if is_shared { chip::same_for_warp(entry, block.arch) } else { entry };
+                index_at(&args.slices.table, entry as usize * (1 + paging.wide as usize), paging.wide)
+            } else {
+                item.request
+            };
+        }
+        pages
+    }
+
+    pub fn set(&mut self, other: &Pages) {
+        #[unroll]
+        for i in 0..self.ids.len() {
+            self.ids[i] = other.ids[i];
+        }
+    }
+
+    /// The first `count` ids, with [`NOWHERE`] for a key that must not be read. A bad one spoils the item.
+    pub fn checked(
+        &self,
+        item: &Item,
+        key: u32,
+        #[comptime] count: u32,
+        args: &Args,
+        smem: &mut Smem,
+    ) -> Array<u32> {
+        let mut pages = Array::<u32>::new(count as usize);
+        let mut corrupt = false;
+        #[unroll]
+        for i in 0..count as usize {
+            let readable = are_readable(item, key + comptime![i as u32 * self.lookups.stride], 1u32, args);
+            let exists = self.ids[i] < args.scalars.pages;
+            corrupt = corrupt || (readable && !exists);
+            pages[i] = select(readable && exists, self.ids[i], NOWHERE);
+        }
+        if corrupt {
+            report(&args.slices.status, Status::BAD_PAGE);
+            item.write_mark(1u32, smem.chunks.as_mut_slice());
+        }
+        pages
+    }
+}

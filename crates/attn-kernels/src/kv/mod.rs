@@ -1,0 +1,13 @@
+//! From an item to its tiles in shared memory: which tiles, where they lie, in what form, and who copies them.
+
+mod address;
+mod cursor;
+mod format;
+mod loader;
+mod piece;
+
+pub use address::{Pages, are_readable, gathered_key, peek_page, slot_of};
+pub use cursor::Cursor;
+pub use format::{encode_piece, locate};
+pub use loader::{copy_queries, gather};
+pub use piece::expand_tile;

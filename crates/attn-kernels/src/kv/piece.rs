@@ -1,0 +1,133 @@
+//! From a stored row to a tile in shared memory, a piece to a thread.
+//!
+//! A narrow piece is expanded on its way, or where the chip allows it after it has landed in the tile, so
+//! that many can be in flight.
+
+use super::format::{decode_chunk, locate};
+use crate::abi::{Args, Chunk, PieceWords, QueryWords, chunk_of};
+use crate::chip::{self, Arch, Block};
+use crate::layout::{Landing, Operand, Place, Smem, ThreadMap, Tile, TileType};
+use attn_spec::DType;
+use cubecl::prelude::*;
+
+/// A row in global memory. One that is not `live` arrives as zeros, and must still have a `start` in range.
+#[derive(CubeType)]
+pub struct Row {
+    pub start: usize,
+    /// Its place in its page.
+    pub slot: u32,
+    pub live: bool,
+}
+
+/// Copies this thread's pieces of a row, from the tensor that its tile is for.
+#[cube]
+pub fn copy_row(from: Row, to: &Place, args: &Args, smem: &mut Smem, #[comptime] arch: Arch) {
+    let slices = &args.slices;
+    match comptime![to.ty.operand] {
+        Operand::Queries => copy_pieces::<QueryWords>(&slices.q, from, to, args, smem, arch),
+        Operand::QueryRope => copy_pieces::<QueryWords>(&slices.q_rope, from, to, args, smem, arch),
+        Operand::Keys => copy_pieces::<PieceWords>(&slices.k, from, to, args, smem, arch),
+        Operand::Values => copy_pieces::<PieceWords>(&slices.v, from, to, args, smem, arch),
+    }
+}
+
+#[cube]
+fn copy_pieces<N: Size>(
+    source: &[Vector<u32, N>],
+    from: Row,
+    to: &Place,
+    args: &Args,
+    smem: &mut Smem,
+    #[comptime] arch: Arch,
+) {
+    let (ty, format, map) = comptime![(to.ty, to.ty.stored, to.map)];
+    let has_scales = format.dtype == DType::Nvfp4;
+    #[unroll]
+    for access in 0..map.accesses() {
+        if to.is_in_tile(access) {
+            let filled = to.piece(access) < ty.chunks(ty.columns) / format.piece_chunks();
+            let (at, scales_at) =
+                locate(from.start, from.slot, select(filled, to.piece(access), 0u32), format);
+            let live = from.live && filled;
+            let scale_shift = scales_at as u32 % 2 * 16;
+            if ty.landing == Landing::Expanded {
+                let scales = if has_scales {
+                    args.slices.k_words[scales_at / 2] >> scale_shift
+                } else {
+                    0u32.runtime()
+                };
+                let stored = select(live, source[at], Vector::<u32, N>::new(0u32));
+                expand::<N>(stored, select(live, scales, 0u32), to, access, smem, arch);
+            } else {
+                chip::start_copy::<Vector<u32, N>>(smem, to.landing(access), source, at, live, arch);
+                if has_scales {
+                    chip::copy_word(smem, to.chunk(access, 2u32), &args.slices.k_words, scales_at / 2, live);
+                    if !format.has_paired_scales() {
+                        smem.chunks[to.chunk(access, 3u32) as usize] = Chunk::new(scale_shift);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[cube]
+fn expand<N: Size>(
+    stored: Vector<u32, N>,
+    scales: u32,
+    to: &Place,
+    #[comptime] access: u32,
+    smem: &mut Smem,
+    #[comptime] arch: Arch,
+) {
+    #[unroll]
+    for chunk in 0..comptime![to.ty.stored.piece_chunks() as usize] {
+        let words = decode_chunk::<N>(stored, scales, chunk, to.ty, arch);
+        smem.chunks[to.chunk(access, chunk as u32) as usize] = chunk_of(&words, 0usize);
+    }
+}
+
+/// Pieces are read together, as far as registers allow, to hide the latency of shared memory. Those of a packed
+/// row must be, since expanding one overwrites another.
+fn batch_size(ty: TileType, block: Block) -> u32 {
+    let (most, accesses) =
+        (if block.has_spare_registers() { 8 } else { 3 }, ThreadMap::expanding(ty).accesses());
+    if ty.landing == Landing::Packed { (most / accesses).max(1) * accesses } else { most }
+}
+
+/// Expands the pieces of a tile, once all have landed.
+#[cube]
+pub fn expand_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
+    let (format, map) = comptime![(tile.ty.stored, ThreadMap::expanding(tile.ty))];
+    let (pieces, batch_size) = comptime![(map.passes() * map.accesses(), batch_size(tile.ty, block))];
+    #[unroll]
+    for batch in 0..pieces.div_ceil(batch_size) {
+        let (first, end) = (batch * batch_size, pieces.min((batch + 1) * batch_size));
+        let mut stored = Array::<Chunk>::new(batch_size as usize);
+        let mut scales = Array::<u32>::new(batch_size as usize);
+        #[unroll]
+        for n in first..end {
+            let (place, access) = (Place::expanding(tile, n / map.accesses()), n % map.accesses());
+            if place.is_in_tile(access) {
+                stored[(n - first) as usize] = smem.chunks[place.landing(access) as usize];
+                if format.dtype == DType::Nvfp4 {
+                    let word = smem.chunks[place.chunk(access, 2u32) as usize].extract(0usize);
+                    let shift = if format.has_paired_scales() {
+                        place.piece(access) % 2 * 16
+                    } else {
+                        smem.chunks[place.chunk(access, 3u32) as usize].extract(0usize)
+                    };
+                    scales[(n - first) as usize] = word >> shift;
+                }
+            }
+        }
+        chip::sync_warp();
+        #[unroll]
+        for n in first..end {
+            let (place, at) = (Place::expanding(tile, n / map.accesses()), (n - first) as usize);
+            if place.is_in_tile(n % map.accesses()) {
+                expand::<Const<4>>(stored[at], scales[at], &place, n % map.accesses(), smem, block.arch);
+            }
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Which pieces of a tile each loader moves, and where they lie in shared memory.
+
+use super::tile::{Landing, Tile, TileType, chunk_at, swizzle};
+use cubecl::prelude::*;
+
+/// How the loaders cover a tile: in passes over its rows, and in each pass in accesses along them.
+#[derive(Clone, Copy, Debug)]
+pub struct ThreadMap {
+    ty: TileType,
+    /// Neighbouring loaders that share a row.
+    across: u32,
+    /// Where there are loaders to spare, the groups of them that share the same rows.
+    folds: u32,
+    pub pass_rows: u32,
+}
+
+impl ThreadMap {
+    fn new(ty: TileType, across: u32) -> Self {
+        let spare = if ty.expands_late() || across == 1 { ty.loaders / across / ty.rows } else { 0 };
+        let folds = 1 << spare.max(1).ilog2();
+        Self { ty, across, folds, pass_rows: ty.loaders / across / folds }
+    }
+
+    pub fn copying(ty: TileType) -> Self {
+        Self::new(ty, ty.row_loaders)
+    }
+
+    /// Eight neighbours write different banks as they expand their pieces.
+    pub fn expanding(ty: TileType) -> Self {
+        Self::new(ty, 8 / ty.stored.piece_chunks())
+    }
+
+    pub fn passes(self) -> u32 {
+        self.ty.rows.div_ceil(self.pass_rows)
+    }
+
+    pub fn accesses(self) -> u32 {
+        self.row_pieces().div_ceil(self.access_pieces())
+    }
+
+    fn access_pieces(self) -> u32 {
+        self.across * self.folds
+    }
+
+    fn row_pieces(self) -> u32 {
+        self.ty.panels * 8 / self.ty.stored.piece_chunks()
+    }
+}
+
+/// The row that this loader copies in a pass over any tile of this type.
+#[cube]
+pub fn copied_row(pass: u32, #[comptime] ty: TileType) -> u32 {
+    Place::new(0u32, pass, comptime![ThreadMap::copying(ty)]).row
+}
+
+/// One loader's part in a pass over one tile.
+#[derive(CubeType)]
+pub struct Place {
+    pub row: u32,
+    tile_start: u32,
+    first_piece: u32,
+    first_chunk: u32,
+    #[cube(comptime)]
+    pub ty: TileType,
+    #[cube(comptime)]
+    pub map: ThreadMap,
+}
+
+#[cube]
+impl Place {
+    pub fn copying(tile: &Tile, pass: u32) -> Place {
+        Place::new(tile.start, pass, comptime![ThreadMap::copying(tile.ty)])
+    }
+
+    pub fn expanding(tile: &Tile, pass: u32) -> Place {
+        Place::new(tile.start, pass, comptime![ThreadMap::expanding(tile.ty)])
+    }
+
+    fn new(tile_start: u32, pass: u32, #[comptime] map: ThreadMap) -> Place {
+        let (run, lane) = (UNIT_POS_X % map.ty.loaders / map.across, UNIT_POS_X % map.across);
+        let row = run % map.pass_rows + pass * map.pass_rows;
+        let chunks = map.ty.stored.piece_chunks();
+        // Loaders of whole chunks write in order, as some chips' must, and apply the swizzle to what they read.
+        let lane = if chunks == 1 && map.across == 8 { lane ^ swizzle(row, map.ty.swizzle) } else { lane };
+        let first_piece = run / map.pass_rows * map.across + lane;
+        let first_chunk = chunk_at(0u32, row, first_piece * chunks, map.ty);
+        Place { row, tile_start, first_piece, first_chunk, ty: map.ty, map }
+    }
+
+    pub fn piece(&self, #[comptime] access: u32) -> u32 {
+        let map = comptime![self.map];
+        let piece = self.first_piece + access * map.access_pieces();
+        // Odd rows take two accesses in the other order, so that neighbouring rows read different banks.
+        let swaps = map.ty.landing == Landing::Packed && map.across == 4 && (access | 1) < map.accesses();
+        if swaps { piece ^ (self.row % 2 * 4) } else { piece }
+    }
+
+    pub fn is_in_tile(&self, #[comptime] access: u32) -> bool {
+        let map = comptime![self.map];
+        let is_whole = (access + 1) * map.access_pieces() <= map.row_pieces();
+        let in_row = if is_whole { true.runtime() } else { self.piece(access) < map.row_pieces() };
+        self.row < map.ty.rows && in_row
+    }
+
+    /// Where chunk `i` of a piece lies.
+    pub fn chunk(&self, #[comptime] access: u32, i: u32) -> u32 {
+        let ty = comptime![self.ty];
+        let ahead = comptime![access * self.map.access_pieces() * ty.stored.piece_chunks()];
+        if ty.landing == Landing::Packed {
+            chunk_at(self.tile_start, self.row, 2 * self.piece(access) + i, ty)
+        } else {
+            self.tile_start + (self.first_chunk ^ (i ^ (ahead % 8))) + ahead / 8 * ty.panel_size()
+        }
+    }
+
+    /// Where a piece's copy lands. The two halves of a 32-byte sector are fetched apart unless they land side by
+    /// side, so a narrow piece may wait in a chunk of its neighbour's, chosen so that no banks conflict.
+    pub fn landing(&self, #[comptime] access: u32) -> u32 {
+        let ty = comptime![self.ty];
+        if ty.stored.piece_chunks() == 1 {
+            self.chunk(access, 0u32)
+        } else if ty.landing == Landing::Packed {
+            let piece = self.piece(access);
+            chunk_at(self.tile_start, self.row, piece / 8 * 16 + piece % 8, ty)
+        } else if ty.stored.shuffled.is_some() {
+            self.chunk(access, 0u32) - self.row % 2 * 8
+        } else {
+            let piece = self.piece(access);
+            self.chunk(access, (piece ^ (piece / 4) ^ self.row) % 2 * 2 + piece % 2)
+        }
+    }
+}

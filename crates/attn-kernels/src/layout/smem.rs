@@ -1,0 +1,39 @@
+//! A block's shared memory.
+
+use super::tile::{Stages, TileType};
+use crate::abi::{Chunk, declare::reborrow};
+use cubecl::prelude::*;
+
+/// Hands out the chunks of [`Smem`]. Tiles must come first, where the swizzle starts.
+#[derive(Default)]
+pub struct Allocator {
+    pub end: u32,
+}
+
+impl Allocator {
+    pub fn chunks(&mut self, count: u32) -> u32 {
+        self.end += count;
+        self.end - count
+    }
+
+    pub fn stages(&mut self, ty: TileType, count: u32) -> Stages {
+        Stages { ty, count, first: self.chunks(count * ty.size()) }
+    }
+}
+
+#[derive(CubeType)]
+pub struct Smem {
+    pub chunks: Shared<[Chunk]>,
+    pub words: Shared<[u32]>,
+}
+
+reborrow!(SmemExpand);
+
+#[cube]
+impl Smem {
+    pub fn new(#[comptime] chunks: u32, #[comptime] words: u32) -> Smem {
+        // The swizzle repeats every 1024 bytes, and hardware may derive it from the address.
+        let chunks = Shared::<[Chunk]>::new_aligned_slice(chunks as usize, 1024usize);
+        Smem { chunks, words: Shared::<[u32]>::new_slice(words as usize) }
+    }
+}

@@ -1,0 +1,132 @@
+//! Tiles in shared memory. They lie as panels of eight chunks a row, and places and sizes count chunks.
+
+use crate::abi::Format;
+use attn_spec::DType;
+use cubecl::prelude::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Operand {
+    Queries,
+    /// The queries' last columns, where they come from a tensor of their own.
+    QueryRope,
+    Keys,
+    Values,
+}
+
+/// An order of each row's chunks that keeps the products' reads free of conflicts among so many banks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Swizzle {
+    Banks32,
+    Banks64,
+}
+
+/// How stored pieces become a tile's elements.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Landing {
+    /// They already are.
+    Ready,
+    /// They are expanded in registers, on their way.
+    Expanded,
+    /// They are copied as they are, and expanded in place.
+    Raw,
+    /// The same, but as TMA leaves fp8 rows: 128 bytes in the first of the two panels that they fill.
+    Packed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TileType {
+    pub operand: Operand,
+    pub dtype: DType,
+    pub rows: u32,
+    /// The elements of a row that hold data; the rest of its panels are zero.
+    pub columns: u32,
+    pub panels: u32,
+    pub swizzle: Swizzle,
+    /// The operand in global memory.
+    pub stored: Format,
+    pub landing: Landing,
+    /// The threads that fill it, and how many neighbours copy one row.
+    pub loaders: u32,
+    pub row_loaders: u32,
+}
+
+impl TileType {
+    /// The chunks that so many elements fill.
+    pub fn chunks(self, elements: u32) -> u32 {
+        elements * self.dtype.bytes() as u32 / 16
+    }
+
+    /// The same, with as many panels as hold `columns`.
+    pub fn with_columns(self, columns: u32) -> Self {
+        Self { columns, panels: self.chunks(columns).div_ceil(8), ..self }
+    }
+
+    /// The distance to the same place so many panels and rows on. The rows must be whole periods of the swizzle.
+    pub fn ahead(self, panels: u32, rows: u32) -> u32 {
+        8 * (panels * self.rows + rows)
+    }
+
+    pub fn panel_size(self) -> u32 {
+        self.ahead(1, 0)
+    }
+
+    pub fn size(self) -> u32 {
+        self.ahead(self.panels, 0)
+    }
+
+    pub fn expands_late(self) -> bool {
+        matches!(self.landing, Landing::Raw | Landing::Packed)
+    }
+}
+
+/// The tiles that an operand takes turns in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stages {
+    pub ty: TileType,
+    pub count: u32,
+    pub(super) first: u32,
+}
+
+#[derive(CubeType)]
+pub struct Tile {
+    pub start: u32,
+    #[cube(comptime)]
+    pub ty: TileType,
+}
+
+#[cube]
+impl Tile {
+    /// The stage that the `step`th tile of an operand occupies.
+    pub fn staged(step: u32, #[comptime] stages: Stages) -> Tile {
+        Tile { start: step % stages.count * stages.ty.size() + stages.first, ty: stages.ty }
+    }
+
+    /// The first `columns`, which must be whole panels if there are more, and the rest as a tile of `other`.
+    pub fn split(&self, #[comptime] columns: u32, #[comptime] other: Operand) -> (Tile, Tile) {
+        let first = comptime![self.ty.with_columns(columns)];
+        let rest = comptime![TileType { operand: other, ..self.ty.with_columns(self.ty.columns - columns) }];
+        (Tile { start: self.start, ty: first }, Tile { start: self.start + first.size(), ty: rest })
+    }
+
+    /// Where a row's `chunk`th chunk lies.
+    pub fn chunk(&self, row: u32, chunk: u32) -> u32 {
+        chunk_at(self.start, row, chunk, self.ty)
+    }
+}
+
+/// A row's chunk `c` lies at place `c ^ swizzle` of its panel.
+#[cube]
+pub(super) fn swizzle(row: u32, #[comptime] kind: Swizzle) -> u32 {
+    if kind == Swizzle::Banks32 {
+        row % 8
+    } else {
+        // The banks hold two rows of a panel, so it is the eight pairs of rows that are ordered.
+        let (low, middle, high) = (row / 2 % 2, row / 4 % 2, row / 8 % 2);
+        low * 4 + (middle ^ high) * 2 + high
+    }
+}
+
+#[cube]
+pub(super) fn chunk_at(start: u32, row: u32, chunk: u32, #[comptime] ty: TileType) -> u32 {
+    start + ((chunk % 8) ^ swizzle(row, ty.swizzle)) + row * 8 + chunk / 8 * ty.panel_size()
+}

@@ -1,0 +1,12 @@
+//! The kernels that give each thread one piece of their output.
+
+use cubecl::prelude::*;
+
+/// The threads in a block of such a kernel.
+pub const FLAT_THREADS: u32 = 256;
+
+/// This thread's number. The grid's second axis continues its first.
+#[cube]
+pub fn flat_thread() -> u32 {
+    (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) * FLAT_THREADS + UNIT_POS_X
+}

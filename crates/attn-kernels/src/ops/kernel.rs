@@ -1,0 +1,222 @@
+//! The kernels as plain, hashable data, and their way into CubeCL or to C++ source.
+
+use super::copy::{self, CopyScalars, CopySlices};
+use super::merge::{self, MergeBlueprint, MergeScalars, Partial};
+use super::write::{self, WriteBlueprint, WriteScalars, WriteSlices};
+use super::{attend, blueprint::Blueprint, flat::FLAT_THREADS, plan};
+use crate::abi::{Args, PLAN_THREADS, PieceWords, PlanScalars, PlanSlices, View, declare::Words};
+use crate::chip::Arch;
+use attn_spec::{DType, Error, Result};
+use cubecl::ir::settings::Dim3;
+use cubecl::ir::{DeviceIdentity, HardwareProperties, MemoryDeviceProperties};
+use cubecl::prelude::*;
+use cubecl::server::MetadataBindingInfo;
+use cubecl_cpp::shared::{CompilationOptions, CppCompiler};
+use cubecl_cpp::target::{Cuda, Hip};
+use cubecl_runtime::compiler::Compiler;
+
+/// A kernel. Its arguments are its tensor maps, then its buffers, then one block of scalars.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kernel {
+    /// Lists a batch's work items.
+    Plan(Arch),
+    /// Runs them.
+    Attend(Blueprint),
+    /// Merges their splits, where blocks cannot do that as they go. It takes the same arguments.
+    MergeSplits(Blueprint),
+    /// Writes tokens into a cache.
+    Write(WriteBlueprint),
+    /// Copies pages, in pieces of this many bytes.
+    CopyPages(Arch, usize),
+    /// Merges results.
+    Merge(MergeBlueprint),
+}
+
+/// A C++ dialect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    /// For NVRTC.
+    Cuda,
+    /// For HIPRTC, as CubeCL's runtime launches it: with the scalars in device memory.
+    Hip,
+    /// For HIPRTC, with the scalars passed by value, as they are on CUDA.
+    HipByValue,
+}
+
+/// A kernel's C++ source, which needs no header on CUDA.
+#[derive(Clone, Debug)]
+pub struct Source {
+    /// The text.
+    pub text: String,
+    /// The dynamic shared memory to launch it with.
+    pub shared_bytes: usize,
+}
+
+impl Kernel {
+    /// The name of the entry point.
+    pub fn entry_point(&self) -> &'static str {
+        match self {
+            Self::Plan(_) => "attn_plan",
+            Self::Attend(_) => "attn_attend",
+            Self::MergeSplits(_) => "attn_merge_splits",
+            Self::Write(_) => "attn_write",
+            Self::CopyPages(..) => "attn_copy_pages",
+            Self::Merge(_) => "attn_merge",
+        }
+    }
+
+    /// The threads in a block.
+    pub fn threads(&self) -> u32 {
+        match self {
+            Self::Plan(_) => PLAN_THREADS,
+            Self::Attend(bp) | Self::MergeSplits(bp) => bp.block().threads(),
+            _ => FLAT_THREADS,
+        }
+    }
+
+    /// Whether it waits for the kernel before it by itself, and so may be launched while that still runs.
+    pub fn may_start_early(&self) -> bool {
+        matches!(self, Self::Attend(bp) if bp.arch.has_pdl)
+    }
+
+    /// The type of an index into a buffer.
+    pub fn addressing(&self) -> AddressType {
+        let wide = match self {
+            Self::Plan(_) => false,
+            Self::Attend(Blueprint { arch, .. })
+            | Self::MergeSplits(Blueprint { arch, .. })
+            | Self::Write(WriteBlueprint { arch, .. })
+            | Self::CopyPages(arch, _)
+            | Self::Merge(MergeBlueprint { arch, .. }) => arch.has_wide_addresses,
+        };
+        if wide { AddressType::U64 } else { AddressType::U32 }
+    }
+
+    /// The last argument: the scalars, then the buffers' lengths, which only a checking runtime reads.
+    pub fn pack(
+        &self,
+        scalars: &[u32],
+        tensor_maps: usize,
+        lengths: impl Iterator<Item = usize>,
+    ) -> MetadataBindingInfo {
+        let mut info = cubecl::InfoBuilder::default();
+        info.scalars.push_raw(bytemuck::cast_slice(scalars), ElemType::UInt(cubecl::ir::UIntKind::U32));
+        for _ in 0..tensor_maps {
+            info.metadata.register_tensor(0, [0usize; 0].into(), [0usize; 0].into(), self.addressing());
+        }
+        lengths.for_each(|len| info.metadata.register_buffer(len as u64, self.addressing()));
+        info.finish(self.addressing())
+    }
+
+    /// Generates the source, with no device or runtime.
+    pub fn source(&self, dialect: Dialect) -> Result<Source> {
+        let failed = |error| Error::Device(format!("{} did not compile: {error}", self.entry_point()));
+        let definition = define_kernel(self).map_err(failed)?;
+        let mut options = CompilationOptions::default();
+        options.supports_features.grid_constants = dialect != Dialect::Hip;
+        let compiled = if dialect == Dialect::Cuda {
+            CppCompiler::<Cuda>::default().compile(definition, &options)
+        } else {
+            CppCompiler::<Hip>::default()
+                .compile(definition, &CompilationOptions { warp_size: 64, ..options })
+        };
+        compiled
+            .map(|kernel| Source { text: kernel.source, shared_bytes: kernel.shared_memory_size })
+            .map_err(failed)
+    }
+
+    fn dim(&self) -> Dim3 {
+        CubeDim::new_1d(self.threads()).into()
+    }
+}
+
+impl KernelMetadata for Kernel {
+    fn id(&self) -> KernelId {
+        let id = KernelId::new::<Self>().info(*self).mode(ExecutionMode::Unchecked);
+        id.cube_dim(self.dim()).address_type(self.addressing())
+    }
+
+    fn address_type(&self) -> ElemType {
+        self.addressing().unsigned_type()
+    }
+}
+
+impl CubeKernel for Kernel {
+    fn define(&self) -> KernelDefinition {
+        let settings = KernelSettings::new(self.dim(), ExecutionMode::Unchecked, self.addressing());
+        let mut builder = KernelBuilder::new(settings.kernel_name(self.entry_point()));
+        builder.device_properties(&any_device());
+        match *self {
+            Self::Plan(arch) => {
+                let (mut slices, scalars) =
+                    (PlanSlices::declare(&mut builder), PlanScalars::declare(&mut builder));
+                plan::plan::expand(&builder.scope, &mut slices, &scalars, arch);
+            }
+            Self::Attend(bp) => {
+                let mut args = Args::declare(&mut builder, bp.problem);
+                attend::attend::expand(&builder.scope, &mut args, bp.block());
+            }
+            Self::MergeSplits(bp) => {
+                let mut args = Args::declare(&mut builder, bp.problem);
+                attend::merge_all::expand(&builder.scope, &mut args, bp.block());
+            }
+            Self::Write(bp) => {
+                builder.scope.register_size::<PieceWords>(bp.format.piece_bytes() / 4);
+                let (mut slices, scalars) =
+                    (WriteSlices::declare(&mut builder), WriteScalars::declare(&mut builder));
+                let scales = View::declare(
+                    &mut builder,
+                    bp.device_scales.map(|given| given.then_some(DType::F32)).into_iter().flatten(),
+                );
+                write::write::expand(&builder.scope, &mut slices, &scalars, &scales, bp);
+            }
+            Self::CopyPages(_, piece_bytes) => {
+                builder.scope.register_size::<PieceWords>(piece_bytes / 4);
+                let (mut slices, scalars) =
+                    (CopySlices::declare(&mut builder), CopyScalars::declare(&mut builder));
+                copy::copy::expand(&builder.scope, &mut slices, &scalars);
+            }
+            Self::Merge(bp) => {
+                let scalars = MergeScalars::declare(&mut builder);
+                let mut result = Partial::declare(&mut builder, bp.out_type);
+                let mut parts = Sequence::<Partial>::__expand_new(&builder.scope);
+                for dtype in bp.parts.into_iter().flatten() {
+                    let part = Partial::declare(&mut builder, dtype);
+                    parts.__expand_push_method(&builder.scope, part);
+                }
+                merge::merge::expand(&builder.scope, &mut result, &parts, &scalars, bp);
+            }
+        }
+        let mut definition = builder.build();
+        // Tensor maps would otherwise bring a buffer of shapes, to be uploaded for every launch.
+        definition.info.has_dynamic_meta = false;
+        definition
+    }
+}
+
+/// CubeCL asks for a device while it expands a kernel. These kernels depend on their blueprints alone.
+fn any_device() -> DeviceProperties {
+    let hardware = HardwareProperties {
+        load_width: 128,
+        vector_register_count: None,
+        plane_size_min: 1,
+        plane_size_max: 64,
+        max_bindings: u32::MAX,
+        max_shared_memory_size: usize::MAX,
+        max_cube_count: (u32::MAX, u32::MAX, u32::MAX),
+        max_units_per_cube: 1024,
+        max_cube_dim: (1024, 1, 1),
+        num_streaming_multiprocessors: None,
+        num_tensor_cores: None,
+        min_tensor_cores_dim: None,
+        num_cpu_cores: None,
+        last_level_cache_size: None,
+        max_vector_size: VectorSize::MAX,
+        cube_mma_reserved_shared_memory: 0,
+    };
+    let identity = DeviceIdentity { name: String::new(), fingerprint: String::new(), physical: None };
+    let (memory, timing) = (MemoryDeviceProperties::new(u64::MAX, 16), cubecl::profile::TimingMethod::Device);
+    let mut properties = DeviceProperties::new(Default::default(), memory, hardware, timing, identity);
+    cubecl_cpp::register_supported_types(&mut properties);
+    properties
+}

@@ -1,0 +1,134 @@
+//! Divides a request into units, which are row tiles of one KV head, and a unit's keys into splits.
+
+use super::request::{Request, TileRange};
+use super::work::Work;
+use crate::abi::{Item, PlanScalars, div_ceil};
+use cubecl::prelude::*;
+
+/// The least length, in merges, of a split beyond those that fill the device once.
+const LEAST_MERGES: f32 = 8.0;
+
+/// Up to `wanted` splits of `tiles`, but no more than minimise `tiles / splits + splits * merge_cost`.
+#[cube]
+pub fn worthwhile_splits(wanted: f32, tiles: u32, scalars: &PlanScalars) -> u32 {
+    (wanted.min((tiles as f32 / scalars.merge_cost).sqrt()) as u32).min(tiles).clamp(1, scalars.max_splits)
+}
+
+/// The time of one wave of `splits`, in key tiles.
+#[cube]
+fn duration(tiles: u32, splits: u32, scalars: &PlanScalars) -> f32 {
+    tiles as f32 / splits as f32 + splits as f32 * scalars.merge_cost
+}
+
+/// The splits of a row tile of `tiles`: as many as fit one wave, unless several waves of shorter ones end sooner.
+#[cube]
+fn choose_splits(tiles: u32, work: &Work, scalars: &PlanScalars) -> u32 {
+    let (length, wave) = (tiles as f32, scalars.blocks.min(scalars.target_items) as f32);
+    let fair = length * wave / work.all;
+    // Each wave pays for a merge, so splits beyond the fair number must stay long.
+    let most =
+        (length * scalars.target_items as f32 / work.all).min(length / (LEAST_MERGES * scalars.merge_cost));
+    // Short requests need no part of the wave: they follow it, and hide its merges.
+    let few = worthwhile_splits((length * wave / work.long).min(most).max(fair), tiles, scalars);
+    let many = worthwhile_splits(most, tiles, scalars).max(few);
+    let waves = ((many as f32 - 0.01) / fair).min(scalars.target_items as f32) as u32 + 1;
+    select(waves as f32 * duration(tiles, many, scalars) < duration(tiles, few, scalars), many, few)
+}
+
+/// (the items that share a row tile's keys, the partial results that they leave for each row).
+#[cube]
+pub fn count_splits(request: &Request, work: &Work, scalars: &PlanScalars) -> (u32, u32) {
+    let longest = request.longest(scalars);
+    let mut splits = choose_splits(longest, work, scalars);
+    let mut partials = splits;
+    if scalars.batch_invariant != 0 {
+        // Every segment leaves a result, and a request may take the share of the room that it has of the work.
+        partials = div_ceil(longest, scalars.segment_tiles) + 1;
+        let room =
+            0.99 * scalars.partial_capacity as f32 * request.row_tiles(scalars) as f32 * longest as f32
+                / work.all;
+        splits = select(request.rows as f32 * partials as f32 <= room, splits.min(partials - 1).max(1), 1u32);
+    }
+    (splits, select(splits > 1, partials, 0u32))
+}
+
+#[derive(CubeType)]
+pub struct Unit {
+    pub kv_head: u32,
+    pub first_row: u32,
+    pub rows: u32,
+    pub range: TileRange,
+}
+
+/// One of a unit's items.
+#[derive(CubeType)]
+pub struct Share {
+    pub split: u32,
+    pub splits: u32,
+    /// The partial results that the splits leave for each row, and where those start.
+    pub partials: u32,
+    pub partial_row: u32,
+    /// The number of the unit's first item.
+    pub first_item: u32,
+}
+
+#[cube]
+impl Unit {
+    /// Units run over sections of KV heads, then row tiles from the last, then the section's heads. Under a causal
+    /// mask the first row tile has the fewest keys, so that is the one that may not be full.
+    pub fn new(index: u32, request: &Request, scalars: &PlanScalars) -> Unit {
+        let row_tiles = request.row_tiles(scalars).max(1);
+        let section_heads = (scalars.cached_keys / request.kv_len.max(1)).clamp(1, scalars.kv_heads);
+        let first_head = (index / (section_heads * row_tiles) * section_heads).min(scalars.kv_heads - 1);
+        let heads = section_heads.min(scalars.kv_heads - first_head);
+        let in_section = index - first_head * row_tiles;
+        let end_row = request.rows - in_section / heads * scalars.tile_rows;
+        let rows = end_row.min(scalars.tile_rows);
+        let range = request.key_tiles(end_row - rows, rows, scalars);
+        Unit { kv_head: first_head + in_section % heads, first_row: end_row - rows, rows, range }
+    }
+
+    pub fn item(&self, share: &Share, request: &Request, scalars: &PlanScalars) -> Item {
+        let (range, split, splits) = (&self.range, share.split, share.splits);
+        // Batch-invariant segments lie at fixed places, and splits divide them whole. Others start with their split.
+        let segmented = scalars.batch_invariant != 0;
+        let grain = select(segmented, scalars.segment_tiles, 1u32);
+        let (first_grain, end_tile) = (range.first / grain, range.first + range.count);
+        let grains = (div_ceil(end_tile, grain) - first_grain).max(splits);
+        let (from, to) = (grains * split / splits, grains * (split + 1) / splits);
+        let first_tile = ((first_grain + from) * grain).clamp(range.first, end_tile);
+        // An item with no keys visits one tile that its rows cannot see, which spares the pipelines a special case.
+        let all_tiles = (((first_grain + to) * grain).min(end_tile) - first_tile).max(1);
+        let tiles = all_tiles.min(scalars.segment_tiles - first_tile % grain);
+
+        // Only lengths that change while they are read can outgrow the workspace.
+        let fits = share.partial_row <= scalars.partial_capacity
+            && share.partials * self.rows <= scalars.partial_capacity - share.partial_row;
+        Item {
+            split: select(segmented, from, split),
+            splits: select(segmented, grains, splits),
+            counter: share.first_item + 1,
+            partial_row: share.partial_row,
+            request: request.number,
+            kv_head: self.kv_head,
+            first_row: self.first_row,
+            rows: self.rows,
+            first_token: request.first_token,
+            position: request.position,
+            kv_len: request.kv_len,
+            first_entry: request.first_entry,
+            first_tile,
+            tiles,
+            first_clear: range.first_clear,
+            end_clear: range.end_clear,
+            key_offset: request.key_offset,
+            q_len: request.rows / scalars.group,
+            later_tiles: all_tiles - tiles,
+            whole: (splits == 1 || !fits) as u32,
+            resumes: 0u32,
+            spoilt: request.spoilt as u32,
+            at: 0usize,
+            streams: request.streams(scalars) as u32,
+        }
+    }
+}
