@@ -8,6 +8,7 @@
 mod devices;
 
 mod bad_entries;
+mod blueprints;
 mod case_files;
 mod cpu;
 mod custom;

@@ -14,7 +14,7 @@ const GPUS: [&str; 4] = ["A100", "H100", "RTX 4090", "MI355X"];
 fn table(name: &str) -> String {
     let gpu = described(name);
     let mut text = format!("{}\ntarget {}\n\n", serde_json::to_string(gpu.device()).unwrap(), gpu.target());
-    text += "            rows  warps keys stages bulk threads shared blocks items workspace\n";
+    text += "            rows  warps keys stages  TMA threads shared blocks items workspace\n";
     for workload in Workload::all() {
         let (operation, sizes) = outline(&workload);
         let Operation::Attend { config, batch, .. } = &operation else { continue };
@@ -27,11 +27,11 @@ fn table(name: &str) -> String {
             panic!("{launches:?}")
         };
         let Tiles { rows, warp_rows, column_warps, keys, stages, query_stages, .. } = bp.tiles;
-        let (row_warps, bulk) =
+        let (row_warps, tma) =
             (rows / warp_rows, bp.problem.tma_keys.map_or("-".into(), |keys| keys.to_string()));
         writeln!(
             text,
-            "{:10} {rows:5} {row_warps:2} x {column_warps} {keys:4} {stages:2} + {query_stages} {bulk:>4} {:7} {:5}K {blocks:6} {items:5} {:8}K",
+            "{:10} {rows:5} {row_warps:2} x {column_warps} {keys:4} {stages:2} + {query_stages} {tma:>4} {:7} {:5}K {blocks:6} {items:5} {:8}K",
             workload.name,
             bp.block().threads(),
             bp.block().shared_bytes().div_ceil(1024),

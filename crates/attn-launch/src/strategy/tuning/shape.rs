@@ -100,10 +100,8 @@ impl Shape {
     pub fn accepts(&self, device: &DeviceInfo, Choice { tiles, waves }: Choice) -> bool {
         waves.is_none_or(|waves| (1..=MAX_WAVES).contains(&waves))
             && self.on(device).is_some_and(|(arch, config)| {
-                let kernel = blueprint(&config, arch, tiles);
                 limits::allow(self.model.target, &config, tiles)
-                    && kernel.validate().is_ok()
-                    && kernel.block().shared_bytes() <= device.shared_memory
+                    && blueprint(&config, arch, tiles).block().shared_bytes() <= device.shared_memory
             })
     }
 
