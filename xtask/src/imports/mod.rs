@@ -28,10 +28,9 @@ pub fn check(sh: &Shell) -> Result<()> {
         let (is_product, file) = describe(target).with_context(|| format!("cannot place {target}"))?;
         faults.extend(rules::circles(&Modules::read(sh, file, is_product)?));
     }
-    let library = |name| Modules::read(sh, &Path::new("crates").join(name).join("src/lib.rs"), true);
-    let (kernels, launch) = (library("attn-kernels")?, library("attn-launch")?);
+    let kernels = Modules::read(sh, Path::new("crates/attn-kernels/src/lib.rs"), true)?;
     faults.extend(rules::layers(&kernels));
-    faults.extend(rules::chip_names(&kernels, &launch));
+    faults.extend(rules::chip_names(&kernels));
     ensure!(faults.is_empty(), "the imports break the rules of docs/testing.md:\n\n{}", faults.join("\n"));
     Ok(())
 }

@@ -5,7 +5,7 @@ use proc_macro2::{Spacing, TokenStream, TokenTree};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use syn::visit::{self, Visit};
-use syn::{Attribute, Expr, ExprLit, Item, Lit, Meta, Type, UseTree};
+use syn::{Attribute, Expr, ExprLit, Item, Lit, Meta, UseTree};
 use xshell::Shell;
 
 /// The last segment of a glob's path.
@@ -18,12 +18,10 @@ pub enum Usage {
     Other,
 }
 
-/// A path as it is written, but with the type's name for `Self`.
+/// A path as it is written.
 pub struct Mention {
     pub path: Vec<String>,
     pub usage: Usage,
-    /// The outermost function that it is in.
-    pub function: Option<String>,
 }
 
 #[derive(Default)]
@@ -31,10 +29,6 @@ pub struct Module {
     pub file: PathBuf,
     pub items: BTreeSet<String>,
     pub macros: BTreeSet<String>,
-    /// The variants of each enum.
-    pub enums: BTreeMap<String, Vec<String>>,
-    /// Each constant, associated or not, with each name in its type.
-    pub constants: Vec<(String, String)>,
     /// Each name that a `use` brings in, or [`GLOB`], and the path that it comes from.
     pub imports: Vec<(String, Vec<String>)>,
     pub mentions: Vec<Mention>,
@@ -66,8 +60,7 @@ impl Reader<'_> {
     }
 
     fn add(&mut self, name: Vec<String>, file: &Path, folder: &Path, items: &[Item]) -> Result<()> {
-        let module = Module { file: file.into(), ..Module::default() };
-        let mut collector = Collector { module, function: None, self_type: None };
+        let mut module = Module { file: file.into(), ..Module::default() };
         for item in items {
             match item {
                 _ if self.skips_tests && is_for_tests(item) => {}
@@ -83,12 +76,12 @@ impl Reader<'_> {
                     }
                 }
                 _ => {
-                    collector.module.define(item);
-                    collector.visit_item(item);
+                    module.define(item);
+                    module.visit_item(item);
                 }
             }
         }
-        self.modules.insert(name, collector.module);
+        self.modules.insert(name, module);
         Ok(())
     }
 }
@@ -123,11 +116,7 @@ impl Module {
     fn define(&mut self, item: &Item) {
         let name = match item {
             Item::Const(item) => &item.ident,
-            Item::Enum(item) => {
-                let variants = item.variants.iter().map(|variant| variant.ident.to_string());
-                self.enums.insert(item.ident.to_string(), variants.collect());
-                &item.ident
-            }
+            Item::Enum(item) => &item.ident,
             Item::Fn(item) => &item.sig.ident,
             Item::Macro(syn::ItemMacro { ident: Some(name), .. }) => {
                 self.macros.insert(name.to_string());
@@ -149,25 +138,9 @@ impl Module {
         };
         self.items.insert(name.to_string());
     }
-}
 
-fn segments(path: &syn::Path) -> Vec<String> {
-    path.segments.iter().map(|segment| segment.ident.to_string()).collect()
-}
-
-struct Collector {
-    module: Module,
-    function: Option<String>,
-    self_type: Option<Vec<String>>,
-}
-
-impl Collector {
-    fn mention(&mut self, mut path: Vec<String>, usage: Usage) {
-        let Some(first) = path.first() else { return };
-        if let Some(self_type) = self.self_type.as_ref().filter(|_| first == "Self") {
-            path.splice(..1, self_type.clone());
-        }
-        self.module.mentions.push(Mention { path, usage, function: self.function.clone() });
+    fn mention(&mut self, path: Vec<String>, usage: Usage) {
+        self.mentions.extend((!path.is_empty()).then_some(Mention { path, usage }));
     }
 
     fn import(&mut self, prefix: &[String], tree: &UseTree) {
@@ -183,54 +156,20 @@ impl Collector {
             UseTree::Rename(tree) => (Some(tree.rename.to_string()), joined(&tree.ident)),
             UseTree::Glob(_) => (None, [prefix, &[GLOB.into()]].concat()),
         };
-        self.module.imports.extend(alias.or(path.last().cloned()).map(|name| (name, path.clone())));
+        self.imports.extend(alias.or(path.last().cloned()).map(|name| (name, path.clone())));
         self.mention(path, Usage::Import);
-    }
-
-    fn constant(&mut self, name: &syn::Ident, ty: &Type, value: &Expr) {
-        let first = self.module.mentions.len();
-        self.visit_type(ty);
-        let types = self.module.mentions[first..].iter().filter_map(|mention| mention.path.last());
-        self.module.constants.extend(types.map(|ty| (name.to_string(), ty.clone())));
-        self.visit_expr(value);
-    }
-
-    fn within(&mut self, function: &syn::Ident, visit: impl FnOnce(&mut Self)) {
-        let outer = self.function.clone();
-        self.function.get_or_insert(function.to_string());
-        visit(self);
-        self.function = outer;
     }
 }
 
-impl<'ast> Visit<'ast> for Collector {
+fn segments(path: &syn::Path) -> Vec<String> {
+    path.segments.iter().map(|segment| segment.ident.to_string()).collect()
+}
+
+impl<'ast> Visit<'ast> for Module {
     fn visit_item_use(&mut self, item: &'ast syn::ItemUse) {
         if item.leading_colon.is_none() {
             self.import(&[], &item.tree);
         }
-    }
-
-    fn visit_item_const(&mut self, item: &'ast syn::ItemConst) {
-        self.constant(&item.ident, &item.ty, &item.expr);
-    }
-
-    fn visit_impl_item_const(&mut self, item: &'ast syn::ImplItemConst) {
-        self.constant(&item.ident, &item.ty, &item.expr);
-    }
-
-    fn visit_item_fn(&mut self, item: &'ast syn::ItemFn) {
-        self.within(&item.sig.ident, |this| visit::visit_item_fn(this, item));
-    }
-
-    fn visit_impl_item_fn(&mut self, item: &'ast syn::ImplItemFn) {
-        self.within(&item.sig.ident, |this| visit::visit_impl_item_fn(this, item));
-    }
-
-    fn visit_item_impl(&mut self, item: &'ast syn::ItemImpl) {
-        let own = if let Type::Path(named) = &*item.self_ty { Some(segments(&named.path)) } else { None };
-        let outer = std::mem::replace(&mut self.self_type, own);
-        visit::visit_item_impl(self, item);
-        self.self_type = outer;
     }
 
     fn visit_path(&mut self, path: &'ast syn::Path) {

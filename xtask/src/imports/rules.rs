@@ -1,6 +1,6 @@
 //! The rules. Each gives a message for every place that breaks it.
 
-use super::modules::{GLOB, Mention, Module, Modules};
+use super::modules::Modules;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The top modules of attn-kernels, from the lowest.
@@ -64,46 +64,18 @@ pub fn layers(kernels: &Modules) -> Vec<String> {
     strays.chain(upward).collect()
 }
 
-/// What follows the name of `enum_name`, or of an alias of it, in a path.
-fn member<'a>(module: &Module, mention: &'a Mention, enum_name: &str) -> Option<&'a String> {
-    let is_alias = |name| {
-        module.imports.iter().any(|(alias, path)| alias == name && path.ends_with(&[enum_name.into()]))
-    };
-    let [.., owner, member] = &mention.path[..] else { return None };
-    (owner == enum_name || is_alias(owner)).then_some(member)
-}
+/// An `Arch` does not tell which one it is, so only these types could single one out.
+const CHIP_NAMES: [&str; 2] = ["Chip", "Target"];
 
-/// Outside the kernels' `chip`, only one function may name a variant or a constant of `Arch`: that which lowers a
-/// `Target`.
-pub fn chip_names(kernels: &Modules, launch: &Modules) -> Vec<String> {
-    let Some(home) = kernels.0.values().find(|module| module.items.contains("Arch")) else {
-        return vec!["the kernels have no type Arch, whose values this check looks for".into()];
-    };
-    let variants = home.enums.get("Arch").map_or(&[][..], Vec::as_slice);
-    let constants = kernels.0.values().flat_map(|module| &module.constants);
-    let constants = Vec::from_iter(constants.filter(|(_, ty)| ty == "Arch").map(|(name, _)| name));
-    let names_chip = |module, mention: &Mention| {
-        member(module, mention, "Arch").is_some_and(|name| name == GLOB || variants.contains(name))
-            || mention.path.last().is_some_and(|name| constants.contains(&name))
-    };
-
+/// Outside `chip`, the kernels must not name a chip.
+pub fn chip_names(kernels: &Modules) -> Vec<String> {
     let outside = kernels.0.iter().filter(|(name, _)| name.first().is_none_or(|top| top != "chip"));
-    let (mut places, mut lowerings) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeSet::new());
-    for (_, module) in outside.chain(&launch.0) {
-        for mention in &module.mentions {
-            let function = mention.function.as_ref().map(|name| format!(", in {name},"));
-            let place = || format!("{}{}", module.file.display(), function.as_deref().unwrap_or_default());
-            if names_chip(module, mention) {
-                places.entry(place()).or_default().insert(mention.path.join("::"));
-            }
-            if function.is_some() && member(module, mention, "Target").is_some() {
-                lowerings.insert(place());
-            }
-        }
-    }
-    lowerings.retain(|place| places.contains_key(place));
-    places.retain(|place, _| lowerings.len() > 1 || !lowerings.contains(place));
-    let message =
-        |(place, names)| format!("{place} names a chip: {}", Vec::<String>::from_iter(names).join(", "));
-    places.into_iter().map(message).collect()
+    let mentions =
+        outside.flat_map(|(_, module)| module.mentions.iter().map(move |mention| (module, mention)));
+    mentions
+        .filter(|(_, mention)| mention.path.iter().any(|name| CHIP_NAMES.contains(&name.as_str())))
+        .map(|(module, mention)| {
+            format!("{} names a chip: {}", module.file.display(), mention.path.join("::"))
+        })
+        .collect()
 }

@@ -110,46 +110,16 @@ fn a_layer_uses_only_lower_ones() {
     );
 }
 
-const CHIP: &str =
-    "mod chip { pub enum Arch { Hopper, Sm80 } mod hopper { const OWN: Arch = Arch::Hopper; } }";
-const LOWERING: &str = "fn arch(target: Target) -> Arch { match target { Target::Sm80 => Arch::Sm80 } }";
-
 #[test]
-fn only_the_chips_and_one_lowering_name_a_chip() {
-    let harmless =
-        "fn f(arch: Arch) { Arch::ALL; Arch::is_ieee(arch); Target::Hopper; } #[test] fn g() { Arch::Sm80; }";
-    assert_eq!(chip_names(&library(CHIP), &library(&format!("{LOWERING} {harmless}"))), [""; 0]);
-    for code in [
-        "fn f() { arch == attn_kernels::Arch::Hopper; }",
-        "fn f() { matches!(arch, Arch::Sm80 | _); }",
-        "impl Arch { fn f(self) { if let Self::Hopper = self {} } }",
-        "use Arch as Chip; const FIRST: Chip = Chip::Hopper;",
-        "use Arch::*;",
-        "use Arch::{Sm80};",
+fn only_the_folder_of_chips_names_one() {
+    let harmless = "fn f(arch: Arch) { arch.has_tma; } #[test] fn g() { Target::Hopper; }";
+    assert_eq!(chip_names(&library(&format!("mod kv {{ {harmless} }}"))), [""; 0]);
+    for (code, name) in [
+        ("fn f() { arch == Arch::of(chip, attn_spec::Target::Hopper); }", "attn_spec::Target::Hopper"),
+        ("fn f() { matches!(chip, Chip::Nvidia(90)); }", "Chip::Nvidia"),
+        ("use attn_spec::Target as Kind;", "attn_spec::Target"),
     ] {
-        assert_eq!(chip_names(&library(CHIP), &library(&format!("{LOWERING} {code}"))).len(), 1, "{code}");
-        let kernels = library(&format!("{CHIP} mod kv {{ {code} }}"));
-        assert_eq!(chip_names(&kernels, &library(LOWERING)).len(), 1, "{code}");
+        let kernels = library(&format!("mod chip {{ mod hopper {{ {code} }} }} mod kv {{ {code} }}"));
+        assert_eq!(chip_names(&kernels), [format!("lib.rs names a chip: {name}")]);
     }
-}
-
-#[test]
-fn a_constant_names_a_chip_as_a_variant_does() {
-    let chip =
-        "mod chip { pub struct Arch; const SM80: &[Arch] = &[]; impl Arch { const HOPPER: Self = Self; } }";
-    let launch = library("fn f() { Arch::of(chip).has_tma; } fn g() { Arch::HOPPER; chip::SM80[0]; }");
-    assert_eq!(chip_names(&library(chip), &launch), ["lib.rs, in g, names a chip: Arch::HOPPER, chip::SM80"]);
-}
-
-#[test]
-fn a_second_lowering_is_refused() {
-    assert_eq!(
-        chip_names(&library(CHIP), &library(&format!("{LOWERING} {}", LOWERING.replace("arch", "again")))),
-        ["lib.rs, in again, names a chip: Arch::Sm80", "lib.rs, in arch, names a chip: Arch::Sm80"]
-    );
-}
-
-#[test]
-fn the_check_fails_if_it_finds_no_chips() {
-    assert_eq!(chip_names(&library(""), &library("")).len(), 1);
 }
