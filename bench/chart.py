@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws the ratios of a table that `compare.py` printed, the first on a Markdown page, as an SVG bar chart."""
+"""Draws the ratios of the first `compare.py` table on a Markdown page as an SVG bar chart."""
 
 import argparse
 import itertools
