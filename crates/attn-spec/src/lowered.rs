@@ -18,14 +18,6 @@ pub enum Keys<'a, B> {
     Csr { indptr: &'a Tensor<B>, indices: &'a Tensor<B>, last_page_lens: Option<&'a Tensor<B>> },
 }
 
-#[derive(Clone, Copy, Debug)]
-pub enum Target {
-    Hopper,
-    Sm80,
-    Gfx950,
-    Portable,
-}
-
 impl<B> crate::Queries<B> {
     #[doc(hidden)]
     pub fn lower(&self) -> Queries<'_, B> {
@@ -45,18 +37,6 @@ impl<B> crate::Keys<B> {
             Self::Csr { indptr, indices, last_page_lens } => {
                 Keys::Csr { indptr, indices, last_page_lens: last_page_lens.as_ref() }
             }
-        }
-    }
-}
-
-impl crate::Target {
-    #[doc(hidden)]
-    pub fn lower(self) -> Target {
-        match self {
-            Self::Hopper => Target::Hopper,
-            Self::Sm80 => Target::Sm80,
-            Self::Gfx950 => Target::Gfx950,
-            Self::Portable => Target::Portable,
         }
     }
 }

@@ -6,15 +6,6 @@ use cubecl::prelude::*;
 /// Stands for an index that points nowhere: it fails every range check.
 pub const NOWHERE: u32 = u32::MAX;
 
-/// The threads in a block of the kernels that give each thread one piece of their output.
-pub const FLAT_THREADS: u32 = 256;
-
-/// This thread's number in such a kernel. The grid's second axis continues its first.
-#[cube]
-pub fn flat_thread() -> u32 {
-    (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) * FLAT_THREADS + UNIT_POS_X
-}
-
 scalars! {
     /// The strides of a tensor's leading axes, in steps of its last.
     pub struct Strides {
