@@ -83,14 +83,13 @@ impl Bridge {
     fn resolve(&self, name: &str, tensor: impl Resolve) -> Result<CubeTensor> {
         let tensor = tensor.resolve().ok_or_else(|| unserved(name))?;
         let here = Device::new(tensor.device.clone()) == self.device;
-        let elsewhere = || {
-            Mistake::Foreign.error(
-                name,
-                "a tensor on another device",
-                format_args!("one on {:?}", self.device),
-            )
-        };
-        here.then_some(tensor).ok_or_else(elsewhere)
+        Mistake::Foreign.unless(
+            here,
+            name,
+            "a tensor on another device",
+            format_args!("one on {:?}", self.device),
+        )?;
+        Ok(tensor)
     }
 
     /// A tensor that kernels read an element at a time, with any strides.

@@ -87,13 +87,8 @@ impl PagedCache {
                 "an MLA cache, or a call of append",
             ));
         }
-        if latent.dims()[2] != self.attention.config().value_size {
-            return Err(Mistake::Shape.error(
-                "latent size",
-                latent.dims()[2],
-                self.attention.config().value_size,
-            ));
-        }
+        let (size, value_size) = (latent.dims()[2], self.attention.config().value_size);
+        Mistake::Shape.unless(size == value_size, "latent size", size, value_size)?;
         let (latent, rope) = (self.tokens("latent", latent)?, self.tokens("rope", rope)?);
         let write = MlaWrite::new(latent, rope, self.bridge.elements("slots", slots)?, self.pages.k.clone());
         let write = write.with_cache_layout(self.attention.config().cache_layout).with_scale(self.scales[0]);

@@ -47,9 +47,12 @@ pub fn is_aligned<E: Executor>(tensor: &Tensor<&E::Buffer>) -> bool {
 }
 
 pub fn require_writable<E: Executor>(name: &str, buffer: &E::Buffer) -> Result<()> {
-    let read_only =
-        || Mistake::ReadOnly.error(name, "a buffer that is lent for reading", "one that can be written");
-    E::is_writable(buffer).then_some(()).ok_or_else(read_only)
+    Mistake::ReadOnly.unless(
+        E::is_writable(buffer),
+        name,
+        "a buffer that is lent for reading",
+        "one that can be written",
+    )
 }
 
 /// How kernels move the rows of checked caches. In the shuffled layout those have two parts of `sizes`.

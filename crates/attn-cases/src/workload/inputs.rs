@@ -90,8 +90,7 @@ fn batch(
         held[i / width].contains(&(i % width)).then(|| free.pop()).flatten().map_or(-1.0, |page| page as f64)
     };
     let table = buffers.tabulate(DType::I32, &[lens.len(), width], entry);
-    let keys = Keys::Table { table, lens: buffers.indices(&kv_lens), rows: None };
-    (Batch::new(lens.len(), queries, keys), [pages, page_size])
+    (Batch::paged(queries, table, buffers.indices(&kv_lens)), [pages, page_size])
 }
 
 /// Draws from a table of normal samples, which is fast enough for gigabytes.
