@@ -3,27 +3,28 @@
 
 import argparse
 import functools
+import json
 import math
-import statistics
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+import report
 import workloads
 from inputs import Batch, Call, Inputs
 from paced import Ours
-from peers import PEERS, WINDOWED
+from peers import PEERS, passes_options
 from timing import Method, Pace, alternate
-from workloads import Workload
+from workloads import Named, Workload
 
 # Some peers round fp8 queries and weights to fp8.
 TOLERANCE, FP8_TOLERANCE = 1e-2, 8e-2
-# The workloads that are prepared together, while nothing is timed. Most decodes take 8 GiB each.
-TOGETHER = 6
+# The device memory for those of our processes that get ready together, while nothing is timed.
+READY_BYTES = 48 << 30
 
 
 class Graph:
@@ -68,7 +69,7 @@ def prepare_peers(peers: list[str], name: str, work: Workload, method: Method) -
     batch, graphs = Batch(work), {}
     sets = [Inputs(batch) for _ in range(work.input_copies)]
     for peer in peers:
-        if (work.window_left >= 0 or work.sinks) and peer not in WINDOWED:
+        if not passes_options(peer, work):
             continue
         try:
             if call := PEERS[peer](batch):
@@ -78,17 +79,41 @@ def prepare_peers(peers: list[str], name: str, work: Workload, method: Method) -
     return graphs
 
 
-def compare(ours: Ours, work: Workload | None, peers: list[str], method: Method) -> float | None:
-    """Prints a row of the table, and gives its ratio."""
-    graphs = prepare_peers(peers, ours.name, work, method) if work else {}
-    bursts = [functools.partial(graph.burst, method.gpu) for graph in graphs.values()]
-    ranking = sorted(zip(alternate(ours.rounds, ours.burst, bursts), graphs, strict=True))
-    us = ours.result()
-    fastest, *others = [f"{peer} {time:.1f}" for time, peer in ranking] or [""]
-    ratio = ranking[0][0] / us if ranking else None
-    cells = ours.name, f"{us:.1f}", fastest, f"{ratio:.2f}" if ratio else "", ", ".join(others)
-    print(f"| {' | '.join(cells)} |", flush=True)
-    return ratio
+def compare(builds: list[Ours], work: Workload | None, peers: list[str], method: Method) -> report.Row:
+    """Times our build, any earlier one, and each peer that can make all the workload's calls."""
+    ours, *earlier = builds
+    calls = [prepare_peers(peers, ours.name, call, method) for call in work.for_peers()] if work else [{}]
+    able = [peer for peer in peers if all(peer in graphs for graphs in calls)]
+
+    def our_turn() -> None:
+        for build in builds:
+            build.burst()
+
+    def turn_of(peer: str) -> float:
+        return sum(graphs[peer].burst(method.gpu) for graphs in calls)
+
+    times = alternate(ours.rounds, our_turn, [functools.partial(turn_of, peer) for peer in able])
+    return {
+        "workload": ours.name,
+        "rounds": ours.rounds,
+        "us": round(ours.result(), 2),
+        "earlier_us": round(earlier[0].result(), 2) if earlier else None,
+        "peers": {peer: round(time, 2) for peer, time in zip(able, times, strict=True)},
+    }
+
+
+def groups(chosen: list[Named], builds: int) -> Iterator[list[Named]]:
+    """As many workloads at a time as the device has memory for."""
+    group: list[Named] = []
+    room = READY_BYTES
+    for name, work in chosen:
+        needed = builds * (work.device_bytes if work else 8 << 30)
+        if group and needed > room:
+            yield group
+            group, room = [], READY_BYTES
+        group.append((name, work))
+        room -= needed
+    yield group
 
 
 def copy_bandwidth(method: Method) -> float:
@@ -101,32 +126,45 @@ def copy_bandwidth(method: Method) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--attn", default="attn", help="the attn binary")
+    parser.add_argument("--earlier", help="an earlier attn binary, to time beside it")
     parser.add_argument("--target", help="force this target of attn")
-    parser.add_argument("--peers", nargs="+", default=["fa3_vllm"], choices=PEERS)
+    parser.add_argument("--peers", nargs="*", default=["fa3_vllm"], choices=PEERS)
     parser.add_argument("--workloads", nargs="+", default=[], help="by default, all that have peers")
-    parser.add_argument("--rounds", type=int, default=3, help="rounds of a memory-bound workload")
+    parser.add_argument("--draw", help="take so many random steps of real models")
+    parser.add_argument("--seed", default="0", help="which steps those are")
+    parser.add_argument("--rounds", type=int, default=3, help="rounds of most workloads")
     parser.add_argument("--prefill-rounds", type=int, default=9, help="rounds of P1 to P7, which vary more")
+    parser.add_argument("--json", type=Path, help="also write the results, which report.py reads")
     args = parser.parse_args()
-    command = [args.attn, "bench", *(["--target", args.target] if args.target else [])]
-    method, chosen = workloads.read(args.attn, args.workloads, {"main", "models", "custom"})
+    target = ["--target", args.target] if args.target else []
+    commands = [[binary, "bench", *target] for binary in (args.attn, args.earlier) if binary]
+    names = args.workloads + (["--draw", args.draw, "--seed", args.seed] if args.draw else [])
+    method, chosen = workloads.read(args.attn, names, {"main", "models", "edges", "draws", "custom"})
 
-    print(f"{torch.cuda.get_device_name()}: copies at {copy_bandwidth(method):.0f} GB/s\n")
-    print("| Workload | attn, µs | Fastest peer, µs | Ratio | Other peers, µs |")
-    print("| --- | --: | --- | --: | --- |")
-    ratios = []
+    def start(name: str, folder: str) -> list[Ours]:
+        rounds = args.prefill_rounds if "P" in name else args.rounds
+        return [Ours(command, name, rounds, Path(folder)) for command in commands]
+
+    rows: list[report.Row] = []
+    results = {
+        "device": torch.cuda.get_device_name(),
+        "copy_gbs": round(copy_bandwidth(method)),
+        "rows": rows,
+    }
+    print(f"{results['device']}: copies at {results['copy_gbs']} GB/s\n\n{report.HEADING}")
     with tempfile.TemporaryDirectory() as folder:
-        for first in range(0, len(chosen), TOGETHER):
-            started = [
-                (Ours(command, name, args.prefill_rounds if "P" in name else args.rounds, Path(folder)), work)
-                for name, work in chosen[first : first + TOGETHER]
-            ]
-            for ours, _ in started:
-                ours.wait()
-            for ours, work in started:
-                ratios.append(compare(ours, work, args.peers, method))
+        for group in groups(chosen, len(commands)):
+            started = [(start(name, folder), work) for name, work in group]
+            for builds, _ in started:
+                for build in builds:
+                    build.wait()
+            for builds, work in started:
+                rows.append(compare(builds, work, args.peers, method))
                 torch.cuda.empty_cache()
-    if any(ratios):
-        print(f"\nThe geometric mean of the ratios is {statistics.geometric_mean(filter(None, ratios)):.3f}.")
+                print(report.line(rows[-1]), flush=True)
+                if args.json:
+                    args.json.write_text(json.dumps(results, indent=1) + "\n")
+    print(report.summary(rows))
 
 
 if __name__ == "__main__":

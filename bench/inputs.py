@@ -25,7 +25,7 @@ class Batch:
         self.work = work
         self.stored_type = torch.float8_e4m3fn if work.fp8 else torch.bfloat16
         self.q_starts, self.kv_starts = indices(starts(work.q_lens)), indices(starts(work.kv_lens))
-        self.kv_lens = indices(work.kv_lens)
+        self.kv_lens, self.slot_starts = indices(work.kv_lens), indices(starts(work.slots))
         counts = [length // (work.page or length) for length in work.slots]
         self.pages = torch.randperm(sum(counts), device="cuda").int()
         self.table = torch.nn.utils.rnn.pad_sequence(self.pages.split(counts), batch_first=True)
@@ -49,7 +49,8 @@ class Inputs:
             return x.view(torch.uint8).unflatten(0, (-1, work.page))[batch.pages.argsort()].view(stored)
 
         self.q = normal(sum(work.q_lens), work.heads)
-        self.bias = normal(len(self.q), work.heads, work.bias)
+        self.relative_bias = normal(len(self.q), work.heads, work.relative_bias)
+        self.bias = normal(work.heads, work.q_lens[0], work.kv_lens[0])[None] if work.bias else None
         self.sinks = normal(1, 1, work.heads).flatten() if work.sinks else None
         self.stored_q = self.q.to(stored)
         self.k = normal(sum(work.slots), work.kv_heads).to(stored)
@@ -75,11 +76,15 @@ class Inputs:
             q = self.q[q_at[r] + rows].float().unflatten(1, (work.kv_heads, -1))
             k, v = (x[kv_at[r] : kv_at[r] + kv_len].float() for x in (self.k, self.v))
             scores = torch.einsum("qhgd,khd->qhgk", q, k) * work.scale
+            if work.soft_cap:
+                scores = (scores / work.soft_cap).tanh() * work.soft_cap
+            if self.bias is not None:
+                scores += self.bias[0][:, rows].transpose(0, 1).unflatten(1, (work.kv_heads, -1))
             distance = (kv_len - q_len + rows)[:, None, None, None] - torch.arange(kv_len, device="cuda")
-            if work.bias:
-                bias = self.bias[q_at[r] + rows].float().unflatten(1, (work.kv_heads, -1))
-                near = distance.clamp(0, work.bias - 1).expand_as(scores)
-                scores += bias.gather(3, near) * (distance < work.bias)
+            if work.relative_bias:
+                bias = self.relative_bias[q_at[r] + rows].float().unflatten(1, (work.kv_heads, -1))
+                near = distance.clamp(0, work.relative_bias - 1).expand_as(scores)
+                scores += bias.gather(3, near) * (distance < work.relative_bias)
             if work.causal:
                 scores.masked_fill_(distance < 0, -math.inf)
             if work.window_left >= 0:

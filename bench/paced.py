@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import tempfile
 from pathlib import Path
 
 
@@ -9,7 +10,11 @@ class Ours:
     """An `attn bench` of one workload, which runs a burst whenever it is told to."""
 
     def __init__(self, command: list[str], name: str, rounds: int, folder: Path) -> None:
-        self.name, self.rounds, self.results = name, rounds, folder / f"{name}.json"
+        self.name, self.rounds, self.results = (
+            name,
+            rounds,
+            Path(tempfile.mkdtemp(dir=folder), "results.json"),
+        )
         options = ["--paced", "--workloads", name, "--rounds", str(rounds), "--json", str(self.results)]
         self.process = subprocess.Popen(
             [*command, *options], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 
 from inputs import Batch, Call
+from workloads import Workload
 
 from . import flash, infer, vendor
 
@@ -22,5 +23,10 @@ PEERS: dict[str, Callable[[Batch], Call | None]] = {
     "flashinfer_batch": infer.persistent,
     "flashinfer_xqa": infer.xqa,
 }
-# The peers whose calls pass on a window and sinks.
-WINDOWED = {"fa3_vllm"}
+
+
+def passes_options(peer: str, work: Workload) -> bool:
+    """Whether our call of this peer passes on all the workload's options."""
+    if work.window_left >= 0 or work.sinks or work.soft_cap:
+        return peer == "fa3_vllm"
+    return peer == "cudnn" or not work.bias

@@ -10,7 +10,7 @@ def fa3_vllm(batch: Batch) -> Call | None:
     from vllm.vllm_flash_attn import flash_attn_interface as fa3
 
     work = batch.work
-    if work.bias:
+    if work.relative_bias or (work.mla and work.fp8):
         return None
     attend = functools.partial(
         fa3.flash_attn_varlen_func,
@@ -20,10 +20,11 @@ def fa3_vllm(batch: Batch) -> Call | None:
         softmax_scale=work.scale,
         causal=work.causal,
         window_size=(work.window_left, -1),
+        softcap=work.soft_cap,
         fa_version=3,
     )
     if not work.page:
-        return lambda x: attend(x.q, x.k, x.v, cu_seqlens_k=batch.kv_starts)
+        return lambda x: attend(x.stored_q, x.k, x.v, cu_seqlens_k=batch.kv_starts)
     plan = fa3.get_scheduler_metadata(
         len(work.q_lens),
         max(work.q_lens),
@@ -36,6 +37,7 @@ def fa3_vllm(batch: Batch) -> Call | None:
         headdim_v=work.values,
         cu_seqlens_q=batch.q_starts,
         page_size=work.page,
+        has_softcap=work.soft_cap > 0,
         causal=work.causal,
         window_size=(work.window_left, -1),
     )
@@ -49,13 +51,19 @@ def fa3_vllm(batch: Batch) -> Call | None:
 
 
 def fa3_fwd(batch: Batch) -> Call | None:
-    """FlashAttention-3 from the `fa3-fwd` wheel, which is built without pages."""
-    from fa3_fwd_interface import flash_attn_func as attend
+    """FlashAttention-3 from the `fa3-fwd` wheel, which has no pages. It takes an encoder's keys packed."""
+    from fa3_fwd_interface import flash_attn_func, flash_attn_varlen_func
 
     work = batch.work
-    if work.page:
+    if not work.page:
+        attend = functools.partial(
+            flash_attn_func, softmax_scale=work.scale, causal=work.causal, num_splits=0
+        )
+        return lambda x: attend(*map(batch.by_request, (x.stored_q, x.k, x.v)))
+    if work.causal or work.q_lens != work.kv_lens:
         return None
-    return lambda x: attend(*map(batch.by_request, (x.q, x.k, x.v)), work.scale, work.causal, num_splits=0)
+    layout = batch.q_starts, batch.slot_starts, max(work.q_lens), max(work.kv_lens)
+    return lambda x: flash_attn_varlen_func(x.q, x.k, x.v, *layout, seqused_k=batch.kv_lens)
 
 
 def fa4(batch: Batch) -> Call | None:
@@ -63,6 +71,8 @@ def fa4(batch: Batch) -> Call | None:
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
     work = batch.work
+    if not work.plain:
+        return None
     if not work.page:
         return lambda x: flash_attn_func(*map(batch.by_request, (x.q, x.k, x.v)), causal=work.causal)[0]
     attend = functools.partial(
@@ -81,10 +91,12 @@ def flashmla(batch: Batch) -> Call | None:
     """DeepSeek's FlashMLA, as vLLM builds it."""
     from vllm.third_party.flashmla import flash_mla_interface as mla
 
-    if not batch.work.mla:
+    if not batch.work.mla or batch.work.fp8:
         return None
     latent = batch.work.values
     # The first call fills this in.
     plan, _ = mla.get_mla_metadata()
-    attend = functools.partial(mla.flash_mla_with_kvcache, softmax_scale=batch.work.scale)
+    attend = functools.partial(
+        mla.flash_mla_with_kvcache, softmax_scale=batch.work.scale, causal=not batch.work.decode
+    )
     return lambda x: attend(batch.by_request(x.q), x.k_pages, batch.table, batch.kv_lens, latent, plan)[0]

@@ -39,12 +39,12 @@ def scratch() -> Tensor:
 
 def mma(batch: Batch) -> Call | None:
     """Its default for decode. Contiguous prefill belongs to `wgmma`."""
-    return attention("fa2", batch) if batch.work.page else None
+    return attention("fa2", batch) if batch.work.page and not (batch.work.mla and batch.work.fp8) else None
 
 
 def wgmma(batch: Batch) -> Call | None:
     """Its default for prefill and MLA on Hopper."""
-    return None if batch.work.fp8 or batch.work.bias else attention("fa3", batch)
+    return None if batch.work.fp8 or batch.work.relative_bias else attention("fa3", batch)
 
 
 def attention(backend: str, batch: Batch) -> Call:
@@ -63,7 +63,7 @@ def attention(backend: str, batch: Batch) -> Call:
             "head_dim_kpe": work.rope,
             "page_size": work.page,
         }
-        op.plan(metadata=pages, causal=False, sm_scale=work.scale, **sizes, **types)
+        op.plan(metadata=pages, causal=not work.decode, sm_scale=work.scale, **sizes, **types)
         return lambda x: op.run(query=x.q, kv_cache=x.k_pages.squeeze(2))
     heads = work.heads, work.kv_heads, work.size
     if not work.page:
@@ -74,13 +74,21 @@ def attention(backend: str, batch: Batch) -> Call:
     last_pages = indices((length - 1) % work.page + 1 for length in work.kv_lens)
     layout = batch.page_starts, batch.pages, last_pages, *heads, work.page
     prefill = functools.partial(flashinfer.BatchPrefillWithPagedKVCacheWrapper, backend=backend)
-    if work.bias:
-        signature = [f"relative_bias_{work.bias}", bf16, bf16, bf16, torch.int32, work.size, work.size]
+    if work.relative_bias:
+        signature = [
+            f"relative_bias_{work.relative_bias}",
+            bf16,
+            bf16,
+            bf16,
+            torch.int32,
+            work.size,
+            work.size,
+        ]
         extras = [["bias"], ["nv_bfloat16"], ["sm_scale"], ["double"]]
-        source = ["RelativeBias", RELATIVE_BIAS.replace("EXTENT", str(work.bias))]
+        source = ["RelativeBias", RELATIVE_BIAS.replace("EXTENT", str(work.relative_bias))]
         op = prefill(scratch(), jit_args=[*signature, *extras, *source])
         op.plan(batch.q_starts, *layout, causal=not work.decode, **types)
-        return lambda x: op.run(x.q, (x.k_pages, x.v_pages), x.bias, work.scale)
+        return lambda x: op.run(x.q, (x.k_pages, x.v_pages), x.relative_bias, work.scale)
     if work.decode:
         op = flashinfer.BatchDecodeWithPagedKVCacheWrapper(scratch(), use_tensor_cores=True, backend=backend)
         op.plan(*layout, **types)
@@ -107,7 +115,7 @@ def xqa(batch: Batch) -> Call | None:
     import flashinfer
 
     work, queries = batch.work, batch.work.q_lens[0]
-    if not work.uniform or queries > 16 or work.page < 16 or work.mla or work.bias:
+    if not work.uniform or queries > 16 or work.page < 16 or work.mla or work.relative_bias:
         return None
     # Each draft token has a word of mask bits.
     causal = indices([(2 << i) - 1 for i in range(queries)] * len(work.q_lens))

@@ -16,9 +16,9 @@ def pytorch(backend: str, batch: Batch) -> Call | None:
         q, k, v = (batch.by_request(tokens).transpose(1, 2) for tokens in (x.q, x.k, x.v))
         with sdpa_kernel(getattr(SDPBackend, backend)):
             attend = torch.nn.functional.scaled_dot_product_attention
-            return attend(q, k, v, is_causal=work.causal, enable_gqa=True).transpose(1, 2)
+            return attend(q, k, v, x.bias, is_causal=work.causal, enable_gqa=True).transpose(1, 2)
 
-    return None if work.page else call
+    return None if work.page or work.fp8 else call
 
 
 def cudnn_attention(batch: Batch) -> Call | None:

@@ -17,4 +17,4 @@ pub use compare::Comparison;
 pub use file::{CaseFile, Output};
 pub use model::{Layer, Model};
 pub use sampled::Sample;
-pub use workload::{Group, Job, Workload};
+pub use workload::{Extra, Group, Job, Step, Workload};

@@ -3,6 +3,7 @@
 use crate::Outcome;
 use crate::destination::Destination;
 use crate::device::{Device, TunedChoice};
+use crate::draws::Draws;
 use crate::loaded::{Checked, Loaded};
 use anyhow::{Context, Result, ensure};
 use attn_cases::Workload;
@@ -17,6 +18,8 @@ pub struct Args {
     /// Names such as P1, D2 or W1, or requests x queries x keys, such as 8x512x4000 [default: all that suit the device].
     #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "NAME")]
     workloads: Vec<String>,
+    #[command(flatten)]
+    draws: Draws,
     /// Also write the results, as a list of {"workload", "us", "error"}.
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -38,7 +41,8 @@ struct Measurement<'a> {
 }
 
 pub fn main(args: &Args) -> Result<Outcome> {
-    let mut workloads = Workload::named(&args.workloads)?;
+    let names = args.draws.after(&args.workloads);
+    let mut workloads = Workload::named(&names)?;
     let json = args
         .json
         .as_ref()
@@ -46,7 +50,7 @@ pub fn main(args: &Args) -> Result<Outcome> {
         .transpose()?;
     let device = args.choice.open()?;
     ensure!(!matches!(device, Device::Reference), "the reference is not timed: try --device cpu");
-    if args.workloads.is_empty() {
+    if names.is_empty() {
         workloads = if matches!(device, Device::Cpu(_)) { Workload::for_cpu() } else { Workload::all() };
     }
     writeln!(stdout(), "device: {device}")?;

@@ -3,6 +3,7 @@
 mod bench;
 mod destination;
 mod device;
+mod draws;
 mod loaded;
 mod run;
 mod timing;

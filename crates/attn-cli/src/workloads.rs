@@ -1,9 +1,10 @@
 //! `attn workloads`.
 
 use crate::Outcome;
+use crate::draws::Draws;
 use anyhow::Result;
 use attn_cases::method::{LEAST_LAUNCHES, Pace};
-use attn_cases::{Job, Workload};
+use attn_cases::{Extra, Job, Step, Workload};
 use serde_json::{Value, json};
 use std::io::{Write, stdout};
 
@@ -12,11 +13,13 @@ pub struct Args {
     /// Names, as `attn bench` takes them [default: all].
     #[arg(value_delimiter = ',', value_name = "NAME")]
     names: Vec<String>,
+    #[command(flatten)]
+    draws: Draws,
 }
 
 fn describe(workload: &Workload) -> Value {
     let (operation, details) = match &workload.job {
-        Job::Attend { config, lens, paged, bias, sinks } => {
+        Job::Attend(Step { config, lens, paged, shared_pages, extra }) => {
             let (q_lens, kv_lens): (Vec<_>, Vec<_>) = lens.iter().copied().unzip();
             let details = json!({
                 "q_lens": q_lens,
@@ -26,13 +29,19 @@ fn describe(workload: &Workload) -> Value {
                 "head_size": config.head_size,
                 "value_size": config.value_size,
                 "values_in_keys": config.values_in_keys,
+                "query_type": config.query_type,
                 "cache_type": config.cache_type,
                 "cache_layout": config.cache_layout,
                 "page_size": paged.then_some(config.page_size),
                 "causal": config.causal,
                 "window_left": config.window_left,
-                "relative_bias": bias,
-                "sinks": sinks,
+                "shared_pages": shared_pages,
+                "soft_cap": config.soft_cap,
+                "relative_bias": if let Some(Extra::RelativeBias(extent)) = extra { Some(extent) } else { None },
+                "sinks": *extra == Some(Extra::Sinks),
+                "alibi": *extra == Some(Extra::Alibi),
+                "bias": *extra == Some(Extra::Bias),
+                "documents": if let Some(Extra::Documents(len)) = extra { Some(len) } else { None },
                 "batch_invariant": config.batch_invariant,
             });
             ("attention", details)
@@ -50,8 +59,11 @@ fn describe(workload: &Workload) -> Value {
 }
 
 pub fn main(args: &Args) -> Result<Outcome> {
-    let lines =
-        Vec::from_iter(Workload::named(&args.names)?.iter().map(|workload| describe(workload).to_string()));
+    let lines = Vec::from_iter(
+        Workload::named(&args.draws.after(&args.names))?
+            .iter()
+            .map(|workload| describe(workload).to_string()),
+    );
     let method = json!({ "gpu": Pace::GPU, "cpu": Pace::CPU, "least_launches": LEAST_LAUNCHES });
     writeln!(stdout(), "{{\"method\":{method},\"workloads\":[\n{}\n]}}", lines.join(",\n"))?;
     Ok(Outcome::Success)

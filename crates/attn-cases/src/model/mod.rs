@@ -3,7 +3,7 @@
 mod config_json;
 mod settings;
 
-use crate::{Group, Job, Workload};
+use crate::{Group, Job, Step, Workload};
 use attn_spec::{Config, DType, Result};
 use std::fmt;
 
@@ -94,7 +94,7 @@ impl Model {
                 workloads.push(Workload {
                     name: name + &self.suffix(index),
                     group: Group::Custom,
-                    job: Job::Attend { config, lens, paged: true, bias: None, sinks: false },
+                    job: Job::Attend(Step::paged(config, lens)),
                 });
             }
         }

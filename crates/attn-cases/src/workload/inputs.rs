@@ -1,10 +1,11 @@
 //! A workload's call, and its random inputs.
 
-use super::{Job, LATENT, ROPE, WRITTEN_TOKENS, Workload, held_pages};
+use super::draw::standard_normal;
+use super::{Extra, Job, LATENT, ROPE, Step, WRITTEN_TOKENS, Workload};
 use crate::case::by_token;
 use crate::{Buffers, Case, Operation};
 use attn_ref::number::encode;
-use attn_spec::{Batch, CacheLayout, Config, DType, Keys, MlaWrite, Operands, Queries, Tensor};
+use attn_spec::{Batch, CacheLayout, DType, Keys, MlaWrite, Operands, Queries, Tensor};
 use rayon::prelude::*;
 
 impl Workload {
@@ -12,8 +13,8 @@ impl Workload {
     pub fn case(&self, tensor: impl Fn(&mut Buffers, DType, &[usize]) -> Tensor<usize>) -> Case {
         let mut buffers = Buffers::default();
         let operation = match &self.job {
-            Job::Attend { config, lens, paged, bias, sinks } => {
-                let (batch, pages) = batch(&mut buffers, config, lens, *paged);
+            Job::Attend(step @ Step { config, .. }) => {
+                let (batch, pages) = batch(&mut buffers, step);
                 let rows = |size| [batch.tokens(), config.heads, size];
                 let cache = |buffers: &mut Buffers, size| {
                     let (dtype, row) = (config.cache_type, config.cache_type.row_len(size));
@@ -26,13 +27,31 @@ impl Workload {
                 };
                 let q = tensor(&mut buffers, config.query_type, &rows(config.head_size));
                 let k = cache(&mut buffers, config.head_size);
-                let mut operands =
-                    Operands::latent(q, k, buffers.output(DType::BF16, &rows(config.value_size)));
+                let out_type = if config.query_type == DType::F32 { DType::F32 } else { DType::BF16 };
+                let mut operands = Operands::latent(q, k, buffers.output(out_type, &rows(config.value_size)));
                 if !config.values_in_keys {
                     operands.v = Some(cache(&mut buffers, config.value_size));
                 }
-                operands.relative_bias = bias.map(|extent| tensor(&mut buffers, DType::BF16, &rows(extent)));
-                operands.sinks = sinks.then(|| tensor(&mut buffers, DType::F32, &[config.heads]));
+                let (heads, (queries, keys)) = (config.heads, step.lens[0]);
+                let operands = match step.extra {
+                    None => operands,
+                    Some(Extra::RelativeBias(extent)) => {
+                        operands.with_relative_bias(tensor(&mut buffers, DType::BF16, &rows(extent)))
+                    }
+                    Some(Extra::Sinks) => operands.with_sinks(tensor(&mut buffers, DType::F32, &[heads])),
+                    Some(Extra::Alibi) => {
+                        let slope = |head| (-8.0 * (head + 1) as f64 / heads as f64).exp2();
+                        operands.with_alibi_slopes(buffers.tabulate(DType::F32, &[heads], slope))
+                    }
+                    Some(Extra::Bias) => {
+                        operands.with_bias(tensor(&mut buffers, DType::BF16, &[1, heads, queries, keys]))
+                    }
+                    Some(Extra::Documents(len)) => {
+                        let row = |query| (0..keys).map(move |key| u8::from(query / len == key / len));
+                        let shown = (keys - queries..keys).flat_map(row).collect();
+                        operands.with_mask(buffers.add(DType::Bool, &[1, 1, queries, keys], shown))
+                    }
+                };
                 Operation::Attend { config: config.clone(), batch, operands }
             }
             Job::Write(format, layout) => {
@@ -65,12 +84,8 @@ fn shuffled(count: usize) -> Vec<usize> {
 }
 
 /// The batch, and the first two axes of its cache. Pages left of a request's windows have been freed.
-fn batch(
-    buffers: &mut Buffers,
-    config: &Config,
-    lens: &[(usize, usize)],
-    paged: bool,
-) -> (Batch<usize>, [usize; 2]) {
+fn batch(buffers: &mut Buffers, step: &Step) -> (Batch<usize>, [usize; 2]) {
+    let Step { config, lens, paged, shared_pages, .. } = step;
     let (q_lens, kv_lens): (Vec<_>, Vec<_>) = lens.iter().copied().unzip();
     let queries = if q_lens.iter().all(|len| *len == q_lens[0]) {
         Queries::Uniform { len: q_lens[0] }
@@ -81,16 +96,18 @@ fn batch(
     if !paged {
         return (Batch::new(lens.len(), queries, Keys::Dense { len: kv_lens[0] }), [lens.len(), kv_lens[0]]);
     }
-    let page_size = config.page_size;
-    let held: Vec<_> = lens.iter().map(|len| held_pages(config, page_size, *len)).collect();
-    let (pages, width) =
-        (held.iter().map(|held| held.len()).sum(), held.iter().map(|held| held.end).max().unwrap_or(0));
+    let own = Vec::from_iter(step.own_pages());
+    let pages = shared_pages + own.iter().map(|own| own.len()).sum::<usize>();
+    let width = own.iter().map(|own| own.end).max().unwrap_or(0);
     let mut free = shuffled(pages);
+    let shared = free.split_off(pages - shared_pages);
     let entry = |i: usize| {
-        held[i / width].contains(&(i % width)).then(|| free.pop()).flatten().map_or(-1.0, |page| page as f64)
+        let page =
+            if own[i / width].contains(&(i % width)) { free.pop() } else { shared.get(i % width).copied() };
+        page.map_or(-1.0, |page| page as f64)
     };
     let table = buffers.tabulate(DType::I32, &[lens.len(), width], entry);
-    (Batch::paged(queries, table, buffers.indices(&kv_lens)), [pages, page_size])
+    (Batch::paged(queries, table, buffers.indices(&kv_lens)), [pages, config.page_size])
 }
 
 /// Draws from a table of normal samples, which is fast enough for gigabytes.
@@ -99,11 +116,7 @@ fn normal(buffers: &mut Buffers, dtype: DType, shape: &[usize]) -> Tensor<usize>
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut samples = vec![[0u8; 4]; 1 << 16];
     for element in samples.iter_mut().flat_map(|word| word.chunks_mut(dtype.bytes())) {
-        encode(
-            dtype,
-            (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos(),
-            element,
-        );
+        encode(dtype, standard_normal(&mut rng), element);
     }
     if dtype == DType::Nvfp4 {
         // Any of these bytes is two codes, and also a finite scale from 1/8 to nearly 2 in size.

@@ -1,6 +1,7 @@
 //! The one definition of every named workload. `attn workloads` prints it for the scripts.
 
-use super::{Group, Job, LATENT, ROPE, Workload};
+use super::step::{heads, mla};
+use super::{Extra, Group, Job, Step, Workload};
 use attn_spec::{CacheLayout, Config, DType, Error, Result};
 use std::collections::BTreeSet;
 
@@ -8,120 +9,162 @@ use std::collections::BTreeSet;
 const MOST_SIZED_PAGES: usize = 1 << 16;
 const MOST_SIZED_QUERIES: usize = 1 << 17;
 
-impl Workload {
-    /// Every workload for a GPU.
-    pub fn all() -> Vec<Self> {
-        use CacheLayout as Layout;
-        let model = |heads, size| Config::new(DType::BF16, heads, 8, size).with_causal(true);
-        let pages = |size| model(32, 128).with_page_size(size);
-        let mla = |heads| {
-            Config::new(DType::BF16, heads, 1, LATENT + ROPE)
-                .with_values_in_keys(LATENT)
-                .with_page_size(64)
-                .with_causal(true)
-        };
-        let dense = |config, requests, len| Job::Attend {
-            config,
-            lens: vec![(len, len); requests],
-            paged: false,
-            bias: None,
-            sinks: false,
-        };
-        let paged = |config, lens| Job::Attend { config, lens, paged: true, bias: None, sinks: false };
-        let decodes = || vec![(1, 4096); 64];
-        let pages_of = |heads, kv_heads, size| {
-            Config::new(DType::BF16, heads, kv_heads, size).with_causal(true).with_page_size(16)
-        };
-        let sunk = |lens| Job::Attend {
-            config: pages_of(64, 8, 64).with_window_left(127),
-            lens,
-            paged: true,
-            bias: None,
-            sinks: true,
-        };
-        let prefills = || vec![(3001, 3001), (1777, 5003), (4099, 4099), (613, 613)];
-        let uneven = || (0..53).map(|i| (1, 1013 + 997 * i % 5003)).collect::<Vec<_>>();
-        let main = vec![
-            ("P1", dense(model(32, 128), 4, 4096)),
-            ("P2", dense(model(32, 128).with_causal(false), 4, 4096)),
-            ("P3", dense(model(32, 128), 1, 16384)),
-            ("P4", dense(model(32, 64), 4, 4096)),
-            ("P5", dense(model(16, 256), 4, 4096)),
-            ("P6", paged(pages(1), (1..=16).map(|i| (128 * i, 128 * i)).collect())),
-            ("P7", paged(pages(16), vec![(512, 8192); 8])),
-            ("D1", paged(pages(16), decodes())),
-            ("D2", paged(pages(16), vec![(1, 32768)])),
-            ("D3", paged(pages(16), vec![(1, 1024); 8])),
-            ("D4", paged(pages(1), decodes())),
-            ("D5", paged(pages(16), [vec![(1, 65536)], vec![(1, 512); 31]].concat())),
-            ("D6", paged(pages(16).with_cache_type(DType::E4M3), decodes())),
-            ("D7", paged(pages(16), vec![(4, 4096); 64])),
-            (
-                "R1",
-                Job::Attend {
-                    config: pages(64),
-                    lens: decodes(),
-                    paged: true,
-                    bias: Some(512),
-                    sinks: false,
-                },
-            ),
-            ("M1", paged(mla(16), decodes())),
-            ("M2", paged(mla(128), decodes())),
-            ("X1", paged(pages(16), [vec![(2048, 2048)], vec![(1, 4096); 63]].concat())),
-        ];
-        let options = vec![
-            ("W1-bf16", Job::Write(DType::BF16, Layout::Plain)),
-            ("W1-fp8", Job::Write(DType::E4M3, Layout::Plain)),
-            ("W1-bf16-shuffled", Job::Write(DType::BF16, Layout::Shuffled)),
-            ("W1-fp8-shuffled", Job::Write(DType::E4M3, Layout::Shuffled)),
-            ("W1-nvfp4", Job::Write(DType::Nvfp4, Layout::Shuffled)),
-            ("L1", paged(pages(16), vec![(1, 100_000)])),
-            ("L2", paged(pages(16), vec![(1, 1_000_000)])),
-            ("S1", paged(pages(16), vec![(1, 4096); 8])),
-            ("S2", paged(pages(16).with_window_left(4095), vec![(1, 131_072); 8])),
-            ("M3", paged(mla(16).with_cache_type(DType::E4M3), decodes())),
-            (
-                "M4",
-                paged(mla(16).with_cache_type(DType::E4M3).with_cache_layout(Layout::Shuffled), decodes()),
-            ),
-            (
-                "M5",
-                paged(
-                    mla(16)
-                        .with_cache_type(DType::Nvfp4)
-                        .with_cache_layout(Layout::Shuffled)
-                        .with_page_size(128),
-                    decodes(),
-                ),
-            ),
-        ];
-        let models = vec![
-            ("G1-prefill", paged(pages_of(32, 32, 128), prefills())),
-            ("G1-decode", paged(pages_of(32, 32, 128), uneven()[..19].into())),
-            ("G7-prefill", paged(pages_of(28, 4, 128), prefills())),
-            ("G7-decode", paged(pages_of(28, 4, 128), uneven())),
-            ("G8-prefill", paged(pages_of(64, 8, 128), prefills())),
-            ("G8-decode", paged(pages_of(64, 8, 128), uneven())),
-            ("K1-prefill", sunk(prefills())),
-            ("K1-decode", sunk(uneven())),
-            ("H1-prefill", paged(pages_of(16, 16, 192).with_value_size(128), prefills())),
-        ];
-        let mut all = Vec::new();
-        for (group, jobs) in [(Group::Main, main), (Group::Options, options), (Group::Models, models)] {
-            all.extend(jobs.into_iter().map(|(name, job)| Self { name: name.into(), group, job }));
-        }
-        let has_invariant_form = |like: &&Self| ["P1", "D1", "D2", "D5", "X1"].contains(&&*like.name);
-        let invariant = Vec::from_iter(all.iter().filter(has_invariant_form).map(Self::batch_invariant));
-        [all, invariant].concat()
-    }
+type Named = Vec<(&'static str, Step)>;
 
-    fn batch_invariant(&self) -> Self {
-        let mut job = self.job.clone();
-        if let Job::Attend { config, .. } = &mut job {
-            config.batch_invariant = true;
-        }
-        Self { name: format!("I-{}", self.name), group: Group::Options, job }
+fn usual() -> Config {
+    heads(32, 8, 128)
+}
+
+fn fp8_cache(config: Config) -> Config {
+    config.with_cache_type(DType::E4M3)
+}
+
+fn prompts(config: Config) -> Step {
+    Step::dense(config, 4, 4096)
+}
+
+fn chunks(config: Config) -> Step {
+    Step::paged(config, vec![(512, 8192); 8])
+}
+
+fn decodes(config: Config) -> Step {
+    Step::paged(config, vec![(1, 4096); 64])
+}
+
+/// One request, and then decodes of so many keys.
+fn mixed(config: Config, first: (usize, usize), decodes: impl IntoIterator<Item = usize>) -> Step {
+    Step::paged(config, [first].into_iter().chain(decodes.into_iter().map(|keys| (1, keys))).collect())
+}
+
+/// Lengths that cover a range evenly, in no order.
+fn spread(count: usize, least: usize, most: usize) -> impl Iterator<Item = usize> {
+    (0..count).map(move |i| least + (most - least) * (i * 37 % count) / (count - 1))
+}
+
+fn main() -> Named {
+    vec![
+        ("P1", prompts(usual())),
+        ("P2", prompts(usual().with_causal(false))),
+        ("P3", Step::dense(usual(), 1, 16384)),
+        ("P4", prompts(heads(32, 8, 64))),
+        ("P5", prompts(heads(16, 8, 256))),
+        ("P6", Step::paged(usual().with_page_size(1), (1..=16).map(|i| (128 * i, 128 * i)).collect())),
+        ("P7", chunks(usual())),
+        ("D1", decodes(usual())),
+        ("D2", Step::paged(usual(), vec![(1, 32768)])),
+        ("D3", Step::paged(usual(), vec![(1, 1024); 8])),
+        ("D4", decodes(usual().with_page_size(1))),
+        ("D5", mixed(usual(), (1, 65536), [512; 31])),
+        ("D6", decodes(fp8_cache(usual()))),
+        ("D7", Step::paged(usual(), vec![(4, 4096); 64])),
+        ("R1", decodes(usual().with_page_size(64)).with(Extra::RelativeBias(512))),
+        ("M1", decodes(mla(16))),
+        ("M2", decodes(mla(128))),
+        ("X1", mixed(usual(), (2048, 2048), [4096; 63])),
+    ]
+}
+
+fn options() -> Named {
+    let shuffled = mla(16).with_cache_layout(CacheLayout::Shuffled);
+    let mut options = vec![
+        ("L1", Step::paged(usual(), vec![(1, 100_000)])),
+        ("L2", Step::paged(usual(), vec![(1, 1_000_000)])),
+        ("S1", Step::paged(usual(), vec![(1, 4096); 8])),
+        ("S2", Step::paged(usual().with_window_left(4095), vec![(1, 131_072); 8])),
+        ("M3", decodes(fp8_cache(mla(16)))),
+        ("M4", decodes(fp8_cache(shuffled.clone()))),
+        ("M5", decodes(shuffled.with_cache_type(DType::Nvfp4).with_page_size(128))),
+    ];
+    for (name, mut step) in main() {
+        step.config.batch_invariant = true;
+        let own = ["I-P1", "I-D1", "I-D2", "I-D5", "I-X1"].into_iter().find(|own| own.ends_with(name));
+        options.extend(own.map(|own| (own, step)));
+    }
+    options
+}
+
+fn models() -> Named {
+    let prefills = |config| Step::paged(config, vec![(3001, 3001), (1777, 5003), (4099, 4099), (613, 613)]);
+    let uneven =
+        |config, count| Step::paged(config, (0..count).map(|i| (1, 1013 + 997 * i % 5003)).collect());
+    let windowed = || heads(64, 8, 64).with_window_left(127);
+    vec![
+        ("G1-prefill", prefills(heads(32, 32, 128))),
+        ("G1-decode", uneven(heads(32, 32, 128), 19)),
+        ("G7-prefill", prefills(heads(28, 4, 128))),
+        ("G7-decode", uneven(heads(28, 4, 128), 53)),
+        ("G8-prefill", prefills(heads(64, 8, 128))),
+        ("G8-decode", uneven(heads(64, 8, 128), 53)),
+        ("K1-prefill", prefills(windowed()).with(Extra::Sinks)),
+        ("K1-decode", uneven(windowed(), 53).with(Extra::Sinks)),
+        ("H1-prefill", prefills(heads(16, 16, 192).with_value_size(128))),
+    ]
+}
+
+fn edges() -> Named {
+    let all_in = |dtype, mut config: Config| {
+        (config.query_type, config.cache_type) = (dtype, dtype);
+        config
+    };
+    let encoder = |size| heads(16, 16, size).with_causal(false);
+    let images = |size, lens: [usize; 6]| Step::paged(encoder(size), lens.map(|len| (len, len)).into());
+    vec![
+        ("E-fp8-P1", prompts(all_in(DType::E4M3, usual()))),
+        ("E-fp8-P5", prompts(all_in(DType::E4M3, heads(16, 8, 256)))),
+        ("E-cache-P7", chunks(fp8_cache(usual()))),
+        ("E-cache-X1", mixed(fp8_cache(usual()), (2048, 2048), [4096; 63])),
+        ("E-f32", prompts(all_in(DType::F32, usual()))),
+        ("E-cap", Step { paged: true, ..prompts(heads(16, 8, 256).with_soft_cap(50.0)) }),
+        ("E-alibi", prompts(usual()).with(Extra::Alibi)),
+        ("E-bias", Step::dense(encoder(64), 4, 2048).with(Extra::Bias)),
+        ("E-documents", Step::dense(usual(), 1, 8192).with(Extra::Documents(1024))),
+        ("E-prefix", Step { shared_pages: 512, ..Step::paged(usual(), vec![(1, 8192 + 256); 128]) }),
+        ("E-mla-long", Step::paged(mla(16), vec![(1, 32768)])),
+        ("E-mla-32", Step::paged(mla(32), vec![(1, 3072); 96])),
+        ("E-chunk", Step::paged(heads(8, 4, 256), vec![(256, 8192)])),
+        ("E-scattered", Step::paged(fp8_cache(mla(64)).with_page_size(1), vec![(1, 2048); 8])),
+        ("E-mixed-512", mixed(usual(), (512, 16384), [1024; 255])),
+        ("E-mixed-192", mixed(usual(), (192, 32768), spread(127, 256, 2048))),
+        ("E-one-head", Step::paged(heads(8, 1, 128), spread(128, 500, 8000).map(|keys| (1, keys)).collect())),
+        ("E-short", Step::dense(usual(), 64, 256)),
+        ("E-80", images(80, [1024, 4900, 2304, 1600, 3136, 3844])),
+        ("E-72", images(72, [4624, 1296, 4096, 2916, 5000, 2500])),
+    ]
+}
+
+fn writes() -> [Workload; 5] {
+    [
+        ("W1-bf16", DType::BF16, CacheLayout::Plain),
+        ("W1-fp8", DType::E4M3, CacheLayout::Plain),
+        ("W1-bf16-shuffled", DType::BF16, CacheLayout::Shuffled),
+        ("W1-fp8-shuffled", DType::E4M3, CacheLayout::Shuffled),
+        ("W1-nvfp4", DType::Nvfp4, CacheLayout::Shuffled),
+    ]
+    .map(|(name, dtype, layout)| Workload {
+        name: name.into(),
+        group: Group::Options,
+        job: Job::Write(dtype, layout),
+    })
+}
+
+fn grouped(group: Group, steps: Named) -> Vec<Workload> {
+    steps
+        .into_iter()
+        .map(|(name, step)| Workload { name: name.into(), group, job: Job::Attend(step) })
+        .collect()
+}
+
+impl Workload {
+    /// Every named workload for a GPU.
+    pub fn all() -> Vec<Self> {
+        [
+            grouped(Group::Main, main()),
+            writes().into(),
+            grouped(Group::Options, options()),
+            grouped(Group::Models, models()),
+            grouped(Group::Edges, edges()),
+        ]
+        .concat()
     }
 
     /// The model of D1 on the batch that a name such as `8x512x4000` gives: requests, and each one's queries and keys.
@@ -133,9 +176,7 @@ impl Workload {
                     && requests.saturating_mul(keys.div_ceil(16)) <= MOST_SIZED_PAGES
                     && requests * queries <= MOST_SIZED_QUERIES =>
             {
-                let config = Config::new(DType::BF16, 32, 8, 128).with_causal(true).with_page_size(16);
-                let lens = vec![(queries, keys); requests];
-                let job = Job::Attend { config, lens, paged: true, bias: None, sinks: false };
+                let job = Job::Attend(Step::paged(usual(), vec![(queries, keys); requests]));
                 Ok(Self { name: name.into(), group: Group::Custom, job })
             }
             _ => Err(Error::invalid(
@@ -151,27 +192,21 @@ impl Workload {
 
     /// The workloads that suit a CPU.
     pub fn for_cpu() -> Vec<Self> {
-        let model = Config::new(DType::BF16, 32, 8, 128).with_causal(true).with_page_size(16);
-        let mla =
-            Config::new(DType::BF16, 16, 1, LATENT + ROPE).with_values_in_keys(LATENT).with_page_size(64);
-        let workload = |name: &str, config: &Config, lens, paged| Self {
-            name: name.into(),
-            group: Group::Cpu,
-            job: Job::Attend { config: config.clone(), lens, paged, bias: None, sinks: false },
-        };
-        vec![
-            workload("C1", &model, vec![(1, 4096); 16], true),
-            workload("C2", &model, vec![(1, 32768)], true),
-            workload("C3", &mla, vec![(1, 4096); 16], true),
-            workload("C4", &model, vec![(2048, 2048)], false),
-        ]
+        let steps = vec![
+            ("C1", Step::paged(usual(), vec![(1, 4096); 16])),
+            ("C2", Step::paged(usual(), vec![(1, 32768)])),
+            ("C3", Step::paged(mla(16).with_causal(false), vec![(1, 4096); 16])),
+            ("C4", Step::dense(usual(), 1, 2048)),
+        ];
+        grouped(Group::Cpu, steps)
     }
 
     /// Those that are named, of any device or size.
     pub fn named(names: &[String]) -> Result<Vec<Self>> {
         let sizes = BTreeSet::from_iter(names.iter().filter(|name| name.starts_with(char::is_numeric)));
         let sized = sizes.into_iter().map(|name| Self::sized(name)).collect::<Result<_>>()?;
-        Self::select([Self::all(), Self::for_cpu(), sized].concat(), names)
+        let drawn = BTreeSet::from_iter(names).into_iter().filter_map(|name| Self::drawn_as(name)).collect();
+        Self::select([Self::all(), Self::for_cpu(), sized, drawn].concat(), names)
     }
 
     /// Those of `all` that are named, or whose names start with a name and a `-`. No names means all.
