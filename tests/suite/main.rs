@@ -20,6 +20,7 @@ mod failures;
 mod generate;
 mod handles;
 mod hard_cases;
+mod hidden_tiles;
 mod hosts;
 mod invariance;
 mod machine_code;

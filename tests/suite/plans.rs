@@ -20,10 +20,10 @@ fn table(name: &str) -> String {
         let Operation::Attend { config, batch, .. } = &operation else { continue };
         let (attention, batch) = (Attention::new(&gpu, config.clone()).unwrap(), batch.map(|id| &sizes[*id]));
         let (items, workspace) =
-            (attention.strategy(&batch).unwrap().target_items, attention.workspace_bytes(&batch).unwrap());
+            (attention.strategy(&batch).unwrap().split_capacity, attention.workspace_bytes(&batch).unwrap());
         operation.launch(&gpu, &sizes).unwrap();
         let launches = gpu.executor().take_launches();
-        let [(Kernel::Plan(_), _), (Kernel::Attend(bp), [blocks, 1])] = launches[..] else {
+        let [(Kernel::Plan(_), _), (Kernel::Attend(bp), [blocks, 1]), ..] = launches[..] else {
             panic!("{launches:?}")
         };
         let Tiles { rows, warp_rows, column_warps, keys, stages, query_stages, .. } = bp.tiles;

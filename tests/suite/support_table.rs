@@ -63,9 +63,13 @@ fn features() -> Vec<(&'static str, Case)> {
 
 fn cell(gpu: &Gpu<DryRun>, case: &Case) -> &'static str {
     launch(&case.operation, gpu, &Vec::from_iter(case.buffers.0.iter().map(Vec::len)), |bytes| bytes);
-    match gpu.executor().take_launches().pop() {
-        Some((Kernel::Attend(bp), _)) if bp.problem.tma_keys.is_some() => "yes, TMA",
-        Some((Kernel::MergeSplits(_), _)) if gpu.target() != Target::Portable => "yes, portable",
+    let launches = gpu.executor().take_launches();
+    match launches
+        .into_iter()
+        .find_map(|launch| if let Kernel::Attend(bp) = launch.0 { Some(bp) } else { None })
+    {
+        Some(bp) if bp.problem.tma_keys.is_some() => "yes, TMA",
+        Some(bp) if bp.arch != attn_launch::strategy::arch(gpu.device(), gpu.target()) => "yes, portable",
         _ => "yes",
     }
 }

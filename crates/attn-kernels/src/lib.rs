@@ -27,6 +27,9 @@ mod ops;
 
 pub use abi::{AttendBuffers, AttendScalars, Aux, Format, Paging, Problem, Scoring, Tiles, Window};
 pub use abi::{Axis, Hook, IndexList, Pair, PairExpand, Score, Strides, View, ViewExpand, ViewLayout};
+pub use abi::{
+    Costs, CoverageLayout, FLAT_THREADS, MAX_SPLITS, MERGE_BATCH, STRETCH_TILES, Span, SpanExpand, TileScore,
+};
 pub use abi::{ITEM_BYTES, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars};
 pub use chip::{Arch, Block, Tiling};
 pub use ops::*;

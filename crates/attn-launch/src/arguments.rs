@@ -1,14 +1,18 @@
 //! From checked operands to the launch that runs a plan's items.
 
-use crate::bind::{Step, format_of, require_writable};
+use crate::bind::{Step, format_of, has_aligned_eights, require_writable};
 use crate::executor::{Access, Binding, Executor, Launch, TensorMap};
 use crate::strategy;
 use crate::work::{Work, reach, window};
 use attn_kernels::{
-    AttendBuffers, AttendScalars, Aux, Blueprint, Hook, Kernel, Paging, Problem, Scoring, Window,
+    AttendBuffers, AttendScalars, Aux, Blueprint, CoverageLayout, Hook, Kernel, Paging, Problem, Scoring,
+    Window,
 };
 use attn_spec::{Batch, DType, LseBase, Mistake, Operands, Queries, Result, Tensor};
 use std::f32::consts::LOG2_E;
+
+/// The blocks of a second launch that merge what one block has left.
+const MERGERS: u32 = 2;
 
 /// The optional tensors that are given, in the order of [`Aux`], with their names.
 type AuxTensors<'a, B> = Vec<(Aux, &'static str, Tensor<&'a B>)>;
@@ -28,15 +32,12 @@ impl<'a, E: Executor> Work<'a, E> {
             .find(|aux| aux.0 == Aux::Tree && bp.problem.tree_window && self.tree_outreaches_items());
         // A run that needs other items lists them in its own workspace, since other streams may be reading the plan's.
         let list = if tree.is_some() { self.workspace } else { self.list };
-        let launch = |kernel| {
+        let launch = |kernel, grid| {
             let (buffers, scalars) = self.attend_arguments(operands, &bp.problem, list)?;
-            let mut launch = Launch::new(kernel, self.strategy.blocks, buffers, scalars);
-            launch.maps.extend(
-                bp.problem
-                    .tma_keys
-                    .into_iter()
-                    .flat_map(|keys| caches(operands).map(|cache| tensor_map(cache, keys))),
-            );
+            let mut launch = Launch { grid, ..Launch::new(kernel, 0, buffers, scalars) };
+            if let (Kernel::Attend(_), Some(keys)) = (kernel, bp.problem.tma_keys) {
+                launch.maps.extend(caches(operands).map(|cache| tensor_map(cache, keys)));
+            }
             let extras = operands.extras.iter().map(|extra| ("extras", extra));
             for (name, tensor) in given.iter().map(|aux| (aux.1, &aux.2)).chain(extras) {
                 let (binding, layout) = self.binder().bind_view(name, tensor)?;
@@ -45,10 +46,25 @@ impl<'a, E: Executor> Work<'a, E> {
             Ok(launch)
         };
         let listing = tree.map(|tree| self.listing(tree.2.shape[3].saturating_mul(32), list));
-        let merge = (!bp.arch.shares_writes_among_blocks).then(|| launch(Kernel::MergeSplits(bp)));
+        let (blocks, unmapped) = (self.strategy.blocks, Problem { tma_keys: None, ..bp.problem });
+        let surveys =
+            bp.problem.stretch_tiles(bp.tiles.keys).is_some() && self.strategy.coverage.stretches > 0;
+        let sharing_heads =
+            if varies_by_head(operands, &bp.problem) { 1 } else { self.config.kv_heads as u32 };
+        let survey = surveys.then(|| {
+            launch(
+                Kernel::Survey(Blueprint { problem: unmapped, ..bp }),
+                self.strategy.survey_grid(sharing_heads),
+            )
+        });
+        let attend = launch(Kernel::Attend(bp), [blocks, 1]);
+        let merge = self
+            .strategy
+            .merges_apart
+            .then(|| launch(Kernel::MergeSplits(unmapped, bp.arch), [blocks, MERGERS]));
         // Other items would change the bits of the plan's other runs.
         let restoring = tree.filter(|_| std::ptr::eq(list, self.list)).map(|_| self.listing(0, list));
-        listing.into_iter().chain([launch(Kernel::Attend(bp))]).chain(merge).chain(restoring).collect()
+        listing.into_iter().chain(survey).chain([attend]).chain(merge).chain(restoring).collect()
     }
 
     /// Whether a tree mask could bring keys into a row's window that its item lacks. An item with all of a request's
@@ -90,7 +106,7 @@ impl<'a, E: Executor> Work<'a, E> {
             None if foldable => Scoring::Raw,
             None => Scoring::Scaled,
         };
-        let mut bp = Blueprint { problem, arch, tiles: self.strategy.tiles };
+        let mut bp = Blueprint { problem, arch, tiles: (arch.tiling.adapted)(self.strategy.tiles, &problem) };
         bp.problem.tma_keys = tma_keys(&bp, caches(operands));
         bp
     }
@@ -138,6 +154,7 @@ impl<'a, E: Executor> Work<'a, E> {
             uniform_len: uniform_len as u32,
             pages: operands.k.shape[0].min(i32::MAX as usize) as u32,
             item_capacity: self.strategy.item_capacity,
+            merges_apart: self.strategy.merges_apart.into(),
             window: Window { left, ..window(config, if problem.tree_window { usize::MAX } else { 0 }) },
             tree_window: Window { left, right: reach(config.window_right, 0) },
             scale: operands.known_scale(config),
@@ -147,6 +164,16 @@ impl<'a, E: Executor> Work<'a, E> {
             lse_per_nat: if config.lse_base == LseBase::Two { LOG2_E } else { 1.0 },
             v_scale: operands.value_scale().host().unwrap_or(1.0),
             covers_nothing: operands.mask.iter().chain(&operands.bias).any(Tensor::is_empty).into(),
+            aligned_grids: [(Aux::Mask, &operands.mask), (Aux::Bias, &operands.bias)]
+                .into_iter()
+                .map(|(aux, grid)| {
+                    u32::from(grid.as_ref().is_some_and(has_aligned_eights::<E>)) << aux as u32
+                })
+                .sum(),
+            coverage: CoverageLayout {
+                by_head: varies_by_head(operands, problem).into(),
+                ..self.strategy.coverage
+            },
         };
         let [items, counters, partial_out, partial_stats, carry] = self.regions(list);
         let buffers = AttendBuffers {
@@ -167,6 +194,12 @@ impl<'a, E: Executor> Work<'a, E> {
         };
         Ok((buffers, scalars))
     }
+}
+
+/// Whether a survey may find other tiles hidden for one KV head than for another.
+fn varies_by_head<B>(operands: &Operands<B>, problem: &Problem) -> bool {
+    problem.custom.is_some_and(Hook::judges_tiles)
+        || operands.mask.iter().chain(&operands.bias).any(|grid| grid.shape[1] > 1)
 }
 
 fn caches<B>(operands: &Operands<B>) -> [&Tensor<B>; 2] {

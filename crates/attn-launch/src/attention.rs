@@ -6,7 +6,7 @@ use crate::plan::Plan;
 use crate::strategy::tuning::{Shape, Table};
 use crate::strategy::{self, Choice, Strategy, tiles};
 use crate::work::Work;
-use attn_kernels::{Arch, Hook, Kernel, Score};
+use attn_kernels::{Arch, Hook, Kernel, Score, TileScore};
 use attn_spec::{Batch, Config, Error, Operands, Result, require_apart};
 use std::fmt;
 
@@ -81,6 +81,11 @@ impl<E: Executor> Attention<E> {
     /// Passes every score through `S`, which reads [`Operands::extras`].
     pub fn with_score<S: Score>(self) -> Self {
         Self { custom: Some(Hook::of::<S>()), ..self }
+    }
+
+    /// The same, for a function that says which tiles it hides or leaves untouched.
+    pub fn with_tile_score<S: TileScore>(self) -> Self {
+        Self { custom: Some(Hook::of_tiles::<S>()), ..self }
     }
 
     /// Overrides tables and heuristics with a choice that a table could hold. Planning refuses any other.
@@ -172,6 +177,9 @@ impl<E: Executor> Attention<E> {
             .chain(tuned.map(|entry| Ok(entry.choice)))
         {
             work.strategy.tiles = choice?.tiles;
+            // Some batches take these launches too. With no items, they touch nothing.
+            work.strategy.merges_apart |= !config.batch_invariant;
+            work.strategy.coverage.stretches = 1;
             // The batch must not be listed, and a failure must mark none of the caller's buffers.
             let launches = work.launches(operands, self.custom)?;
             for mut launch in launches.into_iter().filter(|launch| !matches!(launch.kernel, Kernel::Plan(_)))

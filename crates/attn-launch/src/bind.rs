@@ -46,6 +46,14 @@ pub fn is_aligned<E: Executor>(tensor: &Tensor<&E::Buffer>) -> bool {
         && lengths.all(|len| len.is_multiple_of(16 / tensor.dtype.bytes()))
 }
 
+/// Whether each eight elements from the start of a row lie together, and are aligned as one load of them needs.
+pub fn has_aligned_eights<E: Executor>(tensor: &Tensor<&E::Buffer>) -> bool {
+    let (bytes, mut axes) = (tensor.dtype.bytes(), tensor.shape.iter().zip(&tensor.strides).rev());
+    (E::start(tensor.buffer) + tensor.offset * bytes).is_multiple_of((8 * bytes).min(16))
+        && axes.next().is_some_and(|axis| *axis.1 == 1)
+        && axes.all(|(len, stride)| *len == 1 || stride.is_multiple_of(8))
+}
+
 pub fn require_writable<E: Executor>(name: &str, buffer: &E::Buffer) -> Result<()> {
     Mistake::ReadOnly.unless(
         E::is_writable(buffer),

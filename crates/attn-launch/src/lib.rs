@@ -45,12 +45,12 @@ pub use plan::Plan;
 ///
 /// This is CubeCL code, so unlike the rest of the library it follows CubeCL's version.
 pub mod score {
-    pub use attn_kernels::{Pair, Score, View};
+    pub use attn_kernels::{Pair, Score, Span, TileScore, View};
     pub use cubecl;
 
     /// All that an implementation needs in scope, including what `#[cube]` expands to.
     pub mod prelude {
-        pub use attn_kernels::{Pair, PairExpand, Score, View, ViewExpand};
+        pub use attn_kernels::{Pair, PairExpand, Score, Span, SpanExpand, TileScore, View, ViewExpand};
         pub use cubecl::{self, prelude::*};
     }
 }

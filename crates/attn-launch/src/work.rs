@@ -8,7 +8,7 @@ use attn_kernels::{
     Kernel, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars, Problem, Window,
 };
 use attn_spec::lowered::{Keys, Queries};
-use attn_spec::{Batch, Config, DType, MAX_LENGTH, Mistake, Offset, Result, Tensor, require_apart};
+use attn_spec::{Batch, Config, DType, Mistake, Offset, Result, Tensor, require_apart};
 
 /// A plan as one launch sees it.
 pub struct Work<'a, E: Executor> {
@@ -130,20 +130,18 @@ impl<'a, E: Executor> Work<'a, E> {
             Queries::Uniform { len } => (len, None),
             Queries::Ragged { indptr, tokens } => (tokens, Some(indptr)),
         };
-        let (key_kind, key_limit, table_rows, names, index, extra) = match batch.keys.lower() {
-            Keys::Dense { len } => (KeyKind::DENSE, len, 0, ["", ""], None, None),
+        let (key_kind, table_rows, names, index, extra) = match batch.keys.lower() {
+            Keys::Dense { .. } => (KeyKind::DENSE, 0, ["", ""], None, None),
             Keys::Table { table, lens, rows } => {
-                let capacity = table.shape[1].saturating_mul(config.page_size).min(MAX_LENGTH);
-                (KeyKind::TABLE, capacity, table.shape[0], ["key lengths", "table rows"], Some(lens), rows)
+                (KeyKind::TABLE, table.shape[0], ["key lengths", "table rows"], Some(lens), rows)
             }
-            Keys::Csr { indptr, indices, last_page_lens } => (
-                KeyKind::CSR,
-                indices.len(),
-                0,
-                ["key indptr", "last page lengths"],
-                Some(indptr),
-                last_page_lens,
-            ),
+            Keys::Csr { indptr, last_page_lens, .. } => {
+                (KeyKind::CSR, 0, ["key indptr", "last page lengths"], Some(indptr), last_page_lens)
+            }
+        };
+        let key_limit = match batch.keys.lower() {
+            Keys::Csr { indices, .. } => indices.len(),
+            _ => batch.keys.capacity(config.page_size),
         };
         let query_indptr = self.binder().bind_indices("query indptr", indptr)?;
         let key_index = self.binder().bind_indices(names[0], index)?;
@@ -174,11 +172,10 @@ impl<'a, E: Executor> Work<'a, E> {
             tile_keys: strategy.tiles.keys,
             segment_tiles: Problem::new(config).segment_keys() / strategy.tiles.keys,
             batch_invariant: config.batch_invariant.into(),
-            blocks: strategy.blocks,
+            blocks: strategy.wave,
             item_rows: strategy.item_rows,
-            target_items: strategy.target_items,
-            max_splits: strategy.max_splits,
-            merge_cost: strategy.merge_cost,
+            split_capacity: strategy.split_capacity,
+            costs: strategy.costs,
             cached_keys: strategy.cached_keys,
             item_capacity: strategy.item_capacity,
             partial_capacity: strategy.partial_capacity,

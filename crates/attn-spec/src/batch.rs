@@ -49,6 +49,19 @@ pub enum Keys<B> {
     },
 }
 
+impl<B> Keys<B> {
+    /// The most keys that a request can have, by the shapes alone.
+    #[doc(hidden)]
+    pub fn capacity(&self, page_size: usize) -> usize {
+        let pages = match self {
+            Self::Dense { len } => return *len,
+            Self::Table { table, .. } => table.shape[1],
+            Self::Csr { indices, .. } => indices.len(),
+        };
+        pages.saturating_mul(page_size).min(MAX_LENGTH)
+    }
+}
+
 /// The requests of one step: the same for every layer.
 ///
 /// ```

@@ -6,6 +6,7 @@ use attn_cases::{Case, Operation, UNWRITTEN};
 use attn_launch::{
     Batch, CacheLayout, Config, DType, Keys, LseBase, MlaWrite, Offset, Operands, Queries, Scale, Tensor,
 };
+use fastrand::Rng;
 
 const FLOATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 
@@ -251,6 +252,35 @@ impl Generator {
         ]
     }
 
+    /// A mask or bias in blocks, each of which is all one of `plain` or else `mixed`. Its rows may be aligned.
+    fn in_blocks(
+        &mut self,
+        dtype: DType,
+        shape: [usize; 4],
+        plain: [f64; 2],
+        mixed: impl Fn(&mut Rng) -> f64,
+    ) -> Tensor<usize> {
+        let mut grid = match self.one_in(3) {
+            true => self.tensor(dtype, &shape, 4, 1, POISON),
+            false => {
+                self.tensor(dtype, &[&shape[..3], &[shape[3].next_multiple_of(8)]].concat(), 3, 8, POISON)
+            }
+        };
+        grid.shape[3] = shape[3];
+        let block = [1, self.pick(&[1, 8, 1000]), self.pick(&[7, 64, 1000]), self.pick(&[50, 128, 200])];
+        let seed = self.rng.u64(..);
+        for at in indices(&shape) {
+            let number = at
+                .iter()
+                .zip(block)
+                .fold(seed, |number, (index, len)| number.wrapping_mul(1009) ^ (index / len) as u64);
+            let value =
+                plain.get(Rng::with_seed(number).usize(..3)).copied().unwrap_or_else(|| mixed(&mut self.rng));
+            self.set(&grid, &at, value);
+        }
+        grid
+    }
+
     fn add_score_options(
         &mut self,
         recipe: &Recipe,
@@ -266,19 +296,15 @@ impl Generator {
         operands.alibi_slopes = recipe.has("alibi").then(|| self.floats(&[heads], 1, 0.02));
         operands.sinks = recipe.has("sinks").then(|| self.floats(&[heads], 1, 6.0));
         if recipe.has("bias") {
-            let shape = self.grid(config, lengths);
-            let bias = self.floats(&shape, 4, 3.0);
-            indices(&shape).step_by(5).for_each(|at| self.set(&bias, &at, f64::NEG_INFINITY));
-            operands.bias = Some(bias);
+            let (shape, dtype) = (self.grid(config, lengths), self.pick(&FLOATS));
+            let mixed =
+                |rng: &mut Rng| if rng.u8(..5) == 0 { f64::NEG_INFINITY } else { 6.0 * rng.f64() - 3.0 };
+            operands.bias = Some(self.in_blocks(dtype, shape, [f64::NEG_INFINITY, 0.0], mixed));
         }
         if recipe.has("mask") {
-            let shape = self.grid(config, lengths);
-            let (mask, sparsity) = (self.tensor(DType::Bool, &shape, 4, 1, 0), self.pick(&[2, 2, 100]));
-            for at in indices(&shape) {
-                let shown = self.one_in(sparsity);
-                self.set(&mask, &at, shown.into());
-            }
-            operands.mask = Some(mask);
+            let (shape, sparsity) = (self.grid(config, lengths), self.pick(&[2, 2, 100]));
+            operands.mask =
+                Some(self.in_blocks(DType::Bool, shape, [0.0, 1.0], |rng| (rng.u8(..sparsity) == 0).into()));
         }
         if recipe.has("tree") {
             let (dtype, words) = (self.pick(&[DType::I32, DType::I64]), self.rng.usize(1..=2));

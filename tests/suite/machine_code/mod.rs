@@ -27,8 +27,13 @@ fn folder(scratch: &TempDir) -> PathBuf {
     std::env::var_os("ATTN_KEEP_CODE").map_or(scratch.path().into(), PathBuf::from)
 }
 
+/// All, or those that `ATTN_TEST_WORKLOADS` names.
 fn workloads() -> impl Iterator<Item = Outline> {
     let all = attn_cases::Workload::all().into_iter();
+    let chosen = std::env::var("ATTN_TEST_WORKLOADS").ok();
+    let all = all.filter(move |workload| {
+        chosen.as_ref().is_none_or(|names| names.split(',').any(|name| name == workload.name))
+    });
     all.map(|workload| (workload.name.clone(), crate::support::outline(&workload)))
 }
 
@@ -42,8 +47,11 @@ fn kernels(gpu: &Gpu<DryRun>, calls: impl Iterator<Item = Outline>) -> Vec<(Stri
     for (name, (operation, sizes)) in calls {
         crate::support::launch(&operation, gpu, &sizes, |bytes| bytes);
         for (kernel, _) in gpu.executor().take_launches().into_iter().filter(|launch| seen.insert(launch.0)) {
-            kernels
-                .push((if matches!(kernel, Kernel::Plan(_)) { "plan".into() } else { name.clone() }, kernel));
+            let is_main = matches!(kernel, Kernel::Attend(_) | Kernel::Write(_));
+            kernels.push((
+                if is_main { name.clone() } else { format!("{name}.{}", kernel.entry_point()) },
+                kernel,
+            ));
         }
     }
     kernels

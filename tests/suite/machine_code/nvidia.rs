@@ -65,7 +65,13 @@ fn assert_sound(device: &str, target: Target) {
     let gpu = described(device).with_target(target).unwrap();
     let Chip::Nvidia(capability) = gpu.device().chip else { panic!("{device} is not NVIDIA's") };
     let architecture = format!("sm_{capability}{}", if capability == 90 { "a" } else { "" });
-    let seeds = 0..if is_full_run() { 24 } else { 3 };
+    let seeds = 0..if std::env::var_os("ATTN_TEST_WORKLOADS").is_some() {
+        0
+    } else if is_full_run() {
+        24
+    } else {
+        3
+    };
     let random = seeds.map(|seed| outline(format!("seed{seed}"), generate::attention(seed)));
     let kernels = kernels(&gpu, workloads().chain(random));
     let faults: Vec<_> =

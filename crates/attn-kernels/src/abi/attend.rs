@@ -1,13 +1,20 @@
 //! The one argument list of the attention kernel.
 
+use super::coverage::CoverageLayout;
 use super::declare::{Words, buffers, reborrow, scalars};
 use super::index::Strides;
+use super::item::Item;
 use super::problem::{Aux, Problem, Scoring};
 use super::vector::{Chunk, Piece, PieceWords, QueryWords};
 use super::view::View;
 use super::window::Window;
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
+
+/// The threads in a block of each kernel but those that plan and attend.
+pub const FLAT_THREADS: u32 = 256;
+/// The partial results of which a thread that merges has eight columns in flight together.
+pub const MERGE_BATCH: u32 = 8;
 
 buffers! {
     /// The buffers of the attention kernel. Those that a problem does not use are never touched.
@@ -29,7 +36,7 @@ buffers! {
         partial_out: Chunk,
         /// Scratch: each split's maximum and sum.
         partial_stats: Vector<f32, Const<2>>,
-        /// Scratch: each block's state between segments.
+        /// Scratch: each block's state between segments, and then what a survey found.
         carry: Chunk,
         /// The plan's counters, which are zero before and after the kernel.
         counters: Atomic<u32>,
@@ -53,6 +60,8 @@ scalars! {
         pages: u32,
         /// The items that the workspace holds.
         item_capacity: u32,
+        /// 1 if a second launch merges the splits.
+        merges_apart: u32,
         /// The keys that a query sees by its place.
         window: Window,
         /// Under a tree mask, those that it sees by its position.
@@ -68,6 +77,9 @@ scalars! {
         v_scale: f32,
         /// 1 if a mask or bias is empty, so that any request with keys outgrows it.
         covers_nothing: u32,
+        /// The bit of a mask's or bias's [`Aux`] is set if its rows are aligned for reading eight elements at a time.
+        aligned_grids: u32,
+        coverage: CoverageLayout,
     }
 }
 
@@ -127,5 +139,14 @@ impl Args {
     pub fn scaled(&self, factor: f32, kv_head: u32, #[comptime] scale: Aux) -> f32 {
         let is_given = comptime![self.problem.has(scale)];
         if is_given { factor * self.aux(scale).get(kv_head, 0u32, 0u32, 0u32) } else { factor }
+    }
+
+    /// Where the coverage of the item's rows starts in `carry`. A row tile's slot goes by its last row, and by its request.
+    pub fn coverage_start(&self, item: &Item, #[comptime] tile_rows: u32) -> u32 {
+        let layout = &self.scalars.coverage;
+        let token = item.request * self.scalars.uniform_len + item.first_token;
+        let slot = (token * comptime![self.problem.group] + item.first_row + item.rows - 1) / tile_rows
+            + item.request;
+        layout.first + (item.kv_head * layout.by_head * layout.slots + slot) * layout.stretches
     }
 }

@@ -31,7 +31,7 @@ impl Words for f32 {
 macro_rules! scalars {
     ($(#[$doc:meta])* pub struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $ty:ty,)* }) => {
         $(#[$doc])*
-        #[derive(CubeType, Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+        #[derive(CubeType, Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
         #[repr(C)]
         #[allow(missing_docs)]
         pub struct $name { $($(#[$field_doc])* pub $field: $ty,)* }

@@ -43,12 +43,53 @@ pub trait Score: 'static {
     fn is_visible(pair: &Pair, extras: &Sequence<View>) -> bool;
 }
 
+/// Bounds on the [`Pair`]s of a tile of scores. Each range includes its last.
+#[derive(CubeType)]
+#[non_exhaustive]
+pub struct Span {
+    /// The request.
+    pub request: u32,
+    /// The least query head.
+    pub first_head: u32,
+    /// The greatest.
+    pub last_head: u32,
+    /// The least number of a query in its request.
+    pub first_query: u32,
+    /// The greatest.
+    pub last_query: u32,
+    /// The least position of a query.
+    pub first_position: i32,
+    /// The greatest.
+    pub last_position: i32,
+    /// The least position of a key.
+    pub first_key: u32,
+    /// The greatest.
+    pub last_key: u32,
+}
+
+/// A [`Score`] that can say what it does to a whole tile. Either answer may always be false.
+#[cube]
+pub trait TileScore: Score {
+    /// Whether it hides every pair. Such a tile is skipped.
+    fn hides(span: &Span, extras: &Sequence<View>) -> bool;
+
+    /// Whether it shows every pair, and changes no score. It may then not be called for them.
+    fn leaves_untouched(span: &Span, extras: &Sequence<View>) -> bool;
+}
+
+#[cube]
+fn verdict<S: TileScore>(span: &Span, extras: &Sequence<View>) -> (bool, bool) {
+    (S::hides(span, extras), S::leaves_untouched(span, extras))
+}
+
 #[cube]
 fn visible_score<S: Score>(score: f32, pair: &Pair, extras: &Sequence<View>) -> f32 {
     select(S::is_visible(pair, extras) && score != HIDDEN, S::score(score, pair, extras), HIDDEN)
 }
 
 type Expand = fn(&Scope, NativeExpand<f32>, &PairExpand, &SequenceExpand<View>) -> NativeExpand<f32>;
+
+type Judge = fn(&Scope, &SpanExpand, &SequenceExpand<View>) -> (NativeExpand<bool>, NativeExpand<bool>);
 
 /// A [`Score`] as plain data.
 #[derive(Clone, Copy)]
@@ -58,6 +99,7 @@ pub struct Hook {
     /// [`Score::EXTRAS`].
     pub extras: usize,
     expand: Expand,
+    judge: Option<Judge>,
 }
 
 impl Hook {
@@ -68,7 +110,18 @@ impl Hook {
             name: type_name::<S>(),
             extras: S::EXTRAS,
             expand: visible_score::expand::<S>,
+            judge: None,
         }
+    }
+
+    /// The same, with what `S` says of tiles.
+    pub fn of_tiles<S: TileScore>() -> Self {
+        Self { id: TypeId::of::<(S, Span)>(), judge: Some(verdict::expand::<S>), ..Self::of::<S>() }
+    }
+
+    /// Whether it has those.
+    pub fn judges_tiles(self) -> bool {
+        self.judge.is_some()
     }
 }
 
@@ -79,4 +132,11 @@ identified_by!(Hook.id);
 #[allow(unused_variables)]
 pub fn apply_hook(score: f32, pair: &Pair, extras: &Sequence<View>, #[comptime] hook: Hook) -> f32 {
     intrinsic!(|scope| (hook.expand)(scope, score, pair, extras))
+}
+
+/// Whether the user's functions (hide a tile, leave it untouched).
+#[cube]
+#[allow(unused_variables)]
+pub fn judge_tile(span: &Span, extras: &Sequence<View>, #[comptime] hook: Hook) -> (bool, bool) {
+    intrinsic!(|scope| hook.judge.expect("only such a hook is asked")(scope, span, extras))
 }

@@ -10,8 +10,8 @@ pub const ITEM_CHUNKS: u32 = ITEM_BYTES as u32 / 16;
 /// The items in a block's mailbox. Consumers may be finishing one and starting the next while producers stage two more and
 /// post a fifth.
 pub const MAILBOX_SLOTS: u32 = 6;
-/// An item, and its mark.
-pub const SLOT_CHUNKS: u32 = ITEM_CHUNKS + 1;
+/// An item, its mark and its coverage.
+pub const SLOT_CHUNKS: u32 = ITEM_CHUNKS + 2;
 
 /// A request's rows are its (token, head in the group) pairs, so a key tile is read once for a whole group.
 #[derive(CubeType)]
@@ -59,17 +59,32 @@ pub struct Item {
     /// 1 if these are all the request's rows, so that no other item reads the same keys.
     pub streams: u32,
 
+    /// Where tiles are surveyed: the coverage of the stretch from `first_tile`, which shows just the item's `tiles`.
+    pub coverage: Chunk,
     /// The chunk that the item was read from.
     pub at: usize,
 }
 
 #[cube]
 impl Item {
-    pub fn read(chunks: &[Chunk], at: usize) -> Item {
-        Item::unpack(chunks[at], chunks[at + 1], chunks[at + 2], chunks[at + 3], chunks[at + 4], at)
+    /// Where the plan's `index`th lies.
+    pub fn place(index: u32) -> usize {
+        (index as usize + 1) * ITEM_CHUNKS as usize
     }
 
-    pub fn unpack(a: Chunk, b: Chunk, c: Chunk, d: Chunk, e: Chunk, at: usize) -> Item {
+    pub fn listed(items: &[Chunk], index: u32) -> Item {
+        Item::read(items, Item::place(index), Chunk::new(0u32))
+    }
+
+    pub fn posted(mailbox: &[Chunk], at: usize) -> Item {
+        Item::read(mailbox, at, mailbox[at + ITEM_CHUNKS as usize + 1])
+    }
+
+    fn read(chunks: &[Chunk], at: usize, coverage: Chunk) -> Item {
+        Item::unpack(chunks[at], chunks[at + 1], chunks[at + 2], chunks[at + 3], chunks[at + 4], coverage, at)
+    }
+
+    pub fn unpack(a: Chunk, b: Chunk, c: Chunk, d: Chunk, e: Chunk, coverage: Chunk, at: usize) -> Item {
         let flags = e.extract(3usize);
         Item {
             split: a.extract(0usize),
@@ -95,6 +110,7 @@ impl Item {
             whole: (flags >> 1) & 1,
             resumes: (flags >> 2) & 1,
             spoilt: flags >> 3,
+            coverage,
             at,
         }
     }
@@ -113,9 +129,24 @@ impl Item {
         mailbox[self.at + ITEM_CHUNKS as usize] = Chunk::new(mark);
     }
 
+    /// Gives a posted item the tiles that `coverage` shows, from `first_tile`.
+    pub fn write_stretch(&self, first_tile: u32, coverage: Chunk, later_tiles: u32, mailbox: &mut [Chunk]) {
+        let tiles = coverage.extract(0usize).count_ones() + coverage.extract(1usize).count_ones();
+        let mut last = mailbox[self.at + 4];
+        last.insert(2usize, later_tiles);
+        mailbox[self.at + 3] = chunk(first_tile, tiles, self.first_clear, self.end_clear);
+        mailbox[self.at + 4] = last;
+        mailbox[self.at + ITEM_CHUNKS as usize + 1] = coverage;
+    }
+
     /// For a thread that has received all the item's tiles.
     pub fn read_mark(&self, mailbox: &[Chunk]) -> u32 {
         mailbox[self.at + ITEM_CHUNKS as usize].extract(0usize)
+    }
+
+    /// Whether it is the first of its unit's items.
+    pub fn leads(&self) -> bool {
+        self.split == 0
     }
 
     pub fn is_end(&self) -> bool {

@@ -1,6 +1,7 @@
 //! What the host and the kernels agree on.
 
 mod attend;
+mod coverage;
 pub mod declare;
 mod format;
 mod hook;
@@ -14,5 +15,5 @@ mod vector;
 mod view;
 mod window;
 
-pub use {attend::*, format::*, hook::*, index::*, item::*, plan::*};
+pub use {attend::*, coverage::*, format::*, hook::*, index::*, item::*, plan::*};
 pub use {problem::*, tiles::*, vector::*, view::*, window::*};

@@ -8,6 +8,8 @@ use cubecl::prelude::*;
 
 /// The threads in a block of the planning kernel.
 pub const PLAN_THREADS: u32 = 256;
+/// The most items that share a row tile's keys.
+pub const MAX_SPLITS: u32 = 128;
 
 buffers! {
     /// The buffers of the planning kernel.
@@ -70,17 +72,29 @@ scalars! {
         blocks: u32,
         /// The most rows that an item of this batch can have.
         item_rows: u32,
-        /// The number of equal items that the batch's work is measured against. Splits add no more than this.
-        target_items: u32,
-        max_splits: u32,
-        /// The time that merging one split takes, in key tiles.
-        merge_cost: f32,
+        /// The most items that may be splits.
+        split_capacity: u32,
+        costs: Costs,
         /// The keys, summed over heads, that blocks running together should share so as to stay in cache.
         cached_keys: u32,
         /// The items that the workspace holds.
         item_capacity: u32,
         /// The rows of partial results that the workspace holds.
         partial_capacity: u32,
+    }
+}
+
+scalars! {
+    /// Times, in units of what a block takes for a key tile when memory keeps up with it.
+    pub struct Costs {
+        /// A key tile, when all blocks stream theirs from memory.
+        streamed_tile: f32,
+        /// Starting and finishing an item.
+        item: f32,
+        /// What a split takes beyond that.
+        split: f32,
+        /// What each split adds to the merge.
+        merge: f32,
     }
 }
 

@@ -1,5 +1,6 @@
 //! The case that an attention kernel is compiled for, on whichever chip.
 
+use super::coverage::STRETCH_TILES;
 use super::format::Format;
 use super::hook::Hook;
 use attn_spec::{Config, DType, MAX_EXTRAS};
@@ -135,6 +136,15 @@ impl Problem {
     pub(crate) fn moves_drafts(&self) -> bool {
         let has_biases = self.has(Aux::Slopes) || self.has(Aux::RelativeBias);
         self.has(Aux::Tree) && (self.tree_window || has_biases || self.custom.is_some())
+    }
+
+    /// The tiles of `tile_keys` in a stretch, if a survey can tell which to skip. Each stretch is a segment.
+    pub fn stretch_tiles(&self, tile_keys: u32) -> Option<u32> {
+        let may_hide =
+            self.has(Aux::Mask) || self.has(Aux::Bias) || self.custom.is_some_and(Hook::judges_tiles);
+        let segment = self.segment_keys() / tile_keys;
+        (may_hide && (segment <= STRETCH_TILES || !self.batch_invariant))
+            .then_some(segment.min(STRETCH_TILES))
     }
 
     /// How queries are read: a piece of one fills a chunk of its tile.

@@ -55,7 +55,7 @@ impl View {
 
 #[cube]
 impl Axis {
-    fn offset(&self, index: u32) -> usize {
+    pub(crate) fn offset(&self, index: u32) -> usize {
         index.min(self.last) as usize * self.stride as usize
     }
 }

@@ -55,7 +55,7 @@ impl Attention {
     /// For the item's `n`th tile. It leaves `probs` and `acc` alone, so the previous tile's `pv` may still be running.
     pub fn update_softmax(&mut self, item: &Item, n: u32, args: &Args, smem: &mut Smem) {
         let block = comptime![self.block];
-        score::apply(&mut self.scores, item, &Cursor::at(item, n, block), args, block);
+        score::apply(&mut self.scores, item, &Cursor::at(item, n, block), args, smem, block);
         let factor = args.to_base_2();
         // A decode fills few of its rows, and the time that the others would take is the expanders'.
         let skips_rows = block.expanders() > 0 && block.has_spare_registers();
@@ -105,7 +105,7 @@ impl Attention {
             epilogue::deliver(&mut self.acc, &stats, 0u32, item, args, smem, block);
         }
         if block.arch.shares_writes_among_blocks {
-            if item.whole == 0 && (item.later_tiles == 0 || !carries) {
+            if item.whole + args.scalars.merges_apart == 0 && (item.later_tiles == 0 || !carries) {
                 splits::merge_if_last(item, args, smem, block);
             }
         }

@@ -1,5 +1,6 @@
 //! From a lane's means to global memory, eight neighbouring columns at a time.
 
+use super::regroup::{own_eight, regroup};
 use super::stats::{RowStats, Stats};
 use crate::abi::{Args, Aux, Chunk, Item, chunk_of};
 use crate::chip::{self, Arch, Block};
@@ -38,31 +39,6 @@ pub fn store_eight(out: &mut [Chunk], at: usize, words: &Array<u32>) {
         out[2 * at] = chunk_of(words, 0usize);
         out[2 * at + 1] = chunk_of(words, 4usize);
     }
-}
-
-/// Trades runs among partners, as in a transposition, until each lane's eight values are neighbours.
-/// Gives the chunk of the row that they then are.
-#[cube]
-fn regroup(words: &mut Array<u32>, group: u32, smem: &mut Smem, #[comptime] block: Block) -> u32 {
-    let (warps, fragment) = (block.warps, block.warps.fragment);
-    let runs = 8 / fragment.run as u32;
-    let run_words = words.len().comptime() / runs as usize;
-    #[unroll]
-    for level in 0..runs.ilog2() {
-        let upper = (part(warps) >> level) & 1 == 1;
-        let distance = run_words << level;
-        #[unroll]
-        for i in 0..words.len() {
-            if i & distance == 0 {
-                let given = select(upper, words[i], words[i + distance]);
-                let taken = chip::exchange(given, fragment.partner_stride << level, smem, block.arch);
-                words[i] = select(upper, taken, words[i]);
-                words[i + distance] = select(upper, words[i + distance], taken);
-            }
-        }
-    }
-    let in_group = part(warps) % runs * (fragment.partners / runs) + part(warps) / runs;
-    warp_column(warps) / 8 + in_group + group * fragment.partners
 }
 
 /// Whether any lane of the warp may have a `held`th row that is the item's.
@@ -171,7 +147,8 @@ fn write_rows(
             #[unroll]
             for group in 0..comptime![means.per_row / 8] {
                 let mut words = eight_words(means, held, group, dtype, block.arch);
-                let chunk = regroup(&mut words, first_group + group as u32, smem, block);
+                regroup(&mut words, smem, block);
+                let chunk = warp_column(warps) / 8 + own_eight(first_group + group as u32, warps);
                 if row < item.rows && chunk < problem.value_size / 8 {
                     if is_partial {
                         args.slices.partial_out[start + 2 * chunk as usize] = chunk_of(&words, 0usize);

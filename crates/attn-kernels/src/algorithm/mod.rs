@@ -2,6 +2,7 @@
 
 mod attention;
 mod epilogue;
+mod regroup;
 mod score;
 mod segments;
 mod softmax;
@@ -10,6 +11,7 @@ mod stats;
 
 pub use attention::Attention;
 pub use epilogue::{eight_words, store_eight};
+pub use score::survey_unit;
 pub use segments::carry_chunks;
-pub use splits::merge_splits;
+pub use splits::merge_share;
 pub use stats::{Blend, Stats, is_infinite};

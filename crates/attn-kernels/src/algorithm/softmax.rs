@@ -1,6 +1,6 @@
 //! The online softmax over the key tiles of one segment.
 
-use super::stats::{LOWEST, RowStats, Stats, quarter_gap, weight};
+use super::stats::{LOWEST, RowStats, Stats, partner, quarter_gap, weight};
 use crate::abi::Problem;
 use crate::chip::{self, Arch};
 use crate::layout::{RegisterTile, Smem};
@@ -131,7 +131,7 @@ impl Softmax {
                 let (mut high, old) = (highs[row], self.row_max[row]);
                 #[unroll]
                 for level in 0..fragment.partners.ilog2() {
-                    high = high.max(self.partner(high, fragment.partner_stride << level, smem));
+                    high = high.max(partner(high, fragment.partner_stride << level, smem, arch));
                 }
                 self.move_max(row, select(quarter_gap(high, old, factor) > SLACK / 4.0, high, old), factor);
             }
@@ -195,7 +195,7 @@ impl Softmax {
             let mut sum = self.row_sum[row] + f32::reinterpret(spoilt * 0x7fc0_0000);
             #[unroll]
             for level in 0..fragment.partners.ilog2() {
-                sum += self.partner(sum, fragment.partner_stride << level, smem);
+                sum += partner(sum, fragment.partner_stride << level, smem, self.arch);
             }
             let is_none = u32::reinterpret(sum) == 0;
             divisors[row] = select(is_none, 1.0f32, sum);
@@ -208,10 +208,6 @@ impl Softmax {
         }
         acc.scale_rows(&norms);
         stats
-    }
-
-    fn partner(&self, mine: f32, #[comptime] mask: u32, smem: &mut Smem) -> f32 {
-        f32::reinterpret(chip::exchange(u32::reinterpret(mine), mask, smem, self.arch))
     }
 }
 

@@ -4,7 +4,7 @@
 //! choice changes a batch-invariant result.
 
 use crate::chip::{self, Arch};
-use crate::layout::{Fragment, RegisterTile};
+use crate::layout::{Fragment, RegisterTile, Smem};
 use cubecl::prelude::*;
 use std::f32::consts::LOG2_E;
 
@@ -36,6 +36,12 @@ pub fn bounded(exponent: f32, #[comptime] limit: u32, #[comptime] arch: Arch) ->
     let limit = comptime![(limit as f32).to_bits()];
     let is_beyond = (bits & SIZE_BITS) - limit <= INFINITY_BITS - limit;
     if arch.is_ieee { exponent } else { f32::reinterpret(select(is_beyond, bits & !SIZE_BITS | limit, bits)) }
+}
+
+/// The number of the lane that differs from this one in the bits of `mask`.
+#[cube]
+pub fn partner(mine: f32, #[comptime] mask: u32, smem: &mut Smem, #[comptime] arch: Arch) -> f32 {
+    f32::reinterpret(chip::exchange(u32::reinterpret(mine), mask, smem, arch))
 }
 
 #[cube]
@@ -180,6 +186,21 @@ impl Blend {
         for i in 0..8usize {
             self.means.data[i] = shares.mix(self.means.data[i], values[first + i]);
         }
+    }
+
+    /// Folds in, in base e, the blend of the lane whose number differs in the bits of `mask`.
+    pub fn add_lane(&mut self, #[comptime] mask: u32, smem: &mut Smem) {
+        let (arch, own) = (comptime![self.stats.arch], self.stats.get(0usize));
+        let mut values = Array::<f32>::new(8usize);
+        #[unroll]
+        for i in 0..8usize {
+            values[i] = partner(self.means.data[i], mask, smem, arch);
+        }
+        let stats = Stats {
+            row_max: partner(own.row_max, mask, smem, arch),
+            row_sum: partner(own.row_sum, mask, smem, arch),
+        };
+        self.add(&stats, LOG2_E, &values, 0usize);
     }
 
     /// Folds in every `step`th result from the `first`, in base e. That is quicker than one by one, but the bits then

@@ -1,6 +1,6 @@
 //! What a chip can do, as data. Shared code asks this, and never which chip it is on.
 
-use crate::abi::{Tiles, declare::identified_by};
+use crate::abi::{Problem, Tiles, declare::identified_by};
 use crate::layout::{Fragment, Swizzle, TileType, Warps};
 use attn_spec::{Chip, Config, Target};
 
@@ -38,7 +38,7 @@ pub struct Arch {
     pub(crate) producers: u32,
     /// The threads that a multiprocessor holds when each has 256 registers.
     pub(super) resident_threads: u32,
-    /// What the value columns of a warp are a multiple of.
+    /// Where warps divide the value columns, what those of each are a multiple of.
     pub(super) column_step: u32,
     pub(super) swizzle: Swizzle,
     pub(super) fragment: fn(Tiles) -> Fragment,
@@ -55,6 +55,8 @@ pub struct Tiling {
     pub ideal: fn(&Config, usize, u32) -> Tiles,
     /// Those to try, in order, where no smaller form of the ideal fits.
     pub last_resorts: fn(&Config) -> Vec<Tiles>,
+    /// What tiles become for a problem that the plan did not foresee. Their rows and keys stay.
+    pub adapted: fn(Tiles, &Problem) -> Tiles,
     /// The rows whose tiles serve every batch-invariant call.
     pub invariant_rows: usize,
     /// What a warp's rows may be.
@@ -76,6 +78,7 @@ impl Tiling {
     pub(super) const PLAIN: Self = Self {
         ideal: |_, _, _| Tiles::LEAST,
         last_resorts: |_| Vec::new(),
+        adapted: |tiles, _| tiles,
         invariant_rows: 4096,
         warp_rows: &[16],
         product_warps: 1,

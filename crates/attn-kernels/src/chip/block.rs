@@ -14,6 +14,8 @@ pub struct Block {
     pub(crate) gathers: bool,
     /// The keys that one TMA copy moves, if there are any.
     pub(crate) tma_keys: Option<u32>,
+    /// The tiles in a stretch, if they are surveyed.
+    pub(crate) stretch: Option<u32>,
     /// Whether one warpgroup computes the probabilities for another that has the same rows.
     pub(crate) shares_probs: bool,
 
@@ -68,12 +70,14 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
 
 impl Block {
     pub(crate) fn new(arch: Arch, problem: &Problem, tiles: Tiles) -> Self {
+        // A lane needs whole eights of a row.
+        let column_step = if tiles.column_warps > 1 { arch.column_step } else { 32 };
         let warps = Warps {
             fragment: (arch.fragment)(tiles),
             down: tiles.rows / tiles.warp_rows,
             across: tiles.column_warps,
             rows: tiles.warp_rows,
-            columns: problem.value_size.div_ceil(tiles.column_warps).next_multiple_of(arch.column_step),
+            columns: problem.value_size.div_ceil(tiles.column_warps).next_multiple_of(column_step),
         };
         let shares_probs = arch.producers > 0 && !tiles.overlapped && tiles.column_warps == 2;
         // Each lane's probabilities, and one chunk for its softmax.
@@ -89,6 +93,7 @@ impl Block {
             warps,
             gathers: problem.tma_keys.is_none() || problem.paging.is_some() || problem.windowed,
             tma_keys: problem.tma_keys,
+            stretch: problem.stretch_tiles(tiles.keys),
             shares_probs,
             queries,
             keys,
@@ -124,7 +129,7 @@ impl Block {
     }
 
     /// The threads that compute.
-    pub(crate) fn workers(&self) -> u32 {
+    pub fn workers(&self) -> u32 {
         self.warps.threads()
     }
 

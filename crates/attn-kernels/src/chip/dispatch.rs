@@ -58,6 +58,12 @@ pub fn start_copy<T: CubePrimitive>(
     intrinsic!(|scope| on!(arch, start_copy(scope, smem, to, source, at, live)))
 }
 
+/// Fills `to` with the two, four or eight words from `words[at]`, whose address is a multiple of their size or of 16.
+#[cube]
+pub fn load_words(to: &mut Array<u32>, words: &[u32], at: usize, #[comptime] arch: Arch) {
+    intrinsic!(|scope| on!(arch, load_words(scope, to, words, at)))
+}
+
 /// Closes a group of copies.
 #[cube]
 pub fn commit_copies(#[comptime] arch: Arch) {
@@ -145,10 +151,16 @@ pub fn pair(low: f32, high: f32, #[comptime] dtype: DType, #[comptime] arch: Arc
     intrinsic!(|scope| on!(arch, pair(scope, low, high, dtype, arch)))
 }
 
-/// The two fp8 elements in the low half of `word`, as 16-bit ones.
+/// The two fp8 elements in a `half` of `word`, as 16-bit ones.
 #[cube]
-pub fn widen(word: u32, #[comptime] from: DType, #[comptime] to: DType, #[comptime] arch: Arch) -> u32 {
-    intrinsic!(|scope| on!(arch, widen(scope, word, from, to, arch)))
+pub fn widen(
+    word: u32,
+    #[comptime] half: u32,
+    #[comptime] from: DType,
+    #[comptime] to: DType,
+    #[comptime] arch: Arch,
+) -> u32 {
+    intrinsic!(|scope| on!(arch, widen(scope, word, half, from, to, arch)))
 }
 
 /// The two e2m1 codes in a `byte` of `word`, times the e4m3 `scale`, as 16-bit elements.

@@ -2,7 +2,7 @@
 
 use super::arch::Arch;
 use super::block::Block;
-use super::native::{native, preamble};
+use super::native::{native, preamble, vector};
 use crate::abi::number::{self, element};
 use crate::abi::{Chunk, Tiles};
 use crate::layout::{Fragment, Smem};
@@ -37,6 +37,10 @@ native! {
 
     Ptx fn prefetch_lines(from: u64; bytes: u32) {
         String::from_iter((0..bytes).step_by(128).map(|at| format!("prefetch.global.L2 [$from + {at}];")))
+    }
+
+    Ptx fn load_vector(to: &mut Array<u32>, from: u64; first: usize, count: usize) {
+        format!("ld.global.nc.v{count}.u32 {}, [$from + {}];", vector("=to", first..first + count), 4 * first)
     }
 
     Ptx fn load_past_cache(from: u64) -> u32 { "ld.relaxed.gpu.global.u32 $out, [$from];" }
@@ -81,8 +85,8 @@ native! {
         }
     }
 
-    PurePtx fn fp8_to_f16(word: u32; from: DType) -> u32 {
-        format!("{{ .reg .b16 h; cvt.u16.u32 h, $word; cvt.rn.f16x2.{from}x2 $out, h; }}")
+    PurePtx fn fp8_to_f16(word: u32; half: u32, from: DType) -> u32 {
+        format!("{{ .reg .b16 h0, h1; mov.b32 {{h0, h1}}, $word; cvt.rn.f16x2.{from}x2 $out, h{half}; }}")
     }
 
     PurePtx fn f16_to_f32(word: u32) -> f32 { "{ .reg .b16 h; cvt.u16.u32 h, $word; cvt.f32.f16 $out, h; }" }
@@ -130,6 +134,15 @@ pub fn await_copies(_all_stages_in_flight: bool, #[comptime] block: Block) {
     await_groups((block.tiles.stages - 1) * (1 + block.has_values() as u32));
 }
 
+#[cube]
+pub fn load_words(to: &mut Array<u32>, words: &[u32], at: usize) {
+    let count = to.len().comptime();
+    #[unroll]
+    for nth in 0..count.div_ceil(4) {
+        load_vector(to, address::<u32>(words, at), 4 * nth, comptime![count.min(4)]);
+    }
+}
+
 /// Starts a copy of `words[at]`, or of zero, to the start of a chunk.
 #[cube]
 pub fn copy_word(smem: &Smem, to: u32, words: &[u32], at: usize, live: bool) {
@@ -160,12 +173,18 @@ pub fn pair(low: f32, high: f32, #[comptime] dtype: DType, #[comptime] arch: Arc
 }
 
 #[cube]
-pub fn widen(word: u32, #[comptime] from: DType, #[comptime] to: DType, #[comptime] arch: Arch) -> u32 {
+pub fn widen(
+    word: u32,
+    #[comptime] half: u32,
+    #[comptime] from: DType,
+    #[comptime] to: DType,
+    #[comptime] arch: Arch,
+) -> u32 {
     if arch.converts_fp8 {
-        let halves = fp8_to_f16(word, from);
+        let halves = fp8_to_f16(word, half, from);
         if to == DType::F16 { halves } else { round_pair(f16_to_f32(halves), f16_to_f32(halves >> 16), to) }
     } else {
-        round_pair(element(word, 0u32, from), element(word, 1u32, from), to)
+        round_pair(element(word, 2 * half, from), element(word, 2 * half + 1, from), to)
     }
 }
 
@@ -178,7 +197,7 @@ pub fn widen_fp4(
     #[comptime] to: DType,
     #[comptime] arch: Arch,
 ) -> u32 {
-    let (codes, scales) = ((word >> (8 * byte)) & 0xff, widen(scale * 0x101, DType::E4M3, to, arch));
+    let (codes, scales) = ((word >> (8 * byte)) & 0xff, widen(scale * 0x101, 0u32, DType::E4M3, to, arch));
     let (shift, power) =
         comptime![if to == DType::F16 { (9u32, 0x7400_7400u32) } else { (6u32, 0x7e80_7e80u32) }];
     let tiny = ((codes * (0x1001u32 << shift)) & (0x7_0007u32 << shift))

@@ -71,12 +71,7 @@ pub fn decode_chunk<N: Size>(
             let scale = (scales >> (chunk as u32 / 2 * 8)) & 0xff;
             chip::widen_fp4(piece.extract(chunk), i as u32, scale, ty.dtype, arch)
         } else {
-            chip::widen(
-                piece.extract(2 * chunk + i / 2) >> (i as u32 % 2 * 16),
-                ty.stored.dtype,
-                ty.dtype,
-                arch,
-            )
+            chip::widen(piece.extract(2 * chunk + i / 2), i as u32 % 2, ty.stored.dtype, ty.dtype, arch)
         };
     }
     words

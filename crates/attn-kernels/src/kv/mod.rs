@@ -7,7 +7,7 @@ mod loader;
 mod piece;
 
 pub use address::{Pages, are_readable, gathered_key, peek_page, slot_of};
-pub use cursor::Cursor;
+pub use cursor::{Cursor, skip_hidden};
 pub use format::{encode_piece, locate};
 pub use loader::{copy_queries, gather};
 pub use piece::expand_tile;

@@ -57,7 +57,9 @@ pub fn copied_row(pass: u32, #[comptime] ty: TileType) -> u32 {
 #[derive(CubeType)]
 pub struct Place {
     pub row: u32,
-    tile_start: u32,
+    /// A row that is whole periods of the swizzle before that, and where the tile would start if they were one.
+    like_row: u32,
+    start: u32,
     first_piece: u32,
     first_chunk: u32,
     #[cube(comptime)]
@@ -79,12 +81,20 @@ impl Place {
     fn new(tile_start: u32, pass: u32, #[comptime] map: ThreadMap) -> Place {
         let (run, lane) = (UNIT_POS_X % map.ty.loaders / map.across, UNIT_POS_X % map.across);
         let row = run % map.pass_rows + pass * map.pass_rows;
+        // Passes that differ only by a constant share their registers.
+        let like_row = if map.pass_rows % 16 == 0 { run % map.pass_rows } else { row };
+        let start = if map.pass_rows % 16 == 0 {
+            tile_start + pass * map.ty.ahead(0, map.pass_rows)
+        } else {
+            tile_start
+        };
         let chunks = map.ty.stored.piece_chunks();
         // Loaders of whole chunks write in order, as some chips' must, and apply the swizzle to what they read.
-        let lane = if chunks == 1 && map.across == 8 { lane ^ swizzle(row, map.ty.swizzle) } else { lane };
+        let lane =
+            if chunks == 1 && map.across == 8 { lane ^ swizzle(like_row, map.ty.swizzle) } else { lane };
         let first_piece = run / map.pass_rows * map.across + lane;
-        let first_chunk = chunk_at(0u32, row, first_piece * chunks, map.ty);
-        Place { row, tile_start, first_piece, first_chunk, ty: map.ty, map }
+        let first_chunk = chunk_at(0u32, like_row, first_piece * chunks, map.ty);
+        Place { row, like_row, start, first_piece, first_chunk, ty: map.ty, map }
     }
 
     pub fn piece(&self, #[comptime] access: u32) -> u32 {
@@ -92,7 +102,7 @@ impl Place {
         let piece = self.first_piece + access * map.access_pieces();
         // Odd rows take two accesses in the other order, so that neighbouring rows read different banks.
         let swaps = map.ty.landing == Landing::Packed && map.across == 4 && (access | 1) < map.accesses();
-        if swaps { piece ^ (self.row % 2 * 4) } else { piece }
+        if swaps { piece ^ (self.like_row % 2 * 4) } else { piece }
     }
 
     pub fn is_in_tile(&self, #[comptime] access: u32) -> bool {
@@ -107,9 +117,9 @@ impl Place {
         let ty = comptime![self.ty];
         let ahead = comptime![access * self.map.access_pieces() * ty.stored.piece_chunks()];
         if ty.landing == Landing::Packed {
-            chunk_at(self.tile_start, self.row, 2 * self.piece(access) + i, ty)
+            chunk_at(self.start, self.like_row, 2 * self.piece(access) + i, ty)
         } else {
-            self.tile_start + (self.first_chunk ^ (i ^ (ahead % 8))) + ahead / 8 * ty.panel_size()
+            self.start + (self.first_chunk ^ (i ^ (ahead % 8))) + ahead / 8 * ty.panel_size()
         }
     }
 
@@ -121,12 +131,12 @@ impl Place {
             self.chunk(access, 0u32)
         } else if ty.landing == Landing::Packed {
             let piece = self.piece(access);
-            chunk_at(self.tile_start, self.row, piece / 8 * 16 + piece % 8, ty)
+            chunk_at(self.start, self.like_row, piece / 8 * 16 + piece % 8, ty)
         } else if ty.stored.shuffled.is_some() {
-            self.chunk(access, 0u32) - self.row % 2 * 8
+            self.chunk(access, 0u32) - self.like_row % 2 * 8
         } else {
             let piece = self.piece(access);
-            self.chunk(access, (piece ^ (piece / 4) ^ self.row) % 2 * 2 + piece % 2)
+            self.chunk(access, (piece ^ (piece / 4) ^ self.like_row) % 2 * 2 + piece % 2)
         }
     }
 }

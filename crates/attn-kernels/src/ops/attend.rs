@@ -1,8 +1,8 @@
-//! The attention kernel, and the one that merges its splits where it cannot.
+//! The attention kernel, and those that may come before and after it: the survey of its tiles, and the merge of its splits.
 
-use crate::abi::{Args, ITEM_CHUNKS, Item};
-use crate::algorithm::merge_splits;
-use crate::chip::{self, Block};
+use crate::abi::{Args, Item};
+use crate::algorithm::{merge_share, survey_unit};
+use crate::chip::{self, Arch, Block};
 use crate::layout::Smem;
 use crate::pipeline::{cooperative, queue, specialised};
 use cubecl::prelude::*;
@@ -22,12 +22,39 @@ pub fn attend(args: &mut Args, #[comptime] block: Block) {
 }
 
 #[cube]
-pub fn merge_all(args: &mut Args, #[comptime] block: Block) {
-    for index in range_stepped(CUBE_POS_X, args.slices.items[0].extract(0usize), CUBE_COUNT_X) {
-        let item = Item::read(&args.slices.items, (index as usize + 1) * ITEM_CHUNKS as usize);
-        if item.whole == 0 && item.split == 0 {
-            merge_splits(&item, args, block);
-        }
+pub fn survey_all(args: &mut Args, #[comptime] block: Block) {
+    chip::allow_all_registers(block.arch);
+    let count = args.slices.items[0].extract(0usize);
+    for index in range_stepped(CUBE_POS_X, args.scalars.item_capacity, CUBE_COUNT_X) {
+        survey_unit(&Item::listed(&args.slices.items, index), index < count, args, block);
     }
     chip::report_cut_loops(&args.slices.status, block.arch);
+    if block.arch.has_pdl {
+        chip::flush_writes();
+    }
+}
+
+#[cube]
+pub fn merge_all(args: &mut Args, #[comptime] arch: Arch) {
+    if arch.has_pdl {
+        chip::admit_next_kernel();
+    }
+    let mut smem = Smem::new(1u32, 4u32);
+    for index in range_stepped(CUBE_POS_X, args.slices.items[0].extract(0usize), CUBE_COUNT_X) {
+        let item = Item::listed(&args.slices.items, index);
+        if item.whole == 0 {
+            await_attention(arch);
+            merge_share(&item, args, &mut smem, arch);
+        }
+    }
+    // The next kernel waits only for this one.
+    await_attention(arch);
+    chip::report_cut_loops(&args.slices.status, arch);
+}
+
+#[cube]
+fn await_attention(#[comptime] arch: Arch) {
+    if arch.has_pdl {
+        chip::await_previous_kernel();
+    }
 }

@@ -1,9 +1,7 @@
 //! The kernels that give each thread one piece of their output.
 
+use crate::abi::FLAT_THREADS;
 use cubecl::prelude::*;
-
-/// The threads in a block of such a kernel.
-pub const FLAT_THREADS: u32 = 256;
 
 /// This thread's number. The grid's second axis continues its first.
 #[cube]

@@ -3,8 +3,10 @@
 use super::copy::{self, CopyScalars, CopySlices};
 use super::merge::{self, MergeBlueprint, MergeScalars, Partial};
 use super::write::{self, WriteBlueprint, WriteScalars, WriteSlices};
-use super::{attend, blueprint::Blueprint, flat::FLAT_THREADS, plan};
-use crate::abi::{Args, PLAN_THREADS, PieceWords, PlanScalars, PlanSlices, View, declare::Words};
+use super::{attend, blueprint::Blueprint, plan};
+use crate::abi::{
+    Args, FLAT_THREADS, PLAN_THREADS, PieceWords, PlanScalars, PlanSlices, Problem, View, declare::Words,
+};
 use crate::chip::Arch;
 use attn_spec::{DType, Error, Result};
 use cubecl::ir::settings::Dim3;
@@ -20,10 +22,12 @@ use cubecl_runtime::compiler::Compiler;
 pub enum Kernel {
     /// Lists a batch's work items.
     Plan(Arch),
+    /// Finds which of their tiles are hidden. It takes the arguments of the next, but no tensor maps.
+    Survey(Blueprint),
     /// Runs them.
     Attend(Blueprint),
-    /// Merges their splits, where blocks cannot do that as they go. It takes the same arguments.
-    MergeSplits(Blueprint),
+    /// Merges their splits, where blocks do not do that as they go. It takes the same arguments, but no tensor maps.
+    MergeSplits(Problem, Arch),
     /// Writes tokens into a cache.
     Write(WriteBlueprint),
     /// Copies pages, in pieces of this many bytes.
@@ -57,8 +61,9 @@ impl Kernel {
     pub fn entry_point(&self) -> &'static str {
         match self {
             Self::Plan(_) => "attn_plan",
+            Self::Survey(_) => "attn_survey",
             Self::Attend(_) => "attn_attend",
-            Self::MergeSplits(_) => "attn_merge_splits",
+            Self::MergeSplits(..) => "attn_merge_splits",
             Self::Write(_) => "attn_write",
             Self::CopyPages(..) => "attn_copy_pages",
             Self::Merge(_) => "attn_merge",
@@ -69,22 +74,23 @@ impl Kernel {
     pub fn threads(&self) -> u32 {
         match self {
             Self::Plan(_) => PLAN_THREADS,
-            Self::Attend(bp) | Self::MergeSplits(bp) => bp.block().threads(),
+            Self::Attend(bp) => bp.block().threads(),
             _ => FLAT_THREADS,
         }
     }
 
     /// Whether it waits for the kernel before it by itself, and so may be launched while that still runs.
     pub fn may_start_early(&self) -> bool {
-        matches!(self, Self::Attend(bp) if bp.arch.has_pdl)
+        matches!(self, Self::Attend(Blueprint { arch, .. }) | Self::MergeSplits(_, arch) if arch.has_pdl)
     }
 
     /// The type of an index into a buffer.
     pub fn addressing(&self) -> AddressType {
         let wide = match self {
             Self::Plan(_) => false,
-            Self::Attend(Blueprint { arch, .. })
-            | Self::MergeSplits(Blueprint { arch, .. })
+            Self::Survey(Blueprint { arch, .. })
+            | Self::Attend(Blueprint { arch, .. })
+            | Self::MergeSplits(_, arch)
             | Self::Write(WriteBlueprint { arch, .. })
             | Self::CopyPages(arch, _)
             | Self::Merge(MergeBlueprint { arch, .. }) => arch.has_wide_addresses,
@@ -152,13 +158,17 @@ impl CubeKernel for Kernel {
                     (PlanSlices::declare(&mut builder), PlanScalars::declare(&mut builder));
                 plan::plan::expand(&builder.scope, &mut slices, &scalars, arch);
             }
+            Self::Survey(bp) => {
+                let mut args = Args::declare(&mut builder, bp.problem);
+                attend::survey_all::expand(&builder.scope, &mut args, bp.block());
+            }
             Self::Attend(bp) => {
                 let mut args = Args::declare(&mut builder, bp.problem);
                 attend::attend::expand(&builder.scope, &mut args, bp.block());
             }
-            Self::MergeSplits(bp) => {
-                let mut args = Args::declare(&mut builder, bp.problem);
-                attend::merge_all::expand(&builder.scope, &mut args, bp.block());
+            Self::MergeSplits(problem, arch) => {
+                let mut args = Args::declare(&mut builder, problem);
+                attend::merge_all::expand(&builder.scope, &mut args, arch);
             }
             Self::Write(bp) => {
                 builder.scope.register_size::<PieceWords>(bp.format.piece_bytes() / 4);

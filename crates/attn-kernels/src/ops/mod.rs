@@ -11,7 +11,6 @@ mod write;
 
 pub use blueprint::Blueprint;
 pub use copy::{CopyBuffers, CopyScalars};
-pub use flat::FLAT_THREADS;
 pub use kernel::{Dialect, Kernel, Source};
 pub use merge::{MergeBlueprint, MergeScalars, PartialBuffers, PartialScalars};
 pub use write::{WriteBlueprint, WriteBuffers, WriteScalars};

@@ -1,11 +1,11 @@
 //! The planning kernel: it turns lengths that only the device knows into a list of work items.
 //!
-//! A request's keys are split in proportion to its share of the batch's work. Requests are taken
+//! A request's keys are split in proportion to their number. Requests are taken
 //! [`PLAN_THREADS`] at a time. Every block works out the same order, and writes its own share of the items.
 
-use crate::abi::{Chunk, ITEM_CHUNKS, PLAN_THREADS, PlanScalars, PlanSlices};
+use crate::abi::{Chunk, Item, PLAN_THREADS, PlanScalars, PlanSlices};
 use crate::chip::{self, Arch};
-use crate::plan::{Order, Placement, Request, Share, Tail, Unit, Work};
+use crate::plan::{Order, Placement, Request, Share, Tail, Unit, Work, best_density};
 use cubecl::prelude::*;
 
 /// A request's items run over its units, then their splits.
@@ -28,6 +28,7 @@ fn locate(
 pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Arch) {
     chip::allow_all_registers(arch);
     let work = Work::new(slices, scalars);
+    let density = best_density(&work, slices, scalars);
     let mut order = Order::new();
     let mut items = 0u32;
     let mut partials = 0u32;
@@ -36,7 +37,7 @@ pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Ar
         let count = (all_requests - first).min(PLAN_THREADS);
         let request = Request::read(first + UNIT_POS_X.min(count - 1), work.fall, slices, scalars);
         let start = Placement { request: first, first_item: items, first_partial: partials };
-        order.arrange(&request, &start, count, &work, scalars);
+        order.arrange(&request, &start, count, density, &work, scalars);
 
         let classes = order.classes(count);
         let tail = Tail::new(&order, &classes, count, &work, slices, scalars);
@@ -48,7 +49,7 @@ pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Ar
             let request = Request::read(placement.request, work.fall, slices, scalars);
             let (unit, share) = locate(number, &placement, &request, &order, scalars);
             let item = unit.item(&tail.share(place, &share, scalars), &request, scalars);
-            item.write(&mut slices.items, (place as usize + 1) * ITEM_CHUNKS as usize);
+            item.write(&mut slices.items, Item::place(place));
             slices.counters[place as usize + 1] = 0;
         }
     }

@@ -113,7 +113,7 @@ impl Copies {
                 self.latest.set(&self.next);
                 self.next.set(&Pages::look_up(
                     &item,
-                    gathered_key(&tile.ahead(1u32), args, block),
+                    gathered_key(&Cursor::at(&item, n + 1, block), args, block),
                     args,
                     block,
                 ));

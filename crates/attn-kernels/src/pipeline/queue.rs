@@ -5,6 +5,7 @@
 
 use crate::abi::{Args, Chunk, ITEM_CHUNKS, Item, MAILBOX_SLOTS, SLOT_CHUNKS};
 use crate::chip::{self, Block};
+use crate::kv::skip_hidden;
 use crate::layout::Smem;
 use cubecl::prelude::*;
 
@@ -22,19 +23,31 @@ fn is_postman(#[comptime] block: Block) -> bool {
 #[cube]
 fn post(index: u32, turn: u32, args: &Args, smem: &mut Smem, #[comptime] block: Block) {
     // Reading an item that may not exist, and discarding it, saves a round trip to memory.
-    let first = (index.min(args.scalars.item_capacity - 1) as usize + 1) * ITEM_CHUNKS as usize;
+    let first = Item::place(index.min(args.scalars.item_capacity - 1));
     let exists = index < args.slices.items[0].extract(0usize);
     #[unroll]
     for i in 0..ITEM_CHUNKS as usize {
         smem.chunks[slot(turn, block) + i] = select(exists, args.slices.items[first + i], Chunk::new(0u32));
     }
-    item(turn, smem, block).write_mark(0u32, smem.chunks.as_mut_slice());
+}
+
+/// Readies the item that was just written.
+#[cube]
+fn seal(turn: u32, args: &Args, smem: &mut Smem, #[comptime] block: Block) {
+    let item = item(turn, smem, block);
+    item.write_mark(0u32, smem.chunks.as_mut_slice());
+    if block.stretch.is_some() {
+        if !item.is_end() {
+            skip_hidden(&item, args, smem, block);
+        }
+    }
 }
 
 #[cube]
 pub fn post_first(args: &Args, smem: &mut Smem, #[comptime] block: Block) {
     if is_postman(block) {
         post(CUBE_POS_X, 0u32, args, smem, block);
+        seal(0u32, args, smem, block);
     }
 }
 
@@ -63,12 +76,11 @@ pub fn post_next(turn: u32, ticket: u32, args: &Args, smem: &mut Smem, #[comptim
         let mut next = item(turn, smem, block);
         if next.later_tiles > 0 {
             next.split += comptime![args.problem.batch_invariant as u32];
-            next.first_tile += next.tiles;
+            next.first_tile += if let Some(size) = block.stretch { size.runtime() } else { next.tiles };
             next.tiles = next.later_tiles.min(comptime![args.problem.segment_keys() / block.tiles.keys]);
             next.later_tiles -= next.tiles;
             next.resumes = 1;
             next.write(smem.chunks.as_mut_slice(), slot(turn + 1, block));
-            item(turn + 1, smem, block).write_mark(0u32, smem.chunks.as_mut_slice());
         } else {
             post(CUBE_COUNT_X + ticket, turn + 1, args, smem, block);
             if block.arch.shares_writes_among_blocks {
@@ -78,6 +90,7 @@ pub fn post_next(turn: u32, ticket: u32, args: &Args, smem: &mut Smem, #[comptim
                 }
             }
         }
+        seal(turn + 1, args, smem, block);
     }
 }
 
@@ -85,7 +98,7 @@ pub fn post_next(turn: u32, ticket: u32, args: &Args, smem: &mut Smem, #[comptim
 /// registers that would keep it.
 #[cube]
 pub fn item(turn: u32, smem: &Smem, #[comptime] block: Block) -> Item {
-    Item::read(smem.chunks.as_slice(), slot(turn, block))
+    Item::posted(smem.chunks.as_slice(), slot(turn, block))
 }
 
 /// The same, for all threads together, so that it may decide which barriers they reach.
@@ -98,6 +111,7 @@ pub fn uniform_item(turn: u32, smem: &Smem, #[comptime] block: Block) -> Item {
         chip::read_together(smem, at + 2, block.arch),
         chip::read_together(smem, at + 3, block.arch),
         chip::read_together(smem, at + 4, block.arch),
+        smem.chunks[at + SLOT_CHUNKS as usize - 1],
         at,
     )
 }

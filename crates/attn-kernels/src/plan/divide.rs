@@ -1,45 +1,16 @@
 //! Divides a request into units, which are row tiles of one KV head, and a unit's keys into splits.
 
+use super::cost::splits_at;
 use super::request::{Request, TileRange};
 use super::work::Work;
-use crate::abi::{Item, PlanScalars, div_ceil};
+use crate::abi::{Chunk, Item, PlanScalars, div_ceil};
 use cubecl::prelude::*;
-
-/// The least length, in merges, of a split beyond those that fill the device once.
-const LEAST_MERGES: f32 = 8.0;
-
-/// Up to `wanted` splits of `tiles`, but no more than minimise `tiles / splits + splits * merge_cost`.
-#[cube]
-pub fn worthwhile_splits(wanted: f32, tiles: u32, scalars: &PlanScalars) -> u32 {
-    (wanted.min((tiles as f32 / scalars.merge_cost).sqrt()) as u32).min(tiles).clamp(1, scalars.max_splits)
-}
-
-/// The time of one wave of `splits`, in key tiles.
-#[cube]
-fn duration(tiles: u32, splits: u32, scalars: &PlanScalars) -> f32 {
-    tiles as f32 / splits as f32 + splits as f32 * scalars.merge_cost
-}
-
-/// The splits of a row tile of `tiles`: as many as fit one wave, unless several waves of shorter ones end sooner.
-#[cube]
-fn choose_splits(tiles: u32, work: &Work, scalars: &PlanScalars) -> u32 {
-    let (length, wave) = (tiles as f32, scalars.blocks.min(scalars.target_items) as f32);
-    let fair = length * wave / work.all;
-    // Each wave pays for a merge, so splits beyond the fair number must stay long.
-    let most =
-        (length * scalars.target_items as f32 / work.all).min(length / (LEAST_MERGES * scalars.merge_cost));
-    // Short requests need no part of the wave: they follow it, and hide its merges.
-    let few = worthwhile_splits((length * wave / work.long).min(most).max(fair), tiles, scalars);
-    let many = worthwhile_splits(most, tiles, scalars).max(few);
-    let waves = ((many as f32 - 0.01) / fair).min(scalars.target_items as f32) as u32 + 1;
-    select(waves as f32 * duration(tiles, many, scalars) < duration(tiles, few, scalars), many, few)
-}
 
 /// (the items that share a row tile's keys, the partial results that they leave for each row).
 #[cube]
-pub fn count_splits(request: &Request, work: &Work, scalars: &PlanScalars) -> (u32, u32) {
+pub fn count_splits(request: &Request, density: f32, work: &Work, scalars: &PlanScalars) -> (u32, u32) {
     let longest = request.longest(scalars);
-    let mut splits = choose_splits(longest, work, scalars);
+    let mut splits = splits_at(density, longest as f32) as u32;
     let mut partials = splits;
     if scalars.batch_invariant != 0 {
         // Every segment leaves a result, and a request may take the share of the room that it has of the work.
@@ -127,6 +98,7 @@ impl Unit {
             whole: (splits == 1 || !fits) as u32,
             resumes: 0u32,
             spoilt: request.spoilt as u32,
+            coverage: Chunk::new(0u32),
             at: 0usize,
             streams: request.streams(scalars) as u32,
         }

@@ -63,14 +63,15 @@ impl Order {
         request: &Request,
         start: &Placement,
         count: u32,
+        density: f32,
         work: &Work,
         scalars: &PlanScalars,
     ) {
         let (me, streams) = (UNIT_POS_X, request.streams(scalars) as u32);
-        let (splits, row_partials) = count_splits(request, work, scalars);
+        let (splits, row_partials) = count_splits(request, density, work, scalars);
         let tiles = div_ceil(request.longest(scalars), splits).min(LONGEST);
         let priority = (streams * (LONGEST + 1) + tiles) * PLAN_THREADS + (PLAN_THREADS - 1 - me);
-        let items = (request.row_tiles(scalars) * scalars.kv_heads * splits).min(scalars.item_capacity);
+        let items = (request.units(scalars) * splits).min(scalars.item_capacity);
         let partials = request.rows * scalars.kv_heads * row_partials;
         self.priorities[me as usize] = select(me < count, priority, 0u32);
         sync_cube();

@@ -155,6 +155,10 @@ impl Request {
         div_ceil(self.rows, scalars.tile_rows)
     }
 
+    pub fn units(&self, scalars: &PlanScalars) -> u32 {
+        self.row_tiles(scalars) * scalars.kv_heads
+    }
+
     /// Whether each key is read once, which makes memory the limit.
     pub fn streams(&self, scalars: &PlanScalars) -> bool {
         self.rows <= scalars.tile_rows
@@ -168,6 +172,11 @@ impl Request {
         let (first_clear, end_clear) =
             scalars.window.clear_tiles(first, last, self.kv_len, scalars.tile_keys);
         TileRange { first: first_tile, count, first_clear, end_clear }
+    }
+
+    /// About the fewest key tiles that a row tile visits.
+    pub fn shortest(&self, scalars: &PlanScalars) -> u32 {
+        self.key_tiles(0u32, self.rows.clamp(1, scalars.tile_rows), scalars).count.min(self.longest(scalars))
     }
 
     /// No row tile visits more key tiles than this.

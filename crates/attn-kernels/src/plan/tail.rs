@@ -1,6 +1,7 @@
 //! The last wave of items.
 
-use super::divide::{Share, worthwhile_splits};
+use super::cost::share_out;
+use super::divide::Share;
 use super::order::{Classes, Order};
 use super::request::Request;
 use super::work::Work;
@@ -34,11 +35,10 @@ impl Tail {
             .min(scalars.item_capacity - first)
             .min(scalars.partial_capacity / scalars.item_rows);
         let mut splits = 1u32;
-        if is_last && is_whole && left_over > 0 && 2 * left_over <= room {
+        if is_last && is_whole && first > 0 && left_over > 0 && 2 * left_over <= room {
             let last = order.owner(classes.item_at(classes.end - 1), count);
-            let shortest =
-                Request::read(last.request, work.fall, slices, scalars).key_tiles(0u32, 1u32, scalars);
-            splits = worthwhile_splits((room / left_over) as f32, shortest.count, scalars);
+            let shortest = Request::read(last.request, work.fall, slices, scalars).shortest(scalars);
+            splits = share_out(room / left_over, shortest as f32, scalars).0;
         }
         Tail { first: select(splits > 1, first, classes.end), splits }
     }

@@ -2,22 +2,30 @@
 //!
 //! Public for tests and tools only.
 
+mod costs;
 pub(crate) mod tiles;
 pub mod tuning;
 
 pub use attn_kernels::Tiles;
-use attn_kernels::{Arch, Blueprint, ITEM_BYTES, Problem};
+use attn_kernels::{Arch, Blueprint, Costs, CoverageLayout, ITEM_BYTES, MAX_SPLITS, Problem, STRETCH_TILES};
 use attn_spec::{Batch, Chip, Config, DeviceInfo, Error, Queries, Result, Target};
+use costs::Outline;
 
 /// The most times that splitting fills the device. More would balance a little better, for more scratch.
 const MAX_WAVES: usize = 4;
-const MAX_SPLITS: usize = 128;
 /// A share of any current GPU's last-level cache that keys and values can count on.
 const CACHED_BYTES: usize = 16 << 20;
 const MAX_ITEMS: usize = 1 << 28;
-/// The room for the segments of split requests, and the most of them that a row is given room for.
-const SEGMENT_SCRATCH: usize = 64 << 20;
+/// The room for partial results, and the most segments that a row is given room for.
+const PARTIAL_SCRATCH: usize = 64 << 20;
 const MAX_SEGMENTS: usize = 2048;
+/// A ragged batch that may hold a request of so many rows takes their tiles, which serve its decodes well enough.
+const MIXED_ROWS: usize = 256;
+/// The room for what a survey finds, and the fewest key tiles that are worth its launch.
+const COVERAGE_SCRATCH: usize = 16 << 20;
+const LEAST_SURVEYED_TILES: usize = 4;
+/// The survey's small blocks that a multiprocessor holds.
+const SURVEYING_WAVES: u32 = 8;
 /// The longest axis of a grid that every device allows.
 const MAX_BLOCKS: usize = 65535;
 
@@ -61,14 +69,15 @@ pub struct Strategy {
     pub tiles: Tiles,
     /// Persistent blocks.
     pub blocks: u32,
+    /// Those that run together.
+    pub wave: u32,
     /// The most rows that an item can have.
     pub item_rows: u32,
-    /// The number of equal items that splitting aims for.
-    pub target_items: u32,
-    /// The most splits of one request.
-    pub max_splits: u32,
-    /// The time that merging one split takes, in key tiles.
-    pub merge_cost: f32,
+    /// The most items that may be splits.
+    pub split_capacity: u32,
+    /// Whether a second launch merges them.
+    pub merges_apart: bool,
+    pub(crate) costs: Costs,
     /// The keys, over all heads, that stay in the last-level cache.
     pub cached_keys: u32,
     /// The most work items that any lengths can make.
@@ -79,6 +88,9 @@ pub struct Strategy {
     partial_bytes: u32,
     /// The bytes in which blocks carry their rows from one segment to the next.
     carry_bytes: usize,
+    /// What follows them, if every KV head is surveyed.
+    pub(crate) coverage: CoverageLayout,
+    coverage_bytes: usize,
 }
 
 /// The rows of an average request.
@@ -86,11 +98,19 @@ pub(crate) fn typical_rows<B>(config: &Config, batch: &Batch<B>) -> usize {
     batch.tokens().div_ceil(batch.requests.max(1)) * (config.heads / config.kv_heads)
 }
 
-/// The fewest waves of items that keep most of the device busy, if all requests were equally long.
-fn waves(units: usize, blocks: usize) -> usize {
-    let busy = |waves: usize| 100 * (waves * blocks / units * units) / (waves * blocks);
-    let best = (1..=MAX_WAVES).max_by_key(|&waves| busy(waves)).unwrap_or(MAX_WAVES);
-    (1..=MAX_WAVES).find(|&waves| busy(waves) >= 85).unwrap_or(best)
+/// The rows that tiles are chosen for.
+pub(crate) fn tiled_rows<B>(config: &Config, batch: &Batch<B>) -> usize {
+    // Were all requests but one to decode, that one would have these.
+    let most = (batch.tokens() + 1).saturating_sub(batch.requests) * (config.heads / config.kv_heads);
+    let may_mix = !matches!(batch.queries, Queries::Uniform { .. }) && most >= MIXED_ROWS;
+    typical_rows(config, batch).max(if may_mix { MIXED_ROWS } else { 0 })
+}
+
+/// The most keys that a row tile of the batch can visit.
+fn most_keys<B>(config: &Config, batch: &Batch<B>) -> usize {
+    let span = config.window_left.zip(if config.causal { Some(0) } else { config.window_right });
+    let reach = span.map_or(usize::MAX, |(left, right)| left.saturating_add(right).saturating_add(1));
+    batch.keys.capacity(config.page_size).min(reach)
 }
 
 impl Strategy {
@@ -118,38 +138,73 @@ impl Strategy {
             ));
         }
 
-        let blocks =
-            (device.multiprocessors.max(1) * bp.block().resident_blocks(device.shared_memory)) as usize;
-        let target_items = blocks * choice.waves.unwrap_or_else(|| waves(units.max(1), blocks));
-        let item_capacity = most_units + target_items;
+        let resident = bp.block().resident_blocks(device.shared_memory) as usize;
+        let (wave, item_rows) =
+            (device.multiprocessors.max(1) as usize * resident, most_rows.clamp(1, tile_rows));
+        let outline = Outline {
+            units: units.max(1),
+            rows: rows.clamp(1, tile_rows),
+            tiles: most_keys(config, batch).div_ceil(bp.tiles.keys as usize),
+            blocks: wave,
+            resident,
+        };
+        let partial_bytes = 4 * config.value_size;
+        // Many units balance themselves.
+        let waves =
+            (2 * MAX_WAVES * wave / outline.units).min(PARTIAL_SCRATCH / (wave * item_rows * partial_bytes));
+        let split_capacity = wave * choice.waves.unwrap_or(waves.clamp(1, MAX_WAVES));
+        let item_capacity = most_units + split_capacity;
         // An unknown chip's size is a guess, and its driver may stop a block that runs long: each item gets its own.
         let blocks = match device.chip {
-            Chip::Other => item_capacity.min(MAX_BLOCKS).min(SEGMENT_SCRATCH / bp.carry_bytes()),
-            _ => blocks,
+            Chip::Other => item_capacity.min(MAX_BLOCKS).min(PARTIAL_SCRATCH / bp.carry_bytes()),
+            _ => wave,
         };
 
         let key_bytes = 2 * (config.head_size + if config.values_in_keys { 0 } else { config.value_size });
-        let partial_bytes = 4 * config.value_size;
-        // Prefill's tiles come from cache, so each is quicker than its bytes suggest and a merge weighs more.
-        let merged_bytes = rows.clamp(1, tile_rows) * partial_bytes * if tile_rows > 64 { 3 } else { 1 };
         // A split leaves one result, or one for each of its segments, whose number the host does not know.
         let partial_capacity = match config.batch_invariant {
-            false => (target_items * most_rows.min(tile_rows)).min(all_rows * MAX_SPLITS),
-            true => (SEGMENT_SCRATCH / partial_bytes).min(all_rows * MAX_SEGMENTS),
+            false => (split_capacity * item_rows).min(all_rows * MAX_SPLITS as usize),
+            true => (PARTIAL_SCRATCH / partial_bytes).min(all_rows * MAX_SEGMENTS),
         };
+        let (carry_bytes, slots) =
+            (blocks * bp.carry_bytes(), all_rows / config.kv_heads / tile_rows + batch.requests + 1);
+        let stretch_keys =
+            (STRETCH_TILES * bp.tiles.keys).min(bp.problem.segment_keys() / bp.tiles.keys * bp.tiles.keys);
+        let stretch_bytes = 16 * slots * config.kv_heads;
+        let stretches = batch
+            .keys
+            .capacity(config.page_size)
+            .div_ceil(stretch_keys as usize)
+            .min(COVERAGE_SCRATCH / stretch_bytes);
+        let stretches = if outline.tiles < LEAST_SURVEYED_TILES { 0 } else { stretches };
         Ok(Self {
             tiles: bp.tiles,
             blocks: blocks as u32,
-            item_rows: most_rows.clamp(1, tile_rows) as u32,
-            target_items: target_items as u32,
-            max_splits: MAX_SPLITS as u32,
-            merge_cost: merged_bytes as f32 / (bp.tiles.keys as usize * key_bytes) as f32,
+            wave: wave as u32,
+            item_rows: item_rows as u32,
+            split_capacity: split_capacity as u32,
+            merges_apart: outline.merges_apart(&bp),
+            costs: outline.costs(&bp),
             cached_keys: (CACHED_BYTES / key_bytes) as u32,
             item_capacity: item_capacity as u32,
             partial_capacity: partial_capacity as u32,
             partial_bytes: partial_bytes as u32,
-            carry_bytes: blocks * bp.carry_bytes(),
+            carry_bytes,
+            coverage: CoverageLayout {
+                first: (carry_bytes / 16) as u32,
+                slots: slots as u32,
+                stretches: stretches as u32,
+                by_head: 1,
+            },
+            coverage_bytes: stretches * stretch_bytes,
         })
+    }
+
+    /// A block for each item, and as many along its stretches as keep the device busy.
+    pub(crate) fn survey_grid(&self, sharing_heads: u32) -> [u32; 2] {
+        let along =
+            (SURVEYING_WAVES * self.wave * sharing_heads / self.item_capacity).clamp(1, SURVEYING_WAVES);
+        [self.item_capacity.min(MAX_BLOCKS as u32), along.min(self.coverage.stretches.max(1))]
     }
 
     pub(crate) fn workspace_bytes(&self) -> usize {
@@ -162,9 +217,10 @@ impl Strategy {
         let (items, partials) = (self.item_capacity as usize + 1, self.partial_capacity.max(1) as usize);
         let partial_out = partials * self.partial_bytes as usize;
         let mut end = 0;
-        [0, items * ITEM_BYTES, items * 4, partial_out, partials * 8, self.carry_bytes].map(|bytes: usize| {
-            end += bytes.next_multiple_of(256);
-            end
-        })
+        [0, items * ITEM_BYTES, items * 4, partial_out, partials * 8, self.carry_bytes + self.coverage_bytes]
+            .map(|bytes: usize| {
+                end += bytes.next_multiple_of(256);
+                end
+            })
     }
 }

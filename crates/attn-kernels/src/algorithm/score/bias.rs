@@ -11,17 +11,36 @@ const BATCH: usize = 16;
 
 /// This goes by the bits, since a bias may be minus infinity.
 #[cube]
-fn hides(bias: f32) -> bool {
+pub fn hides(bias: f32) -> bool {
     let first = comptime![LOWEST_BIAS.to_bits() + 1];
     u32::reinterpret(bias) - first <= comptime![f32::NEG_INFINITY.to_bits() - first]
 }
 
+/// Also multiplies the scores by `scale` first.
 #[cube]
-pub fn alibi(scores: &mut RegisterTile, row: &Row, keys: &Keys, args: &Args) {
+pub fn alibi(scores: &mut RegisterTile, scale: f32, row: &Row, keys: &Keys, args: &Args) {
     let slope = -args.aux(Aux::Slopes).get(row.head, 0u32, 0u32, 0u32);
-    #[unroll]
-    for n in 0..scores.per_row {
-        scores.set(row.held, n, fma(slope, (row.distance(keys, n) as f32).abs(), scores.get(row.held, n)));
+    let first = row.distance(keys, 0usize) as f32;
+    // Far from the query the bias is linear in the column, and little of it cancels.
+    let has_lags = comptime![args.problem.moves_drafts()];
+    let is_far = if has_lags { false.runtime() } else { first.abs() >= comptime![2.0 * keys.in_tile as f32] };
+    if is_far {
+        let (start, step) = (slope * first.abs(), select(first > 0.0, -slope, slope));
+        #[unroll]
+        for n in 0..scores.per_row {
+            scores.set(
+                row.held,
+                n,
+                fma(scores.get(row.held, n), scale, fma(step, keys.column(n) as f32, start)),
+            );
+        }
+    } else {
+        #[unroll]
+        for n in 0..scores.per_row {
+            let distance =
+                if has_lags { row.distance(keys, n) as f32 } else { first - keys.column(n) as f32 };
+            scores.set(row.held, n, fma(scores.get(row.held, n), scale, slope * distance.abs()));
+        }
     }
 }
 
@@ -46,15 +65,10 @@ pub fn relative(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, 
     }
 }
 
+/// Adds an element of the bias tensor to a row's `n`th score.
 #[cube]
-pub fn tensor(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, args: &Args) {
-    let bias = args.aux(Aux::Bias);
+pub fn add(added: f32, scores: &mut RegisterTile, row: &Row, #[comptime] n: usize, args: &Args) {
     let may_be_hidden = comptime![args.problem.has(Aux::RelativeBias)];
-    let start = bias.row(item.request, row.head, row.query);
-    #[unroll]
-    for n in 0..scores.per_row {
-        let added = bias.number(start, keys.place(n, item));
-        let was_hidden = if may_be_hidden { scores.get(row.held, n) == HIDDEN } else { false.runtime() };
-        scores.set(row.held, n, select(hides(added) || was_hidden, HIDDEN, scores.get(row.held, n) + added));
-    }
+    let was_hidden = if may_be_hidden { scores.get(row.held, n) == HIDDEN } else { false.runtime() };
+    scores.set(row.held, n, select(hides(added) | was_hidden, HIDDEN, scores.get(row.held, n) + added));
 }

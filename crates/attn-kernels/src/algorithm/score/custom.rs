@@ -6,19 +6,22 @@ use crate::layout::RegisterTile;
 use cubecl::prelude::*;
 
 #[cube]
-pub fn apply(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, args: &Args) {
+pub fn apply(scores: &mut RegisterTile, row: &Row, keys: &Keys, is_touched: bool, item: &Item, args: &Args) {
     if let Some(hook) = comptime![args.problem.custom] {
-        #[unroll]
-        for n in 0..scores.per_row {
-            let pair = Pair {
-                request: item.request,
-                head: row.head,
-                token: item.request * args.scalars.uniform_len + item.first_token + row.query,
-                query: row.query,
-                position: row.position + item.key_offset as i32,
-                key: keys.place(n, item) - keys.lags[n],
-            };
-            scores.set(row.held, n, apply_hook(scores.get(row.held, n), &pair, &args.extras, hook));
+        let applies = if hook.judges_tiles() { is_touched } else { true.runtime() };
+        if applies {
+            #[unroll]
+            for n in 0..scores.per_row {
+                let pair = Pair {
+                    request: item.request,
+                    head: row.head,
+                    token: item.request * args.scalars.uniform_len + item.first_token + row.query,
+                    query: row.query,
+                    position: row.position + item.key_offset as i32,
+                    key: keys.place(n, item) - keys.lags[n],
+                };
+                scores.set(row.held, n, apply_hook(scores.get(row.held, n), &pair, &args.extras, hook));
+            }
         }
     }
 }

@@ -1,7 +1,8 @@
 //! The query and the keys that a lane's scores belong to. Under a tree mask, a draft's position is its depth.
 
 use crate::abi::{Args, Aux, HIDDEN, Item};
-use crate::layout::{Fragment, RegisterTile, Warps, lane_row};
+use crate::chip::Block;
+use crate::layout::{Fragment, RegisterTile, Warps, lane_row, part};
 use cubecl::prelude::*;
 
 /// How far a query's position lies behind its place: by the earlier queries that it is blind to.
@@ -22,7 +23,8 @@ fn lag(query: u32, item: &Item, args: &Args) -> u32 {
 /// A lane's keys of a tile.
 #[derive(CubeType)]
 pub struct Keys {
-    /// The place of the first, counted from the request's first key.
+    /// The place of the tile's first and of the lane's, counted from the request's first key.
+    pub tile_first: u32,
     pub first: u32,
     /// The [`lag`] of each: 0 for one that is not among the queries.
     pub lags: Array<u32>,
@@ -34,13 +36,9 @@ pub struct Keys {
 
 #[cube]
 impl Keys {
-    pub fn new(
-        first: u32,
-        item: &Item,
-        args: &Args,
-        #[comptime] fragment: Fragment,
-        #[comptime] in_tile: u32,
-    ) -> Keys {
+    pub fn new(tile_first: u32, item: &Item, args: &Args, #[comptime] block: Block) -> Keys {
+        let (fragment, in_tile) = (block.warps.fragment, block.tiles.keys);
+        let first = tile_first + part(block.warps) * fragment.run as u32;
         let mut lags = Array::<u32>::new(fragment.per_row(in_tile));
         if comptime![args.problem.moves_drafts()] {
             let first_draft = first as i32 - item.position;
@@ -52,7 +50,7 @@ impl Keys {
                 }
             }
         }
-        Keys { first, lags, fragment, in_tile }
+        Keys { tile_first, first, lags, fragment, in_tile }
     }
 
     /// How far the `n`th lies after the first.
@@ -73,6 +71,7 @@ pub struct Row {
     #[cube(comptime)]
     pub held: usize,
     pub number: u32,
+    pub request: u32,
     pub query: u32,
     pub head: u32,
     /// Counted from the request's first key.
@@ -84,7 +83,14 @@ impl Row {
     pub fn new(#[comptime] held: usize, item: &Item, args: &Args, #[comptime] warps: Warps) -> Row {
         let number = lane_row(held, warps);
         let (query, head) = item.query_and_head(number, args.problem.group);
-        Row { held, number, query, head, position: item.position + (query - lag(query, item, args)) as i32 }
+        Row {
+            held,
+            number,
+            request: item.request,
+            query,
+            head,
+            position: item.position + (query - lag(query, item, args)) as i32,
+        }
     }
 
     /// How far the `n`th key lies before the query.

@@ -12,7 +12,7 @@ use attn_spec::{DType, Target};
 use cubecl::{intrinsic, prelude::*};
 use mfma::element_type;
 pub use mfma::{pv, qk};
-pub use portable::{allow_all_registers, commit_copies, increment, log2, may_hold_in_warp};
+pub use portable::{allow_all_registers, commit_copies, increment, load_words, log2, may_hold_in_warp};
 pub use portable::{reciprocal, store_half, sync_workers};
 
 pub const ARCHS: &[Arch] = &[Arch {
@@ -132,8 +132,14 @@ pub fn pair(low: f32, high: f32, #[comptime] dtype: DType, #[comptime] _arch: Ar
 }
 
 #[cube]
-pub fn widen(word: u32, #[comptime] from: DType, #[comptime] to: DType, #[comptime] _arch: Arch) -> u32 {
-    widen_fp8(word, from, to)
+pub fn widen(
+    word: u32,
+    #[comptime] half: u32,
+    #[comptime] from: DType,
+    #[comptime] to: DType,
+    #[comptime] _arch: Arch,
+) -> u32 {
+    widen_fp8(word >> (16 * half), from, to)
 }
 
 #[cube]

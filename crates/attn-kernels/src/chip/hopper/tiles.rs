@@ -1,11 +1,12 @@
 //! The tiles of Hopper, and the budget of registers that sets their limits.
 
-use crate::abi::Tiles;
+use crate::abi::{Aux, Problem, Tiles};
 use crate::chip::{arch::Tiling, block::Block};
 use attn_spec::Config;
 
 pub const TILING: Tiling = Tiling {
     ideal,
+    adapted,
     product_warps: 4,
     key_step: 16,
     least_stages: 2,
@@ -68,4 +69,10 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
         || tiles.column_warps > 1
         || (mixes_copies && tiles.rows * tiles.keys > 128 * 128);
     Tiles { overlapped: !in_order, ..tiles }
+}
+
+/// Three warpgroups that overlap their products have no registers left to read a mask or a bias.
+fn adapted(tiles: Tiles, problem: &Problem) -> Tiles {
+    let reads_grids = problem.has(Aux::Mask) || problem.has(Aux::Bias);
+    Tiles { overlapped: tiles.overlapped && !(reads_grids && tiles.rows > 128), ..tiles }
 }

@@ -83,6 +83,14 @@ pub fn start_copy<T: CubePrimitive>(smem: &mut Smem, to: u32, source: &[T], at: 
 }
 
 #[cube]
+pub fn load_words(to: &mut Array<u32>, words: &[u32], at: usize) {
+    #[unroll]
+    for i in 0..to.len() {
+        to[i] = words[at + i];
+    }
+}
+
+#[cube]
 pub fn commit_copies() {}
 
 #[cube]
@@ -142,8 +150,14 @@ pub fn pair(low: f32, high: f32, #[comptime] dtype: DType, #[comptime] _arch: Ar
 }
 
 #[cube]
-pub fn widen(word: u32, #[comptime] from: DType, #[comptime] to: DType, #[comptime] _arch: Arch) -> u32 {
-    number::pair(element(word, 0u32, from), element(word, 1u32, from), to)
+pub fn widen(
+    word: u32,
+    #[comptime] half: u32,
+    #[comptime] from: DType,
+    #[comptime] to: DType,
+    #[comptime] _arch: Arch,
+) -> u32 {
+    number::pair(element(word, 2 * half, from), element(word, 2 * half + 1, from), to)
 }
 
 #[cube]

@@ -34,10 +34,15 @@ impl Lookahead {
         Lookahead { previous: Pages::new(args, block), ready, requested }
     }
 
-    fn request(&mut self, item: &Item, first: &Cursor, args: &Args, #[comptime] block: Block) {
+    fn request(&mut self, item: &Item, first: u32, args: &Args, #[comptime] block: Block) {
         #[unroll]
         for i in 0..self.requested.len() {
-            self.requested.index_mut(i).set(&look_up(item, &first.ahead(i as u32), args, block));
+            self.requested.index_mut(i).set(&look_up(
+                item,
+                &Cursor::at(item, first + i as u32, block),
+                args,
+                block,
+            ));
         }
     }
 
@@ -49,7 +54,7 @@ impl Lookahead {
             for i in 0..batch {
                 self.ready.index_mut(i).set(self.requested.index(i));
             }
-            self.request(item, &Cursor::at(item, n, block).ahead(batch as u32), args, block);
+            self.request(item, n + batch as u32, args, block);
         } else {
             #[unroll]
             for i in 1..batch {
@@ -120,7 +125,7 @@ fn start_item(pages: &mut Lookahead, rings: &Rings, turn: u32, args: &Args, smem
     let block = comptime![rings.block];
     chip::sync_producers();
     let item = queue::item(turn, smem, block);
-    pages.request(&item, &Cursor::at(&item, 0u32, block), args, block);
+    pages.request(&item, 0u32, args, block);
     let tile = rings.q.reserve(turn);
     if uniform(item.tiles) > 0 {
         copy_queries(&item, &tile, args, smem, block.arch);

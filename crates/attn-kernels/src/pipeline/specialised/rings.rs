@@ -63,9 +63,10 @@ impl Rings {
     fn fence_if_gathered(&self, item: &Item, n: u32) {
         let block = comptime![self.block];
         if block.gathers && block.expanders() == 0 {
-            let has_tma = block.tma_keys.is_some();
+            // Finding a surveyed tile would cost more than the fence.
+            let can_tell = block.tma_keys.is_some() && block.stretch.is_none();
             let may_be_gathered =
-                if has_tma { Cursor::at(item, n, block).needs_mask() } else { true.runtime() };
+                if can_tell { Cursor::at(item, n, block).needs_mask() } else { true.runtime() };
             if may_be_gathered {
                 chip::fence_copies();
             }

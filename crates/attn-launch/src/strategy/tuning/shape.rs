@@ -1,7 +1,7 @@
 //! The key of a table's entries. Its fields are stored under their names.
 
 use super::limits;
-use crate::strategy::{Choice, MAX_WAVES, arch, blueprint, tiles, typical_rows};
+use crate::strategy::{Choice, MAX_WAVES, arch, blueprint, tiled_rows, tiles};
 use attn_kernels::Arch;
 use attn_spec::{Batch, CacheLayout, Config, DType, DeviceInfo, Keys, Target};
 use serde::{Deserialize, Serialize};
@@ -47,7 +47,7 @@ impl Model {
 pub struct Shape {
     model: Model,
     requests: usize,
-    /// An average request's queries, times the group size.
+    /// An average request's queries, times the group size; or more, if the batch may mix prefills and decodes.
     rows: usize,
 }
 
@@ -85,7 +85,7 @@ impl Shape {
         Self {
             model,
             requests: batch.requests.next_power_of_two(),
-            rows: typical_rows(config, batch).next_power_of_two(),
+            rows: tiled_rows(config, batch).next_power_of_two(),
         }
     }
 

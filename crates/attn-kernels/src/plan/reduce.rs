@@ -1,0 +1,45 @@
+//! Sums and maxima over the planning kernel's threads.
+
+use crate::abi::PLAN_THREADS;
+use cubecl::prelude::*;
+
+/// The threads form so many teams of so many.
+pub const TEAM: u32 = PLAN_THREADS.isqrt();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reduce {
+    Sum,
+    Max,
+}
+
+/// The result of each team, for numbers that are not negative.
+#[cube]
+pub fn by_team(own: f32, #[comptime] how: Reduce) -> Shared<[f32]> {
+    let mut numbers = Shared::<[f32]>::new_aligned_slice(PLAN_THREADS as usize, 16usize);
+    let mut results = Shared::<[f32]>::new_aligned_slice(TEAM as usize, 16usize);
+    // An earlier reduction's numbers may lie in the same place.
+    sync_cube();
+    numbers[UNIT_POS_X as usize] = own;
+    sync_cube();
+    if UNIT_POS_X < TEAM {
+        results[UNIT_POS_X as usize] = of_team(&numbers, UNIT_POS_X * TEAM, how);
+    }
+    sync_cube();
+    results
+}
+
+#[cube]
+pub fn over_block(own: f32, #[comptime] how: Reduce) -> f32 {
+    of_team(&by_team(own, how), 0u32, how)
+}
+
+#[cube]
+fn of_team(numbers: &Shared<[f32]>, first: u32, #[comptime] how: Reduce) -> f32 {
+    let mut result = 0.0f32;
+    #[unroll]
+    for i in 0..TEAM {
+        let number = numbers[(first + i) as usize];
+        result = if how == Reduce::Sum { result + number } else { result.max(number) };
+    }
+    result
+}
