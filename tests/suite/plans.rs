@@ -23,9 +23,8 @@ fn table(name: &str) -> String {
             (attention.strategy(&batch).unwrap().split_capacity, attention.workspace_bytes(&batch).unwrap());
         operation.launch(&gpu, &sizes).unwrap();
         let launches = gpu.executor().take_launches();
-        let [(Kernel::Plan(_), _), (Kernel::Attend(bp), [blocks, 1]), ..] = launches[..] else {
-            panic!("{launches:?}")
-        };
+        let attend = launches.iter().find(|launch| matches!(launch.0, Kernel::Attend(_)));
+        let Some((Kernel::Attend(bp), [blocks, 1])) = attend else { panic!("{launches:?}") };
         let Tiles { rows, warp_rows, column_warps, keys, stages, query_stages, .. } = bp.tiles;
         let (row_warps, tma) =
             (rows / warp_rows, bp.problem.tma_keys.map_or("-".into(), |keys| keys.to_string()));

@@ -46,9 +46,35 @@ fn a_long_request_among_short_ones_takes_one_wave(on: On) {
 /// Units that leave nearly half the device idle are split over several waves. A few too many are left to the tail.
 fn splits_take_several_waves_only_if_that_ends_sooner(on: On) {
     let (blocks, _) = run(&generate::plain(model(1), 1, 48), 7, on);
-    let items = |kv_heads: u32| run(&generate::with_lens(model(kv_heads as usize), &[(1, 1800)]), 7, on).1;
+    let items = |kv_heads: u32| run(&generate::with_lens(model(kv_heads as usize), &[(1, 14_000)]), 7, on).1;
     let (of_half, of_all) = (items(blocks / 2 + 1), items(blocks + 1));
     assert!(of_half > blocks && of_all <= 2 * blocks, "{of_half} and {of_all} items on {blocks} blocks");
+}
+
+/// Two groups, one of them nested, among requests that share nothing or too little.
+fn shared_prefixes_are_items_of_their_own(on: On) {
+    let copied = [(0, 0), (0, 0), (0, 2100), (1, 1100), (0, 1000), (2, 2100), (1, 1100), (0, 40), (0, 0)];
+    let lens = Vec::from_iter((0..copied.len()).map(|request| (2, 2200 + 17 * request)));
+    let configs = [model(2), model(2).with_window_left(2000).with_cache_type(DType::E4M3)];
+    for (config, multiprocessors) in
+        configs.into_iter().flat_map(|config| [(config.clone(), 1), (config, 64)])
+    {
+        let (shared, apart) =
+            (generate::with_prefixes(config.clone(), &lens, &copied), generate::with_lens(config, &lens));
+        let items = run(&shared, multiprocessors, on).1;
+        if multiprocessors == 1 {
+            let unshared = run(&apart, 1, on).1;
+            assert!(items >= unshared + 3 * 2, "{items} items with three prefixes, and {unshared} without");
+        }
+    }
+}
+
+/// More members than an item holds, in two rounds of the search.
+fn many_requests_share_a_prefix(on: On) {
+    let config = Config::new(DType::BF16, 1, 1, 8).with_page_size(64).with_causal(true);
+    let lens = Vec::from_iter((0..300).map(|request| (1, 700 + request % 9)));
+    let (_, items) = run(&generate::with_prefixes(config, &lens, &[(0, 640); 300]), 2, on);
+    assert!(items >= 300 + 300 / 32, "{items} items");
 }
 
 /// Either class may be the larger, and requests are ranked 256 at a time.
@@ -69,5 +95,7 @@ on_every_target! {
     last_wave = a_last_wave_shares_the_idle_blocks;
     skewed = a_long_request_among_short_ones_takes_one_wave;
     waves = splits_take_several_waves_only_if_that_ends_sooner;
+    prefixes = shared_prefixes_are_items_of_their_own;
+    crowd = many_requests_share_a_prefix;
     mixed = decodes_and_prefills_alternate;
 }

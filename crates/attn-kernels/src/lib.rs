@@ -31,5 +31,6 @@ pub use abi::{
     Costs, CoverageLayout, FLAT_THREADS, MAX_SPLITS, MERGE_BATCH, STRETCH_TILES, Span, SpanExpand, TileScore,
 };
 pub use abi::{ITEM_BYTES, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars};
+pub use abi::{PrefixScalars, prefix_chunks, shares_prefixes};
 pub use chip::{Arch, Block, Tiling};
 pub use ops::*;

@@ -45,7 +45,7 @@ impl<'a, E: Executor> Work<'a, E> {
             }
             Ok(launch)
         };
-        let listing = tree.map(|tree| self.listing(tree.2.shape[3].saturating_mul(32), list));
+        let listing = tree.map(|tree| self.listing(tree.2.shape[3].saturating_mul(32), list)).transpose()?;
         let (blocks, unmapped) = (self.strategy.blocks, Problem { tma_keys: None, ..bp.problem });
         let surveys =
             bp.problem.stretch_tiles(bp.tiles.keys).is_some() && self.strategy.coverage.stretches > 0;
@@ -63,8 +63,11 @@ impl<'a, E: Executor> Work<'a, E> {
             .merges_apart
             .then(|| launch(Kernel::MergeSplits(unmapped, bp.arch), [blocks, MERGERS]));
         // Other items would change the bits of the plan's other runs.
-        let restoring = tree.filter(|_| std::ptr::eq(list, self.list)).map(|_| self.listing(0, list));
-        listing.into_iter().chain(survey).chain([attend]).chain(merge).chain(restoring).collect()
+        let restoring =
+            tree.filter(|_| std::ptr::eq(list, self.list)).map(|_| self.listing(0, list)).transpose()?;
+        let [listing, restoring] =
+            [listing, restoring].map(|launches| launches.into_iter().flatten().map(Ok));
+        listing.chain(survey).chain([attend]).chain(merge).chain(restoring).collect()
     }
 
     /// Whether a tree mask could bring keys into a row's window that its item lacks. An item with all of a request's

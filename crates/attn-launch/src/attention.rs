@@ -110,7 +110,13 @@ impl<E: Executor> Attention<E> {
             ));
         }
         let tuned = self.tables().iter().find_map(|table| table.choose(shape));
-        let choice = self.forced.or(tuned).map_or_else(|| self.heuristic(shape.class_rows()), Ok)?;
+        let choice = self.forced.or(tuned).map_or_else(
+            || {
+                strategy::heuristic(gpu.device(), self.arch(), config, batch)
+                    .map(|tiles| Choice { tiles, waves: None })
+            },
+            Ok,
+        )?;
         Strategy::new(gpu.device(), self.arch(), choice, config, batch)
     }
 
@@ -158,6 +164,7 @@ impl<E: Executor> Attention<E> {
         self.check(batch, operands)?;
         let nothing = Batch::dense(0, 0, 0);
         let strategy = Strategy::new(gpu.device(), self.arch(), self.heuristic(1)?, config, &nothing)?;
+        let strategy = strategy.with_every_launch(config, batch);
         let workspace = gpu.allocate(strategy.workspace_bytes())?;
         let mut work = Work {
             gpu,
@@ -177,12 +184,11 @@ impl<E: Executor> Attention<E> {
             .chain(tuned.map(|entry| Ok(entry.choice)))
         {
             work.strategy.tiles = choice?.tiles;
-            // Some batches take these launches too. With no items, they touch nothing.
-            work.strategy.merges_apart |= !config.batch_invariant;
-            work.strategy.coverage.stretches = 1;
             // The batch must not be listed, and a failure must mark none of the caller's buffers.
             let launches = work.launches(operands, self.custom)?;
-            for mut launch in launches.into_iter().filter(|launch| !matches!(launch.kernel, Kernel::Plan(_)))
+            for mut launch in launches
+                .into_iter()
+                .filter(|launch| !matches!(launch.kernel, Kernel::FindPrefixes(_) | Kernel::Plan(_)))
             {
                 for binding in launch.buffers.iter_mut().filter(|binding| binding.access == Access::Write) {
                     binding.access =

@@ -5,7 +5,8 @@ use crate::bind::Binder;
 use crate::executor::{Binding, Executor, Launch};
 use crate::strategy::{self, Strategy};
 use attn_kernels::{
-    Kernel, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars, Problem, Window,
+    Kernel, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars, PrefixScalars, Problem,
+    Window,
 };
 use attn_spec::lowered::{Keys, Queries};
 use attn_spec::{Batch, Config, DType, Mistake, Offset, Result, Tensor, require_apart};
@@ -51,15 +52,26 @@ impl<'a, E: Executor> Work<'a, E> {
         require_apart(&[("workspace", &self.whole_workspace())], self.batch.tensors(), |buffer| {
             E::place(buffer)
         })?;
-        self.gpu.executor().launch(self.listing(0, self.list)?)
+        self.listing(0, self.list)?.into_iter().try_for_each(|launch| self.gpu.executor().launch(launch))
     }
 
-    /// The launch that writes `list`, with every key tile that a tree mask of `drafts` could bring into a window.
-    pub(crate) fn listing(&self, drafts: usize, list: &'a E::Buffer) -> Result<Launch<'a, E::Buffer>> {
-        let (buffers, scalars) = self.arguments(drafts, list)?;
+    /// The launches that write `list`, with every key tile that a tree mask of `drafts` could bring into a window.
+    pub(crate) fn listing(&self, drafts: usize, list: &'a E::Buffer) -> Result<Vec<Launch<'a, E::Buffer>>> {
+        let (arch, mut launches) = (self.binder().arch, Vec::new());
+        let (buffers, mut scalars) = self.arguments(drafts, list)?;
+        if let Some(room) = self.strategy.prefixes {
+            let (table, layout) =
+                self.binder().bind_indices("page ids", self.page_ids().map(|(_, ids)| ids))?;
+            let mut search =
+                Launch::new(Kernel::FindPrefixes(arch), 1, self.arguments(drafts, list)?.0, scalars);
+            search.push([table.binding], PrefixScalars { wide: layout.wide, ..room });
+            launches.push(search);
+            scalars.records = room.records;
+        }
         let blocks =
             self.strategy.item_capacity.div_ceil(PLAN_THREADS).min(self.gpu.device().multiprocessors.max(1));
-        Ok(Launch::new(Kernel::Plan(self.binder().arch), blocks, buffers, scalars))
+        launches.push(Launch::new(Kernel::Plan(arch), blocks, buffers, scalars));
+        Ok(launches)
     }
 
     pub(crate) fn binder(&self) -> Binder<'a, E> {
@@ -73,7 +85,7 @@ impl<'a, E: Executor> Work<'a, E> {
     /// The items in `list`; and the counters, partial outputs, their statistics and carried states.
     pub(crate) fn regions(&self, list: &'a E::Buffer) -> [Binding<'a, E::Buffer>; 5] {
         let layout = self.strategy.workspace_layout();
-        let element_bytes = [16, 4, 16, 8, 16];
+        let element_bytes = [16, 4, 8, 8, 16];
         std::array::from_fn(|region| {
             let len = (layout[region + 1] - layout[region]) / element_bytes[region];
             self.gpu.written(Binding::new(
@@ -177,6 +189,7 @@ impl<'a, E: Executor> Work<'a, E> {
             split_capacity: strategy.split_capacity,
             costs: strategy.costs,
             cached_keys: strategy.cached_keys,
+            records: 0,
             item_capacity: strategy.item_capacity,
             partial_capacity: strategy.partial_capacity,
         };

@@ -118,7 +118,11 @@ impl Generator {
             };
         }
 
-        let (order, mut slots) = (self.shuffled(total + 2), Vec::new());
+        let (mut order, mut slots) = (self.shuffled(total + 2), Vec::new());
+        for (request, (from, keys)) in self.copied.iter().enumerate() {
+            let shared = (keys / size).min(counts[request]).min(counts[*from]);
+            order.copy_within(starts[*from]..starts[*from] + shared, starts[request]);
+        }
         for request in 0..requests {
             for key in first_keys[request]..kv_lens[request] {
                 let entry = starts[request] + key / size;
@@ -127,6 +131,8 @@ impl Generator {
                 slots.push([order[entry], key % size]);
             }
         }
+        slots.sort_unstable();
+        slots.dedup();
         (keys, order.len(), slots)
     }
 
@@ -323,8 +329,17 @@ impl Generator {
     }
 
     fn attention(&mut self, recipe: &Recipe) -> Operation {
-        let (config, requests) = (self.config(recipe), self.rng.usize(1..=4));
-        let (q_lens, kv_lens) = self.lengths(recipe, &config, requests);
+        let shares = recipe.has("shared pages");
+        let (config, requests) = (self.config(recipe), self.rng.usize(if shares { 3..=6 } else { 1..=4 }));
+        let (mut q_lens, mut kv_lens) = self.lengths(recipe, &config, requests);
+        if shares && !recipe.has("dense") {
+            // Most requests are short drafts that start like an earlier one.
+            let (drafts, first) = (self.rng.usize(1..=2), usize::from(recipe.has("ragged")));
+            q_lens[first..].fill(drafts);
+            kv_lens[first..].fill_with(|| self.rng.usize(1300..1700));
+            self.copied =
+                (0..requests).map(|r| (r.saturating_sub(1), self.pick(&[0, 900, 900, 1500, 9999]))).collect();
+        }
         let most_offset = if recipe.has("no key offset") { 1 } else { 300 };
         let (key_offsets, key_offset) =
             self.offsets(requests, 0..most_offset, recipe.has("device key offsets"));
@@ -386,9 +401,19 @@ pub fn attention_in_f32(seed: u64) -> Option<Case> {
 
 /// Paged requests of these (queries, keys) under `config`, with no other option.
 pub fn with_lens(config: Config, lens: &[(usize, usize)]) -> Case {
+    with_prefixes(config, lens, &[])
+}
+
+/// [`with_lens`], where each request has the pages of an earlier one for so many of its first keys.
+pub fn with_prefixes(config: Config, lens: &[(usize, usize)], copied: &[(usize, usize)]) -> Case {
     case(0, |generator| {
+        generator.copied = copied.into();
         let (q_lens, kv_lens): (Vec<_>, Vec<_>) = lens.iter().copied().unzip();
-        let (keys, pages, slots) = generator.pages(config.page_size, "table", &kv_lens, &vec![0; lens.len()]);
+        let first_key = |(q, kv): &(usize, usize)| {
+            kv.saturating_sub(*q).saturating_sub(config.window_left.unwrap_or(*kv))
+        };
+        let first_keys = Vec::from_iter(lens.iter().map(first_key));
+        let (keys, pages, slots) = generator.pages(config.page_size, "table", &kv_lens, &first_keys);
         let starts = Vec::from_iter((0..=lens.len()).map(|request| q_lens[..request].iter().sum()));
         let (indptr, tokens) = (generator.buffers.indices(&starts), starts[lens.len()]);
         let batch = Batch::new(lens.len(), Queries::Ragged { indptr, tokens }, keys);

@@ -6,7 +6,7 @@ mod others;
 mod recipe;
 mod stretch;
 
-pub use attention::{attention, attention_in_f32, plain, with_lens};
+pub use attention::{attention, attention_in_f32, plain, with_lens, with_prefixes};
 pub use others::{append, merge, mla_write, page_copy, write_from_f32};
 pub use recipe::covering_seeds;
 pub use stretch::stretched;
@@ -24,6 +24,8 @@ struct Generator {
     buffers: Buffers,
     /// Whether queries and new tokens are f32, whatever the seed says.
     in_f32: bool,
+    /// For each request: (an earlier one, the first keys whose pages it takes from that).
+    copied: Vec<(usize, usize)>,
 }
 
 /// Every index into `shape`.
@@ -124,7 +126,12 @@ impl Generator {
 }
 
 fn case(seed: u64, operation: impl FnOnce(&mut Generator) -> Operation) -> Case {
-    let mut generator = Generator { rng: Rng::with_seed(seed), buffers: Buffers::default(), in_f32: false };
+    let mut generator = Generator {
+        rng: Rng::with_seed(seed),
+        buffers: Buffers::default(),
+        in_f32: false,
+        copied: Vec::new(),
+    };
     let operation = operation(&mut generator);
     Case { buffers: generator.buffers, operation }
 }

@@ -31,6 +31,7 @@ const FLAGS: &[&str] = &[
     "device scales",
     "rope",
     "invariant",
+    "shared pages",
 ];
 
 pub struct Recipe(Vec<(&'static str, bool)>);

@@ -114,7 +114,7 @@ fn edges() -> Named {
         ("E-cache-P7", chunks(fp8_cache(usual()))),
         ("E-cache-X1", mixed(fp8_cache(usual()), (2048, 2048), [4096; 63])),
         ("E-f32", prompts(all_in(DType::F32, usual()))),
-        ("E-cap", Step { paged: true, ..prompts(heads(16, 8, 256).with_soft_cap(50.0)) }),
+        ("E-cap", Step::paged(heads(16, 8, 256).with_soft_cap(50.0), vec![(4096, 4096); 4])),
         ("E-alibi", prompts(usual()).with(Extra::Alibi)),
         ("E-bias", Step::dense(encoder(64), 4, 2048).with(Extra::Bias)),
         ("E-documents", Step::dense(usual(), 1, 8192).with(Extra::Documents(1024))),

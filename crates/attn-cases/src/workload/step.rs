@@ -44,7 +44,7 @@ impl Step {
 
     /// Whole prompts, on contiguous keys.
     pub(super) fn dense(config: Config, requests: usize, len: usize) -> Self {
-        Self { paged: false, ..Self::paged(config, vec![(len, len); requests]) }
+        Self { paged: false, ..Self::paged(config.with_page_size(1), vec![(len, len); requests]) }
     }
 
     pub(super) fn with(self, extra: Extra) -> Self {

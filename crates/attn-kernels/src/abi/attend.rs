@@ -5,7 +5,7 @@ use super::declare::{Words, buffers, reborrow, scalars};
 use super::index::Strides;
 use super::item::Item;
 use super::problem::{Aux, Problem, Scoring};
-use super::vector::{Chunk, Piece, PieceWords, QueryWords};
+use super::vector::{Chunk, Piece, PieceWords, QueryWords, Two};
 use super::view::View;
 use super::window::Window;
 use cubecl::prelude::*;
@@ -32,10 +32,10 @@ buffers! {
         out: Chunk,
         /// Written: the bits of the log-sum-exp.
         lse: u32,
-        /// Scratch: each split's output, in f32.
-        partial_out: Chunk,
+        /// Scratch: each split's output.
+        partial_out: Two,
         /// Scratch: each split's maximum and sum.
-        partial_stats: Vector<f32, Const<2>>,
+        partial_stats: Two,
         /// Scratch: each block's state between segments, and then what a survey found.
         carry: Chunk,
         /// The plan's counters, which are zero before and after the kernel.

@@ -58,6 +58,11 @@ pub struct Item {
     pub spoilt: u32,
     /// 1 if these are all the request's rows, so that no other item reads the same keys.
     pub streams: u32,
+    /// 1 if the keys are a shared prefix. The rows are then those of the members that are listed from `counter`, and
+    /// `split` counts back from the last of each one's results.
+    pub is_prefix: u32,
+    /// 1 if some of the `splits` are such items.
+    pub has_prefix: u32,
 
     /// Where tiles are surveyed: the coverage of the stretch from `first_tile`, which shows just the item's `tiles`.
     pub coverage: Chunk,
@@ -109,7 +114,9 @@ impl Item {
             streams: flags & 1,
             whole: (flags >> 1) & 1,
             resumes: (flags >> 2) & 1,
-            spoilt: flags >> 3,
+            spoilt: (flags >> 3) & 1,
+            is_prefix: (flags >> 4) & 1,
+            has_prefix: flags >> 5,
             coverage,
             at,
         }
@@ -120,7 +127,12 @@ impl Item {
         chunks[at + 1] = chunk(self.request, self.kv_head, self.first_row, self.rows);
         chunks[at + 2] = chunk(self.first_token, self.position as u32, self.kv_len, self.first_entry);
         chunks[at + 3] = chunk(self.first_tile, self.tiles, self.first_clear, self.end_clear);
-        let flags = self.streams | (self.whole << 1) | (self.resumes << 2) | (self.spoilt << 3);
+        let flags = self.streams
+            | (self.whole << 1)
+            | (self.resumes << 2)
+            | (self.spoilt << 3)
+            | (self.is_prefix << 4)
+            | (self.has_prefix << 5);
         chunks[at + 4] = chunk(self.key_offset, self.q_len, self.later_tiles, flags);
     }
 
@@ -146,7 +158,7 @@ impl Item {
 
     /// Whether it is the first of its unit's items.
     pub fn leads(&self) -> bool {
-        self.split == 0
+        self.split + self.is_prefix == 0
     }
 
     pub fn is_end(&self) -> bool {

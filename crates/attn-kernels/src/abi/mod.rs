@@ -9,6 +9,7 @@ mod index;
 mod item;
 pub mod number;
 mod plan;
+mod prefix;
 mod problem;
 mod tiles;
 mod vector;
@@ -16,4 +17,4 @@ mod view;
 mod window;
 
 pub use {attend::*, coverage::*, format::*, hook::*, index::*, item::*, plan::*};
-pub use {problem::*, tiles::*, vector::*, view::*, window::*};
+pub use {prefix::*, problem::*, tiles::*, vector::*, view::*, window::*};

@@ -77,6 +77,8 @@ scalars! {
         costs: Costs,
         /// The keys, summed over heads, that blocks running together should share so as to stay in cache.
         cached_keys: u32,
+        /// The chunk after the items, if prefixes have been searched for, or else 0.
+        records: u32,
         /// The items that the workspace holds.
         item_capacity: u32,
         /// The rows of partial results that the workspace holds.
@@ -87,8 +89,9 @@ scalars! {
 scalars! {
     /// Times, in units of what a block takes for a key tile when memory keeps up with it.
     pub struct Costs {
-        /// A key tile, when all blocks stream theirs from memory.
+        /// A key tile and a split's result, when all blocks stream theirs from memory.
         streamed_tile: f32,
+        streamed_split: f32,
         /// Starting and finishing an item.
         item: f32,
         /// What a split takes beyond that.

@@ -147,6 +147,11 @@ impl Problem {
             .then_some(segment.min(STRETCH_TILES))
     }
 
+    /// The cells that a thread of the attention kernel merges together. Wide rows give it many, and are seldom split often.
+    pub fn merged_cells(&self) -> u32 {
+        if self.value_size > 256 { 4 } else { 1 }
+    }
+
     /// How queries are read: a piece of one fills a chunk of its tile.
     pub fn query_format(&self) -> Format {
         Format { piece_values: 16 / self.key_type().bytes() as u32, ..Format::new(self.query_type) }

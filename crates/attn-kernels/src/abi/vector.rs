@@ -36,3 +36,14 @@ pub fn chunk(a: u32, b: u32, c: u32, d: u32) -> Chunk {
     words[3] = d;
     chunk_of(&words, 0usize)
 }
+
+/// Two numbers of a partial result.
+pub type Two = Vector<f32, Const<2>>;
+
+#[cube]
+pub fn two(first: f32, second: f32) -> Two {
+    let mut both = Two::empty();
+    both.insert(0usize, first);
+    both.insert(1usize, second);
+    both
+}

@@ -2,9 +2,10 @@
 
 use super::regroup::{own_eight, regroup};
 use super::stats::{RowStats, Stats};
-use crate::abi::{Args, Aux, Chunk, Item, chunk_of};
+use crate::abi::{Args, Aux, Chunk, Item, chunk_of, two};
 use crate::chip::{self, Arch, Block};
-use crate::layout::{RegisterTile, Smem, lane_row, part, warp_column, warp_row};
+use crate::kv::{is_prefix, split_of};
+use crate::layout::{RegisterTile, Smem, Warps, lane_row, part, warp_column, warp_row};
 use attn_spec::DType;
 use cubecl::prelude::*;
 use std::f32::consts::{LN_2, LOG2_E};
@@ -97,11 +98,11 @@ pub fn write_lse(stats: &Stats, item: &Item, row: u32, args: &mut Args, #[compti
     }
 }
 
-/// Where a split keeps a row: its place in `partial_stats`, and its first chunk in `partial_out`.
+/// Where a split keeps a row: its place in `partial_stats`, and its first in `partial_out`.
 #[cube]
 pub fn partial_at(item: &Item, split: u32, row: u32, args: &Args) -> (usize, usize) {
     let at = (item.partial_row + split * item.rows + row) as usize;
-    (at, at * comptime![args.problem.value_size as usize / 4])
+    (at, at * comptime![args.problem.value_size as usize / 2])
 }
 
 /// Writes a lane's result, or the part of it that starts at its `first_group` of eight columns: to the output, or to the
@@ -117,15 +118,75 @@ pub fn deliver(
     #[comptime] block: Block,
 ) {
     if item.whole == 0 {
-        write_rows(means, stats, first_group, item, args, smem, true, block);
+        write_partial(means, stats, first_group, item, args, smem, block);
     } else {
         let stats = conclude(means, stats, item, lane_row(0usize, block.warps), args);
-        write_rows(means, &stats, first_group, item, args, smem, false, block);
+        write_rows(means, &stats, first_group, item, args, smem, block);
+    }
+}
+
+/// [`partial_at`] for the item's own result.
+#[cube]
+fn own_partial_at(
+    item: &Item,
+    row: u32,
+    args: &Args,
+    smem: &Smem,
+    #[comptime] block: Block,
+) -> (usize, usize) {
+    let mut member = 0u32;
+    if is_prefix(item, block) {
+        member = row / comptime![args.problem.group] / item.q_len;
+    }
+    let own = split_of(item, member, args, smem, block);
+    partial_at(&own, own.split, row - member * own.rows, args)
+}
+
+/// Whether this lane speaks for all who share its rows.
+#[cube]
+fn is_first_partner(#[comptime] warps: Warps) -> bool {
+    part(warps) + warp_column(warps) == 0
+}
+
+/// In f32, partners' runs already fill whole sectors of memory.
+#[cube]
+fn write_partial(
+    means: &RegisterTile,
+    stats: &RowStats,
+    first_group: u32,
+    item: &Item,
+    args: &mut Args,
+    smem: &Smem,
+    #[comptime] block: Block,
+) {
+    let (size, warps, fragment) = comptime![(args.problem.value_size, block.warps, block.warps.fragment)];
+    let first = warp_column(warps) + first_group * 8 * fragment.partners + part(warps) * fragment.run as u32;
+    #[unroll]
+    for held in 0..fragment.rows {
+        let row = lane_row(held, warps);
+        if row < item.rows {
+            let (stats_at, start) = own_partial_at(item, row, args, smem, block);
+            let start = start + first as usize / 2;
+            #[unroll]
+            for n in 0..comptime![means.per_row / 2] {
+                let exists = if size == warps.across * warps.columns {
+                    true.runtime()
+                } else {
+                    first + fragment.column(2 * n) < size
+                };
+                if exists {
+                    args.slices.partial_out[start + fragment.column(2 * n) as usize / 2] =
+                        two(means.get(held, 2 * n), means.get(held, 2 * n + 1));
+                }
+            }
+            if is_first_partner(warps) {
+                args.slices.partial_stats[stats_at] = two(stats.get(held).row_max, stats.get(held).row_sum);
+            }
+        }
     }
 }
 
 #[cube]
-#[allow(clippy::too_many_arguments)]
 fn write_rows(
     means: &RegisterTile,
     stats: &RowStats,
@@ -133,42 +194,26 @@ fn write_rows(
     item: &Item,
     args: &mut Args,
     smem: &mut Smem,
-    #[comptime] is_partial: bool,
     #[comptime] block: Block,
 ) {
     let (problem, warps) = comptime![(args.problem, block.warps)];
-    let dtype = comptime![if is_partial { DType::F32 } else { problem.out_type }];
+    let first = warp_column(warps) / 8 + own_eight(first_group, warps);
     #[unroll]
     for held in 0..warps.fragment.rows {
         if has_rows(held, item, block) {
             let row = lane_row(held, warps);
-            let (stats_at, partial) = partial_at(item, item.split, row, args);
-            let start = if is_partial { partial } else { item.offset(row, &args.scalars.out, problem.group) };
+            let start = item.offset(row, &args.scalars.out, problem.group) + first as usize;
             #[unroll]
             for group in 0..comptime![means.per_row / 8] {
-                let mut words = eight_words(means, held, group, dtype, block.arch);
+                let mut words = eight_words(means, held, group, problem.out_type, block.arch);
+                let ahead = group as u32 * warps.fragment.partners;
                 regroup(&mut words, smem, block);
-                let chunk = warp_column(warps) / 8 + own_eight(first_group + group as u32, warps);
-                if row < item.rows && chunk < problem.value_size / 8 {
-                    if is_partial {
-                        args.slices.partial_out[start + 2 * chunk as usize] = chunk_of(&words, 0usize);
-                        args.slices.partial_out[start + 2 * chunk as usize + 1] = chunk_of(&words, 4usize);
-                    } else {
-                        store_eight(&mut args.slices.out, start + chunk as usize, &words);
-                    }
+                if row < item.rows && first + ahead < problem.value_size / 8 {
+                    store_eight(&mut args.slices.out, start + ahead as usize, &words);
                 }
             }
-            // One lane speaks for all who share a row.
-            if part(warps) + warp_column(warps) == 0 && row < item.rows {
-                let stats = stats.get(held);
-                if is_partial {
-                    let mut both = Vector::<f32, Const<2>>::empty();
-                    both.insert(0usize, stats.row_max);
-                    both.insert(1usize, stats.row_sum);
-                    args.slices.partial_stats[stats_at] = both;
-                } else {
-                    write_lse(&stats, item, row, args, block.arch);
-                }
+            if is_first_partner(warps) && row < item.rows {
+                write_lse(&stats.get(held), item, row, args, block.arch);
             }
         }
     }

@@ -33,6 +33,8 @@ pub struct Softmax {
     /// What to add to a score in base 2, once any maximum that is not [`NEAR`] has been taken from it.
     shift: Array<f32>,
     has_far_max: bool,
+    /// Whether any of the warp's maxima is far, or would move for a score of zero.
+    is_wary: bool,
     #[cube(comptime)]
     lift: f32,
     #[cube(comptime)]
@@ -48,6 +50,7 @@ impl Softmax {
             decay: Array::<f32>::new(rows),
             shift: Array::<f32>::new(rows),
             has_far_max: true,
+            is_wary: true,
             lift: comptime![lift(&problem)],
             arch,
         };
@@ -64,6 +67,7 @@ impl Softmax {
             self.shift[row] = 0.0;
         }
         self.has_far_max = true;
+        self.is_wary = true;
     }
 
     pub fn move_max(&mut self, #[comptime] row: usize, row_max: f32, factor: f32) {
@@ -83,7 +87,13 @@ impl Softmax {
     ) {
         let (arch, lift) = comptime![(self.arch, self.lift)];
         if rows > 0 {
-            self.follow_maxima(scores, factor, rows, smem);
+            #[unroll]
+            for row in 0..rows {
+                self.decay[row] = 1.0;
+            }
+            if self.may_have_news(scores, factor, rows) {
+                self.follow_maxima(scores, factor, rows, smem);
+            }
         }
         #[unroll]
         for row in 0..self.row_max.len() {
@@ -106,6 +116,27 @@ impl Softmax {
         }
     }
 
+    /// This errs towards news, so that no maximum's move depends on the rows beside it.
+    fn is_news(&self, #[comptime] row: usize, score: f32, factor: f32) -> bool {
+        fma(score, factor, self.shift[row]) > comptime![SLACK + self.lift - 0.01]
+    }
+
+    /// A quick look, where integers are compared in half the instructions. Scores above zero are in the order of their bits.
+    fn may_have_news(&self, scores: &RegisterTile, factor: f32, #[comptime] rows: usize) -> bool {
+        let mut may = true;
+        if comptime![self.arch.compares_three_integers] {
+            if !self.is_wary {
+                let mut has_news = false;
+                #[unroll]
+                for row in 0..rows {
+                    has_news |= self.is_news(row, highest_above_zero(scores, row), factor);
+                }
+                may = chip::may_hold_in_warp(has_news, self.arch);
+            }
+        }
+        may
+    }
+
     /// Moves the maxima that a score has passed by more than the slack.
     fn follow_maxima(
         &mut self,
@@ -120,9 +151,7 @@ impl Softmax {
         #[unroll]
         for row in 0..rows {
             highs[row] = highest(scores, row);
-            // This errs towards news, so that no maximum's move depends on the rows beside it.
-            has_news |= fma(highs[row], factor, self.shift[row]) > comptime![SLACK + self.lift - 0.01];
-            self.decay[row] = 1.0;
+            has_news |= self.is_news(row, highs[row], factor);
         }
         // Partners compare only when some lane has news, which after the first tile is seldom.
         if chip::may_hold_in_warp(has_news, arch) {
@@ -137,6 +166,14 @@ impl Softmax {
             }
             if arch.is_ieee {
                 self.update_shifts(scores, factor, rows);
+            }
+            if arch.compares_three_integers {
+                let mut is_wary = self.has_far_max;
+                #[unroll]
+                for row in 0..rows {
+                    is_wary |= self.is_news(row, 0.0f32, factor);
+                }
+                self.is_wary = chip::may_hold_in_warp(is_wary, arch);
             }
         }
     }
@@ -228,6 +265,17 @@ fn highest(scores: &RegisterTile, #[comptime] row: usize) -> f32 {
     high
 }
 
+/// The same, or zero if that is greater.
+#[cube]
+fn highest_above_zero(scores: &RegisterTile, #[comptime] row: usize) -> f32 {
+    let mut highs = Array::<i32>::new(2usize);
+    #[unroll]
+    for n in 0..scores.per_row {
+        highs[n / 2 % 2] = highs[n / 2 % 2].max(i32::reinterpret(scores.get(row, n)));
+    }
+    f32::reinterpret(highs[0].max(highs[1]))
+}
+
 /// Rounded probabilities can take a mean past its values, and so past the largest number of their type. An infinite
 /// value, which the contract forbids, gives NaN.
 #[cube]
@@ -247,10 +295,14 @@ fn limit_means(acc: &mut RegisterTile, divisors: &Array<f32>, #[comptime] stored
     }
     if may_pass {
         #[unroll]
-        for i in 0..acc.data.len() {
-            let limit = divisors[fragment.row_of(i)] * largest;
-            let at_most = select(acc.data[i] > limit, limit, acc.data[i]);
-            acc.data[i] = fma(acc.data[i], 0.0f32, select(at_most < -limit, -limit, at_most));
+        for row in 0..fragment.rows {
+            let most = divisors[row] * largest;
+            let least = -most;
+            #[unroll]
+            for n in 0..acc.per_row {
+                let sum = acc.get(row, n);
+                acc.set(row, n, fma(sum, 0.0f32, sum.min(most).max(least)));
+            }
         }
     }
 }

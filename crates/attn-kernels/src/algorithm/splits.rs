@@ -5,8 +5,9 @@
 
 use super::epilogue::{conclude, eight_words, partial_at, store_eight, write_lse};
 use super::stats::{Blend, LOWEST, Stats};
-use crate::abi::{Args, FLAT_THREADS, Item, MERGE_BATCH};
+use crate::abi::{Args, FLAT_THREADS, Item, MERGE_BATCH, MOST_MEMBERS};
 use crate::chip::{self, Arch, Block};
+use crate::kv::{is_prefix, split_of};
 use crate::layout::Smem;
 use cubecl::prelude::*;
 use std::f32::consts::LOG2_E;
@@ -22,28 +23,46 @@ struct Cells {
     arch: Arch,
 }
 
+/// A shared prefix is a split of each of its members, for each of which a lane arrives.
 #[cube]
 pub fn merge_if_last(item: &Item, args: &mut Args, smem: &mut Smem, #[comptime] block: Block) {
+    let group = comptime![args.problem.group];
+    let is_shared = chip::same_for_warp(is_prefix(item, block) as u32, block.arch) == 1;
+    let mut completed = 0u32;
     chip::sync_workers(block);
-    if UNIT_POS_X == 0 {
-        let arrived = chip::increment(&mut args.slices.counters, item.counter as usize, true, block.arch) + 1;
-        if arrived == item.splits {
-            args.slices.counters[item.counter as usize].store(0u32);
+    if UNIT_POS_X == 0 || (is_shared & (UNIT_POS_X * item.q_len * group < item.rows)) {
+        let own = split_of(item, UNIT_POS_X, args, smem, block);
+        if chip::increment(&mut args.slices.counters, own.counter as usize, true, block.arch) + 1
+            == own.splits
+        {
+            args.slices.counters[own.counter as usize].store(0u32);
+            completed = 1u32 << UNIT_POS_X;
         }
-        smem.words[0] = arrived;
+    }
+    if block.shares_prefixes {
+        if is_shared {
+            #[unroll]
+            for level in 0..comptime![MOST_MEMBERS.ilog2()] {
+                completed |= chip::exchange(completed, 1u32 << level, smem, block.arch);
+            }
+        }
+    }
+    if UNIT_POS_X == 0 {
+        smem.words[0] = completed;
     }
     chip::sync_workers(block);
-    if smem.words[0] == item.splits {
-        // Wide rows give a thread many cells, and are seldom split more than a few times.
-        let size = comptime![args.problem.value_size];
-        let count = comptime![if size > 256 { 4u32 } else { 1u32 }];
-        merge_range(
-            item,
-            0u32,
-            item.rows * (size / 8),
-            args,
-            comptime![Cells { count, stride: block.workers(), arch: block.arch }],
-        );
+    let cells =
+        comptime![Cells { count: args.problem.merged_cells(), stride: block.workers(), arch: block.arch }];
+    if block.shares_prefixes {
+        let mut pending = smem.words[0];
+        while pending != 0 {
+            let member = 31 - pending.leading_zeros();
+            pending ^= 1u32 << member;
+            let own = split_of(item, member, args, smem, block);
+            merge_range(&own, 0u32, own.rows * comptime![args.problem.value_size / 8], args, cells);
+        }
+    } else if smem.words[0] == 1 {
+        merge_range(item, 0u32, item.rows * comptime![args.problem.value_size / 8], args, cells);
     }
 }
 
@@ -52,8 +71,9 @@ pub fn merge_if_last(item: &Item, args: &mut Args, smem: &mut Smem, #[comptime] 
 pub fn merge_share(item: &Item, args: &mut Args, smem: &mut Smem, #[comptime] arch: Arch) {
     let (all, is_invariant) =
         (item.rows * comptime![args.problem.value_size / 8], comptime![args.problem.batch_invariant]);
-    // A batch-invariant item may have several splits, so only the first is sure to be any item's.
-    let shares = CUBE_COUNT_Y * if is_invariant { 1u32.runtime() } else { item.splits };
+    // Where splits are segments or prefixes, only the first is sure to be an item that comes here.
+    let shares = CUBE_COUNT_Y
+        * if is_invariant { 1u32.runtime() } else { select(item.has_prefix == 1, 1u32, item.splits) };
     let share = (CUBE_COUNT_Y * item.split + CUBE_POS_Y).min(shares);
     let (first, end) = (all * share / shares, (all * (share + 1) / shares).min(all));
     let has_teams = comptime![arch.has_independent_warps && !args.problem.batch_invariant];
@@ -150,12 +170,10 @@ fn fold(
                 row_sum: select(exists, both.extract(1usize), 0.0f32),
             });
             #[unroll]
-            for half in 0..2usize {
-                let four = args.slices.partial_out[start + 2 * chunk + half];
-                #[unroll]
-                for i in 0..4usize {
-                    values[8 * n + 4 * half + i] = f32::reinterpret(four.extract(i));
-                }
+            for i in 0..4usize {
+                let both = args.slices.partial_out[start + 4 * chunk + i];
+                values[8 * n + 2 * i] = both.extract(0usize);
+                values[8 * n + 2 * i + 1] = both.extract(1usize);
             }
         }
         if comptime![args.problem.batch_invariant] {

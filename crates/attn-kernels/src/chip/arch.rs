@@ -21,6 +21,8 @@ pub struct Arch {
     pub shares_writes_among_blocks: bool,
     pub(crate) multiplies_f32: bool,
     pub(super) converts_fp8: bool,
+    /// Whether one instruction gives the greatest of three integers, but only of two floats.
+    pub(crate) compares_three_integers: bool,
     /// Whether a warp can skip work that the others do. Otherwise its lanes meet at the block's barriers, and only
     /// what all threads have read together may decide which of those they reach.
     pub(crate) has_independent_warps: bool,
@@ -55,6 +57,8 @@ pub struct Tiling {
     pub ideal: fn(&Config, usize, u32) -> Tiles,
     /// Those to try, in order, where no smaller form of the ideal fits.
     pub last_resorts: fn(&Config) -> Vec<Tiles>,
+    /// How much faster the ideal for the most rows is than that of the class below, where both fill the device.
+    pub tall_speedup: fn(&Config) -> f32,
     /// What tiles become for a problem that the plan did not foresee. Their rows and keys stay.
     pub adapted: fn(Tiles, &Problem) -> Tiles,
     /// The rows whose tiles serve every batch-invariant call.
@@ -78,6 +82,7 @@ impl Tiling {
     pub(super) const PLAIN: Self = Self {
         ideal: |_, _, _| Tiles::LEAST,
         last_resorts: |_| Vec::new(),
+        tall_speedup: |_| 1.0,
         adapted: |tiles, _| tiles,
         invariant_rows: 4096,
         warp_rows: &[16],

@@ -1,7 +1,7 @@
 //! How a chip's block is arranged for a problem: its threads, and its shared memory.
 
 use super::arch::Arch;
-use crate::abi::{Format, MAILBOX_SLOTS, Problem, SLOT_CHUNKS, Tiles};
+use crate::abi::{Aux, Format, MAILBOX_SLOTS, Problem, SLOT_CHUNKS, Tiles, shares_prefixes};
 use crate::layout::{Allocator, Landing, Operand, Stages, TileType, Warps};
 
 /// A block's threads are its workers, then any expanders, then any producers.
@@ -16,6 +16,9 @@ pub struct Block {
     pub(crate) tma_keys: Option<u32>,
     /// The tiles in a stretch, if they are surveyed.
     pub(crate) stretch: Option<u32>,
+    /// Whether an item's tiles are taken from the last. ALiBi favours those, so no later tile then moves the maximum.
+    pub(crate) goes_backwards: bool,
+    pub(crate) shares_prefixes: bool,
     /// Whether one warpgroup computes the probabilities for another that has the same rows.
     pub(crate) shares_probs: bool,
 
@@ -26,7 +29,7 @@ pub struct Block {
     /// Where shared probabilities pass, where items are posted, and where the chip's own chunks start.
     pub(crate) relay: u32,
     pub(crate) mailbox: u32,
-    pub(super) scratch: u32,
+    pub(crate) scratch: u32,
     pub(crate) chunks: u32,
     /// One for the meeting of splits, then the chip's own.
     pub(crate) words: u32,
@@ -94,6 +97,8 @@ impl Block {
             gathers: problem.tma_keys.is_none() || problem.paging.is_some() || problem.windowed,
             tma_keys: problem.tma_keys,
             stretch: problem.stretch_tiles(tiles.keys),
+            goes_backwards: problem.has(Aux::Slopes),
+            shares_prefixes: shares_prefixes(problem.paging.is_some(), problem.batch_invariant, tiles),
             shares_probs,
             queries,
             keys,

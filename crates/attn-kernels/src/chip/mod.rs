@@ -14,6 +14,8 @@ mod sm80;
 pub use {arch::*, block::*, dispatch::*};
 
 // For chips with `producers` or `has_pdl`.
-pub use hopper::{pdl::*, ring::*, roles::*, wgmma::WARPGROUP_ROWS, wgmma::await_products, wgmma::pin};
+pub use hopper::{
+    expanded_together, pdl::*, ring::*, roles::*, wgmma::WARPGROUP_ROWS, wgmma::await_products, wgmma::pin,
+};
 // For chips that `copies_anywhere` or `looks_ahead`.
 pub use nvidia::{broadcast, copy_word, peek, prefetch, sync_warp, uniform};

@@ -21,7 +21,8 @@ pub struct Cursor {
 impl Cursor {
     /// The item's `n`th tile. Those past its last may be looked up, but not loaded.
     pub fn at(item: &Item, n: u32, #[comptime] block: Block) -> Cursor {
-        let bits = item.coverage;
+        let (bits, n) =
+            (item.coverage, if block.goes_backwards { item.tiles - (n + 1).min(item.tiles) } else { n });
         let ahead =
             if block.stretch.is_some() { nth_bit(bits.extract(0usize), bits.extract(1usize), n) } else { n };
         let touched = select(ahead < 32, bits.extract(2usize), bits.extract(3usize)) >> (ahead % 32);
@@ -58,7 +59,7 @@ pub fn skip_hidden(item: &Item, args: &Args, smem: &mut Smem, #[comptime] block:
     while !has_more && next * size < end {
         let first = next * size;
         let mut bits = Chunk::new(u32::MAX);
-        if next < args.scalars.coverage.stretches {
+        if next < args.scalars.coverage.stretches && item.is_prefix == 0 {
             bits = args.slices.carry[(start + next) as usize];
         }
         let own = (item.first_tile.max(first) - first, (end - first).min(size));

@@ -4,9 +4,10 @@
 
 use super::address::{Pages, are_readable, gathered_key, slot_of};
 use super::cursor::Cursor;
+use super::owner::Owner;
 use super::piece::{Row, copy_row};
 use crate::abi::{Args, Item, NOWHERE, Strides};
-use crate::chip::{self, Arch, Block};
+use crate::chip::{self, Block};
 use crate::layout::{Operand, Place, Smem, ThreadMap, Tile};
 use cubecl::prelude::*;
 
@@ -22,21 +23,21 @@ fn strides(#[comptime] operand: Operand, args: &Args) -> &Strides {
 
 /// Rows past the item's keep whatever they held: no row affects another, and theirs are never written.
 #[cube]
-pub fn copy_queries(item: &Item, tile: &Tile, args: &Args, smem: &mut Smem, #[comptime] arch: Arch) {
+pub fn copy_queries(item: &Item, tile: &Tile, args: &Args, smem: &mut Smem, #[comptime] block: Block) {
     let problem = comptime![args.problem];
     let (first, rope) = tile.split(problem.head_size - problem.rope_size, Operand::QueryRope);
     for pass in 0..(item.rows - 1) / comptime![ThreadMap::copying(first.ty).pass_rows] + 1 {
-        copy_query(item, &Place::copying(&first, pass), args, smem, arch);
+        copy_query(item, &Place::copying(&first, pass), args, smem, block);
         if problem.rope_size > 0 {
-            copy_query(item, &Place::copying(&rope, pass), args, smem, arch);
+            copy_query(item, &Place::copying(&rope, pass), args, smem, block);
         }
     }
 }
 
 #[cube]
-fn copy_query(item: &Item, to: &Place, args: &Args, smem: &mut Smem, #[comptime] arch: Arch) {
-    let start = item.offset(to.row, strides(to.ty.operand, args), args.problem.group);
-    copy_row(Row { start, slot: 0u32, live: to.row < item.rows }, to, args, smem, arch);
+fn copy_query(item: &Item, to: &Place, args: &Args, smem: &mut Smem, #[comptime] block: Block) {
+    let start = Owner::of(item, to.row, args, block).offset(strides(to.ty.operand, args));
+    copy_row(Row { start, slot: 0u32, live: to.row < item.rows }, to, args, smem, block.arch);
 }
 
 /// Copies this loader's rows of the keys or values of `from`.

@@ -4,10 +4,12 @@ mod address;
 mod cursor;
 mod format;
 mod loader;
+mod owner;
 mod piece;
 
 pub use address::{Pages, are_readable, gathered_key, peek_page, slot_of};
 pub use cursor::{Cursor, skip_hidden};
 pub use format::{encode_piece, locate};
 pub use loader::{copy_queries, gather};
+pub use owner::{Owner, is_prefix, split_of};
 pub use piece::expand_tile;

@@ -90,8 +90,8 @@ fn expand<N: Size>(
 /// Pieces are read together, as far as registers allow, to hide the latency of shared memory. Those of a packed
 /// row must be, since expanding one overwrites another.
 fn batch_size(ty: TileType, block: Block) -> u32 {
-    let (most, accesses) =
-        (if block.has_spare_registers() { 8 } else { 3 }, ThreadMap::expanding(ty).accesses());
+    let most = if block.expanders() > 0 { chip::expanded_together(block) } else { 3 };
+    let accesses = ThreadMap::expanding(ty).accesses();
     if ty.landing == Landing::Packed { (most / accesses).max(1) * accesses } else { most }
 }
 

@@ -36,13 +36,14 @@ pub fn survey_all(args: &mut Args, #[comptime] block: Block) {
 
 #[cube]
 pub fn merge_all(args: &mut Args, #[comptime] arch: Arch) {
+    chip::allow_all_registers(arch);
     if arch.has_pdl {
         chip::admit_next_kernel();
     }
     let mut smem = Smem::new(1u32, 4u32);
     for index in range_stepped(CUBE_POS_X, args.slices.items[0].extract(0usize), CUBE_COUNT_X) {
         let item = Item::listed(&args.slices.items, index);
-        if item.whole == 0 {
+        if item.whole + item.is_prefix == 0 {
             await_attention(arch);
             merge_share(&item, args, &mut smem, arch);
         }

@@ -5,7 +5,8 @@ use super::merge::{self, MergeBlueprint, MergeScalars, Partial};
 use super::write::{self, WriteBlueprint, WriteScalars, WriteSlices};
 use super::{attend, blueprint::Blueprint, plan};
 use crate::abi::{
-    Args, FLAT_THREADS, PLAN_THREADS, PieceWords, PlanScalars, PlanSlices, Problem, View, declare::Words,
+    Args, FLAT_THREADS, PLAN_THREADS, PieceWords, PlanScalars, PlanSlices, PrefixScalars, Problem, View,
+    declare::Words,
 };
 use crate::chip::Arch;
 use attn_spec::{DType, Error, Result};
@@ -20,6 +21,8 @@ use cubecl_runtime::compiler::Compiler;
 /// A kernel. Its arguments are its tensor maps, then its buffers, then one block of scalars.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kernel {
+    /// Lists the items of a batch's shared prefixes. It takes the arguments of the next, and then its own.
+    FindPrefixes(Arch),
     /// Lists a batch's work items.
     Plan(Arch),
     /// Finds which of their tiles are hidden. It takes the arguments of the next, but no tensor maps.
@@ -60,6 +63,7 @@ impl Kernel {
     /// The name of the entry point.
     pub fn entry_point(&self) -> &'static str {
         match self {
+            Self::FindPrefixes(_) => "attn_find_prefixes",
             Self::Plan(_) => "attn_plan",
             Self::Survey(_) => "attn_survey",
             Self::Attend(_) => "attn_attend",
@@ -73,7 +77,7 @@ impl Kernel {
     /// The threads in a block.
     pub fn threads(&self) -> u32 {
         match self {
-            Self::Plan(_) => PLAN_THREADS,
+            Self::FindPrefixes(_) | Self::Plan(_) => PLAN_THREADS,
             Self::Attend(bp) => bp.block().threads(),
             _ => FLAT_THREADS,
         }
@@ -87,7 +91,7 @@ impl Kernel {
     /// The type of an index into a buffer.
     pub fn addressing(&self) -> AddressType {
         let wide = match self {
-            Self::Plan(_) => false,
+            Self::FindPrefixes(_) | Self::Plan(_) => false,
             Self::Survey(Blueprint { arch, .. })
             | Self::Attend(Blueprint { arch, .. })
             | Self::MergeSplits(_, arch)
@@ -153,6 +157,14 @@ impl CubeKernel for Kernel {
         let mut builder = KernelBuilder::new(settings.kernel_name(self.entry_point()));
         builder.device_properties(&any_device());
         match *self {
+            Self::FindPrefixes(arch) => {
+                let (mut slices, scalars) =
+                    (PlanSlices::declare(&mut builder), PlanScalars::declare(&mut builder));
+                let table =
+                    <Box<[u32]> as LaunchArg>::expand(&BufferCompilationArg { inplace: None }, &mut builder);
+                let room = PrefixScalars::declare(&mut builder);
+                plan::find_prefixes::expand(&builder.scope, &mut slices, &scalars, &table, &room, arch);
+            }
             Self::Plan(arch) => {
                 let (mut slices, scalars) =
                     (PlanSlices::declare(&mut builder), PlanScalars::declare(&mut builder));

@@ -3,9 +3,9 @@
 //! A request's keys are split in proportion to their number. Requests are taken
 //! [`PLAN_THREADS`] at a time. Every block works out the same order, and writes its own share of the items.
 
-use crate::abi::{Chunk, Item, PLAN_THREADS, PlanScalars, PlanSlices};
+use crate::abi::{Chunk, Item, PLAN_THREADS, PlanScalars, PlanSlices, PrefixScalars, chunk, record};
 use crate::chip::{self, Arch};
-use crate::plan::{Order, Placement, Request, Share, Tail, Unit, Work, best_density};
+use crate::plan::{Order, Placement, Request, Share, Tail, Unit, Work, best_density, list_prefixes};
 use cubecl::prelude::*;
 
 /// A request's items run over its units, then their splits.
@@ -30,7 +30,11 @@ pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Ar
     let work = Work::new(slices, scalars);
     let density = best_density(&work, slices, scalars);
     let mut order = Order::new();
+    // Any items of shared prefixes are already there.
     let mut items = 0u32;
+    if scalars.records != 0 {
+        items = slices.items[scalars.records as usize].extract(0usize);
+    }
     let mut partials = 0u32;
     let all_requests = scalars.requests + 2 * scalars.ragged;
     for first in range_stepped(0u32, all_requests, PLAN_THREADS) {
@@ -51,6 +55,10 @@ pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Ar
             let item = unit.item(&tail.share(place, &share, scalars), &request, scalars);
             item.write(&mut slices.items, Item::place(place));
             slices.counters[place as usize + 1] = 0;
+            if request.prefix_results > 0 && number == placement.first_item {
+                slices.items[record(scalars.records, placement.request) + 1] =
+                    chunk(share.partial_row, share.partials, item.counter, share.splits);
+            }
         }
     }
     if ABSOLUTE_POS_X == 0 {
@@ -61,4 +69,18 @@ pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Ar
     if arch.has_pdl {
         chip::flush_writes();
     }
+}
+
+/// The search for shared prefixes, which may come before the plan.
+#[cube]
+pub fn find_prefixes(
+    slices: &mut PlanSlices,
+    scalars: &PlanScalars,
+    table: &[u32],
+    room: &PrefixScalars,
+    #[comptime] arch: Arch,
+) {
+    chip::allow_all_registers(arch);
+    list_prefixes(slices, scalars, table, room);
+    chip::report_cut_loops(&slices.status, arch);
 }

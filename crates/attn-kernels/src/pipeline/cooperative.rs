@@ -40,7 +40,7 @@ fn walk(
     let (keys, values, stages) = (block.keys, block.values, block.tiles.stages);
     let q = Tile::staged(0u32, block.queries);
     let mut copies = Copies::start(item, turn, args, block);
-    copy_queries(item, &q, args, smem, block.arch);
+    copy_queries(item, &q, args, smem, block);
     for n in 0..stages {
         copies.fetch(keys, n, args, smem);
         if block.has_values() {

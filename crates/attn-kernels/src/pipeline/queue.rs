@@ -29,14 +29,13 @@ fn post(index: u32, turn: u32, args: &Args, smem: &mut Smem, #[comptime] block: 
     for i in 0..ITEM_CHUNKS as usize {
         smem.chunks[slot(turn, block) + i] = select(exists, args.slices.items[first + i], Chunk::new(0u32));
     }
+    item(turn, smem, block).write_mark(0u32, smem.chunks.as_mut_slice());
 }
 
-/// Readies the item that was just written.
 #[cube]
-fn seal(turn: u32, args: &Args, smem: &mut Smem, #[comptime] block: Block) {
-    let item = item(turn, smem, block);
-    item.write_mark(0u32, smem.chunks.as_mut_slice());
+fn narrow(turn: u32, args: &Args, smem: &mut Smem, #[comptime] block: Block) {
     if block.stretch.is_some() {
+        let item = item(turn, smem, block);
         if !item.is_end() {
             skip_hidden(&item, args, smem, block);
         }
@@ -47,7 +46,7 @@ fn seal(turn: u32, args: &Args, smem: &mut Smem, #[comptime] block: Block) {
 pub fn post_first(args: &Args, smem: &mut Smem, #[comptime] block: Block) {
     if is_postman(block) {
         post(CUBE_POS_X, 0u32, args, smem, block);
-        seal(0u32, args, smem, block);
+        narrow(0u32, args, smem, block);
     }
 }
 
@@ -81,6 +80,7 @@ pub fn post_next(turn: u32, ticket: u32, args: &Args, smem: &mut Smem, #[comptim
             next.later_tiles -= next.tiles;
             next.resumes = 1;
             next.write(smem.chunks.as_mut_slice(), slot(turn + 1, block));
+            item(turn + 1, smem, block).write_mark(0u32, smem.chunks.as_mut_slice());
         } else {
             post(CUBE_COUNT_X + ticket, turn + 1, args, smem, block);
             if block.arch.shares_writes_among_blocks {
@@ -90,7 +90,7 @@ pub fn post_next(turn: u32, ticket: u32, args: &Args, smem: &mut Smem, #[comptim
                 }
             }
         }
-        seal(turn + 1, args, smem, block);
+        narrow(turn + 1, args, smem, block);
     }
 }
 

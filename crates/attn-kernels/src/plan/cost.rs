@@ -10,8 +10,8 @@ use super::work::Work;
 use crate::abi::{MAX_SPLITS, PLAN_THREADS, PlanScalars, PlanSlices};
 use cubecl::prelude::*;
 
-/// The part of the last block's time that counts even if the mean is longer, since estimates are rough.
-const CAUTION: f32 = 0.15;
+/// The part of the last block's time that counts even if the mean is longer, since a block goes slower among busy ones.
+const CAUTION: f32 = 0.35;
 /// How much quicker a way must seem than one with fewer splits.
 const MARGIN: f32 = 1.005;
 /// Longer than any time.
@@ -20,7 +20,7 @@ const NEVER: f32 = 1e30;
 const SCAN: u32 = 4;
 
 #[cube]
-fn round_up(x: f32) -> f32 {
+pub fn round_up(x: f32) -> f32 {
     f32::cast_from((x + 0.999) as u32)
 }
 
@@ -72,15 +72,17 @@ impl Tally {
 
     fn time(&self, longest_splits: f32, work: &Work, scalars: &PlanScalars) -> f32 {
         let (costs, blocks) = (&scalars.costs, scalars.blocks as f32);
-        let mean = (work.time + self.splits * (costs.split + 0.5 * costs.item)) / blocks;
+        let busy = work.time + self.splits * costs.split + self.items * costs.item;
+        let mean = busy.max(work.streaming + self.splits * costs.streamed_split) / blocks;
         let earlier_waves = round_up(self.long / blocks).max(1.0) - 1.0;
         let last_wave = (self.long - earlier_waves * blocks).max(1.0);
         let is_tail = self.splits == 0.0 && self.long == self.items && earlier_waves > 0.0;
         let least = select(self.long > 0.0, self.least, 0.0f32);
         let last = share_out(select(is_tail, (blocks / last_wave) as u32, 1u32), least, scalars).1;
         let span = earlier_waves * (least + costs.item) + last + costs.item;
+        let caution = CAUTION * (work.streaming / work.time.max(1.0)).max(1.0);
         let merge = select(longest_splits > 1.0, longest_splits * costs.merge, 0.0f32);
-        select(self.splits > scalars.split_capacity as f32, NEVER, mean.max(span) + CAUTION * span + merge)
+        select(self.splits > scalars.split_capacity as f32, NEVER, mean.max(span) + caution * span + merge)
     }
 }
 

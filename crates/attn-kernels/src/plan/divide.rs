@@ -11,7 +11,7 @@ use cubecl::prelude::*;
 pub fn count_splits(request: &Request, density: f32, work: &Work, scalars: &PlanScalars) -> (u32, u32) {
     let longest = request.longest(scalars);
     let mut splits = splits_at(density, longest as f32) as u32;
-    let mut partials = splits;
+    let mut partials = splits + request.prefix_results;
     if scalars.batch_invariant != 0 {
         // Every segment leaves a result, and a request may take the share of the room that it has of the work.
         partials = div_ceil(longest, scalars.segment_tiles) + 1;
@@ -20,7 +20,7 @@ pub fn count_splits(request: &Request, density: f32, work: &Work, scalars: &Plan
                 / work.all;
         splits = select(request.rows as f32 * partials as f32 <= room, splits.min(partials - 1).max(1), 1u32);
     }
-    (splits, select(splits > 1, partials, 0u32))
+    (splits, select(splits + request.prefix_results > 1, partials, 0u32))
 }
 
 #[derive(CubeType)]
@@ -77,7 +77,7 @@ impl Unit {
             && share.partials * self.rows <= scalars.partial_capacity - share.partial_row;
         Item {
             split: select(segmented, from, split),
-            splits: select(segmented, grains, splits),
+            splits: select(segmented, grains, splits + request.prefix_results),
             counter: share.first_item + 1,
             partial_row: share.partial_row,
             request: request.number,
@@ -95,9 +95,11 @@ impl Unit {
             key_offset: request.key_offset,
             q_len: request.rows / scalars.group,
             later_tiles: all_tiles - tiles,
-            whole: (splits == 1 || !fits) as u32,
+            whole: (splits + request.prefix_results == 1 || !fits) as u32,
             resumes: 0u32,
             spoilt: request.spoilt as u32,
+            is_prefix: 0u32,
+            has_prefix: request.prefix_results.min(1),
             coverage: Chunk::new(0u32),
             at: 0usize,
             streams: request.streams(scalars) as u32,

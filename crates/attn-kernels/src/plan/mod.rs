@@ -2,7 +2,9 @@
 
 mod cost;
 mod divide;
+mod groups;
 mod order;
+mod prefixes;
 mod reduce;
 mod request;
 mod tail;
@@ -11,4 +13,5 @@ mod work;
 pub use cost::best_density;
 pub use divide::{Share, Unit};
 pub use order::{Order, Placement};
+pub use prefixes::list_prefixes;
 pub use {request::Request, tail::Tail, work::Work};

@@ -43,3 +43,14 @@ fn of_team(numbers: &Shared<[f32]>, first: u32, #[comptime] how: Reduce) -> f32 
     }
     result
 }
+
+/// Whether `condition` holds for any thread. The answer may decide which barriers they reach.
+#[cube]
+pub fn holds_for_any(condition: bool) -> bool {
+    let mut answer = Shared::<[u32]>::new_slice(1usize);
+    let found = over_block(select(condition, 1.0f32, 0.0f32), Reduce::Max);
+    if UNIT_POS_X == 0 {
+        answer[0] = found as u32;
+    }
+    workgroup_uniform_load(&answer[0]) == 1
+}

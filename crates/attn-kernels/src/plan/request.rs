@@ -1,6 +1,6 @@
 //! One request's lengths, read from the batch and checked.
 
-use crate::abi::{KeyKind, OffsetKind, Offsets, PlanScalars, PlanSlices, div_ceil, report};
+use crate::abi::{Chunk, KeyKind, OffsetKind, Offsets, PlanScalars, PlanSlices, div_ceil, record, report};
 use attn_spec::{MAX_LENGTH, Status};
 use cubecl::prelude::*;
 
@@ -27,6 +27,9 @@ pub struct Request {
     pub kv_len: u32,
     pub first_entry: u32,
     pub spoilt: bool,
+    /// The first tile after its shared prefixes, and the partial results that those leave for each row.
+    pub own_tile: u32,
+    pub prefix_results: u32,
 }
 
 /// The key tiles of a run of positions.
@@ -139,7 +142,13 @@ impl Request {
         }
         let is_last = scalars.causal_offsets.kind == OffsetKind::NONE;
         let kv_len = select(spoilt, 0u32, kv_len);
+        let mut found = Chunk::new(0u32);
+        if scalars.records != 0 && request < scalars.requests {
+            found = slices.items[record(scalars.records, request)];
+        }
         Request {
+            own_tile: found.extract(0usize),
+            prefix_results: found.extract(1usize),
             number: select(request < scalars.requests, request, 0u32),
             first_token: select(fall, 0u32, tokens.first),
             rows: q_len * scalars.group,
@@ -164,11 +173,19 @@ impl Request {
         self.rows <= scalars.tile_rows
     }
 
+    /// (the first, how many) of the tiles after its shared prefixes that some of these positions may see.
+    fn own_tiles(&self, first_position: i32, last_position: i32, scalars: &PlanScalars) -> (u32, u32) {
+        let (first, count) =
+            scalars.reach.any_tiles(first_position, last_position, self.kv_len, scalars.tile_keys);
+        let own = first.max(self.own_tile);
+        (own, (first + count).max(own) - own)
+    }
+
     pub fn key_tiles(&self, first_row: u32, rows: u32, scalars: &PlanScalars) -> TileRange {
         let last_row = first_row + rows - 1;
         let first = self.position + (first_row / scalars.group) as i32;
         let last = self.position + (last_row / scalars.group) as i32;
-        let (first_tile, count) = scalars.reach.any_tiles(first, last, self.kv_len, scalars.tile_keys);
+        let (first_tile, count) = self.own_tiles(first, last, scalars);
         let (first_clear, end_clear) =
             scalars.window.clear_tiles(first, last, self.kv_len, scalars.tile_keys);
         TileRange { first: first_tile, count, first_clear, end_clear }
@@ -182,7 +199,7 @@ impl Request {
     /// No row tile visits more key tiles than this.
     pub fn longest(&self, scalars: &PlanScalars) -> u32 {
         let last = self.position + (self.rows / scalars.group) as i32 - 1;
-        let all = scalars.reach.any_tiles(self.position, last, self.kv_len, scalars.tile_keys).1;
+        let all = self.own_tiles(self.position, last, scalars).1;
         let span = scalars.reach.left as u32 + scalars.reach.right as u32 + scalars.tile_rows / scalars.group;
         select(self.rows > 0, all.min(span / scalars.tile_keys + 2), 0u32)
     }

@@ -7,9 +7,12 @@ pub(crate) mod tiles;
 pub mod tuning;
 
 pub use attn_kernels::Tiles;
-use attn_kernels::{Arch, Blueprint, Costs, CoverageLayout, ITEM_BYTES, MAX_SPLITS, Problem, STRETCH_TILES};
-use attn_spec::{Batch, Chip, Config, DeviceInfo, Error, Queries, Result, Target};
-use costs::Outline;
+use attn_kernels::{
+    Arch, Blueprint, Costs, CoverageLayout, ITEM_BYTES, MAX_SPLITS, PrefixScalars, Problem, STRETCH_TILES,
+    prefix_chunks, shares_prefixes,
+};
+use attn_spec::{Batch, Chip, Config, DeviceInfo, Error, Keys, Queries, Result, Target};
+use costs::{Lengths, Outline};
 
 /// The most times that splitting fills the device. More would balance a little better, for more scratch.
 const MAX_WAVES: usize = 4;
@@ -26,6 +29,9 @@ const COVERAGE_SCRATCH: usize = 16 << 20;
 const LEAST_SURVEYED_TILES: usize = 4;
 /// The survey's small blocks that a multiprocessor holds.
 const SURVEYING_WAVES: u32 = 8;
+/// Prefixes are searched for among up to so many requests, if those may have so many keys.
+const MOST_SHARING_REQUESTS: usize = 1 << 14;
+const LEAST_SHARED_KEYS: usize = 512;
 /// The longest axis of a grid that every device allows.
 const MAX_BLOCKS: usize = 65535;
 
@@ -84,6 +90,9 @@ pub struct Strategy {
     pub item_capacity: u32,
     /// The most rows of partial results that any lengths can make.
     pub partial_capacity: u32,
+    /// What shared prefixes may take of those, if they are searched for.
+    pub(crate) prefixes: Option<PrefixScalars>,
+    list_bytes: usize,
     /// The bytes in a row of partial output.
     partial_bytes: u32,
     /// The bytes in which blocks carry their rows from one segment to the next.
@@ -106,11 +115,54 @@ pub(crate) fn tiled_rows<B>(config: &Config, batch: &Batch<B>) -> usize {
     typical_rows(config, batch).max(if may_mix { MIXED_ROWS } else { 0 })
 }
 
+/// The tiles for a batch that no table speaks of. Where a chip has two kinds for many rows, it is those that end sooner.
+pub(crate) fn heuristic<B>(
+    device: &DeviceInfo,
+    arch: Arch,
+    config: &Config,
+    batch: &Batch<B>,
+) -> Result<Tiles> {
+    let [.., few_rows, many_rows, any_rows] = tiles::ROW_CLASSES;
+    if tiled_rows(config, batch) <= few_rows {
+        return tiles::choose(device, arch, config, tiled_rows(config, batch));
+    }
+    let lengths = match batch.queries {
+        Queries::Uniform { len } if config.causal && 2 * len > most_keys(config, batch) => Lengths::Rising,
+        Queries::Uniform { .. } => Lengths::Equal,
+        _ => Lengths::Unknown,
+    };
+    let time = |tiles: Tiles| {
+        let row_tiles = typical_rows(config, batch) as f32 / tiles.rows as f32;
+        let row_tiles = if matches!(lengths, Lengths::Unknown) { row_tiles + 0.5 } else { row_tiles.ceil() };
+        let units = (batch.requests * config.kv_heads).max(1) as f32 * row_tiles;
+        tiles.rows as f32 * costs::waves(units, device.multiprocessors.max(1) as f32, lengths)
+    };
+    let (short, tall) =
+        (tiles::choose(device, arch, config, many_rows)?, tiles::choose(device, arch, config, any_rows)?);
+    Ok(if time(tall) <= time(short) * (arch.tiling.tall_speedup)(config) { tall } else { short })
+}
+
 /// The most keys that a row tile of the batch can visit.
 fn most_keys<B>(config: &Config, batch: &Batch<B>) -> usize {
     let span = config.window_left.zip(if config.causal { Some(0) } else { config.window_right });
     let reach = span.map_or(usize::MAX, |(left, right)| left.saturating_add(right).saturating_add(1));
     batch.keys.capacity(config.page_size).min(reach)
+}
+
+/// The (items, rows of partial results) that are set aside for shared prefixes: none if the batch can have none.
+fn prefix_room<B>(config: &Config, batch: &Batch<B>, tiles: Tiles, wave: usize) -> (usize, usize) {
+    let (is_paged, tile_rows) = (!matches!(batch.keys, Keys::Dense { .. }), tiles.rows as usize);
+    let may_fit =
+        !matches!(batch.queries, Queries::Uniform { .. }) || 2 * typical_rows(config, batch) <= tile_rows;
+    let may_pay = (2..=MOST_SHARING_REQUESTS).contains(&batch.requests)
+        && most_keys(config, batch) >= LEAST_SHARED_KEYS;
+    if !(shares_prefixes(is_paged, config.batch_invariant, tiles) && may_fit && may_pay) {
+        return (0, 0);
+    }
+    let (units, all_rows) = (batch.requests * config.kv_heads, batch.tokens() * config.heads);
+    let member_rows = all_rows.min(units * tile_rows / 2);
+    let partials = 3 * member_rows + 2 * wave * tile_rows.min(member_rows / config.kv_heads);
+    ((units + 2 * wave).min(1 << 20), partials.min(PARTIAL_SCRATCH / (4 * config.value_size)))
 }
 
 impl Strategy {
@@ -153,7 +205,9 @@ impl Strategy {
         let waves =
             (2 * MAX_WAVES * wave / outline.units).min(PARTIAL_SCRATCH / (wave * item_rows * partial_bytes));
         let split_capacity = wave * choice.waves.unwrap_or(waves.clamp(1, MAX_WAVES));
-        let item_capacity = most_units + split_capacity;
+        let (prefix_items, prefix_partials) = prefix_room(config, batch, bp.tiles, wave);
+        let item_capacity = most_units + split_capacity + prefix_items;
+        let item_bytes = (item_capacity + 1) * ITEM_BYTES;
         // An unknown chip's size is a guess, and its driver may stop a block that runs long: each item gets its own.
         let blocks = match device.chip {
             Chip::Other => item_capacity.min(MAX_BLOCKS).min(PARTIAL_SCRATCH / bp.carry_bytes()),
@@ -187,7 +241,14 @@ impl Strategy {
             costs: outline.costs(&bp),
             cached_keys: (CACHED_BYTES / key_bytes) as u32,
             item_capacity: item_capacity as u32,
-            partial_capacity: partial_capacity as u32,
+            partial_capacity: (partial_capacity + prefix_partials) as u32,
+            prefixes: (prefix_items > 0).then_some(PrefixScalars {
+                records: (item_bytes / 16) as u32,
+                wide: 0,
+                item_capacity: prefix_items as u32,
+                partial_capacity: prefix_partials as u32,
+            }),
+            list_bytes: item_bytes + if prefix_items > 0 { 16 * prefix_chunks(batch.requests) } else { 0 },
             partial_bytes: partial_bytes as u32,
             carry_bytes,
             coverage: CoverageLayout {
@@ -198,6 +259,19 @@ impl Strategy {
             },
             coverage_bytes: stretches * stretch_bytes,
         })
+    }
+
+    /// That of an empty batch, with each launch that some batch with the keys of `like` would take. They touch no tensor.
+    pub(crate) fn with_every_launch<B>(self, config: &Config, like: &Batch<B>) -> Self {
+        let may_share = !matches!(like.keys, Keys::Dense { .. }) && !config.batch_invariant;
+        Self {
+            merges_apart: self.merges_apart || !config.batch_invariant,
+            coverage: CoverageLayout { stretches: 1, ..self.coverage },
+            prefixes: may_share
+                .then_some(PrefixScalars { records: (self.list_bytes / 16) as u32, ..Default::default() }),
+            list_bytes: self.list_bytes + 16 * prefix_chunks(0),
+            ..self
+        }
     }
 
     /// A block for each item, and as many along its stretches as keep the device busy.
@@ -217,7 +291,7 @@ impl Strategy {
         let (items, partials) = (self.item_capacity as usize + 1, self.partial_capacity.max(1) as usize);
         let partial_out = partials * self.partial_bytes as usize;
         let mut end = 0;
-        [0, items * ITEM_BYTES, items * 4, partial_out, partials * 8, self.carry_bytes + self.coverage_bytes]
+        [0, self.list_bytes, items * 4, partial_out, partials * 8, self.carry_bytes + self.coverage_bytes]
             .map(|bytes: usize| {
                 end += bytes.next_multiple_of(256);
                 end

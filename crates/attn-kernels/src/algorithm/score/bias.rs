@@ -1,7 +1,9 @@
 //! What is added to a row's scores.
 
-use super::position::{Keys, Row};
+use super::grid::Elements;
+use super::position::{Keys, Row, hide_unless};
 use crate::abi::{Args, Aux, HIDDEN, Item};
+use crate::chip::Arch;
 use crate::layout::RegisterTile;
 use attn_spec::LOWEST_BIAS;
 use cubecl::prelude::*;
@@ -53,7 +55,7 @@ pub fn relative(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, 
         for batch in 0..count.div_ceil(BATCH) {
             let end = count.min((batch + 1) * BATCH);
             if row.position - (keys.first + keys.column(end - 1)) as i32 <= bias.layout.d.last as i32 {
-                let start = bias.row(item.request, item.first_token + row.query, row.head);
+                let start = bias.row(row.request, row.token, row.head);
                 #[unroll]
                 for n in batch * BATCH..end {
                     let distance = row.distance(keys, n) as u32;
@@ -65,10 +67,39 @@ pub fn relative(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, 
     }
 }
 
-/// Adds an element of the bias tensor to a row's `n`th score.
+/// Also multiplies the scores by `scale` first.
 #[cube]
-pub fn add(added: f32, scores: &mut RegisterTile, row: &Row, #[comptime] n: usize, args: &Args) {
-    let may_be_hidden = comptime![args.problem.has(Aux::RelativeBias)];
-    let was_hidden = if may_be_hidden { scores.get(row.held, n) == HIDDEN } else { false.runtime() };
-    scores.set(row.held, n, select(hides(added) | was_hidden, HIDDEN, scores.get(row.held, n) + added));
+pub fn tensor(
+    scores: &mut RegisterTile,
+    scale: f32,
+    row: &Row,
+    bias: &Elements,
+    args: &Args,
+    #[comptime] arch: Arch,
+) {
+    // Choosing takes the scarcer units, so a sum first tells whether anything may be hidden.
+    let always_chooses = comptime![!arch.is_ieee || args.problem.has(Aux::RelativeBias)];
+    let mut size = 0.0f32;
+    #[unroll]
+    for n in 0..scores.per_row {
+        let (score, added) = (scores.get(row.held, n), bias.number(n));
+        let sum = fma(score, scale, added);
+        let was_hidden =
+            if comptime![args.problem.has(Aux::RelativeBias)] { score == HIDDEN } else { false.runtime() };
+        scores.set(
+            row.held,
+            n,
+            if always_chooses { select(hides(added) | was_hidden, HIDDEN, sum) } else { sum },
+        );
+        size += added.abs();
+    }
+    if !always_chooses {
+        let are_small = size < -LOWEST_BIAS;
+        if !are_small {
+            #[unroll]
+            for n in 0..scores.per_row {
+                hide_unless(!hides(bias.number(n)), scores, row.held, n);
+            }
+        }
+    }
 }

@@ -7,41 +7,48 @@ use crate::layout::RegisterTile;
 use cubecl::prelude::*;
 use std::f32::consts::LOG2_E;
 
-/// `tanh(x) / x` in powers of `x^2` from the highest, interpolated at Chebyshev's nodes: within 2.3e-7 where `|x| < 1`.
-const SERIES: [f32; 7] =
-    [0.001_239_448_3, -0.006_776_574, 0.020_903_993, -0.053_755_023, 0.133_315_57, -0.333_333_1, 1.0];
+/// The sizes of `x` below which [`SERIES`] serves.
+const NEAR: f32 = 0.4;
+/// `tanh(x) / x` in powers of `x^2` from the highest, interpolated at Chebyshev's nodes: within 4e-7 of it.
+const SERIES: [f32; 4] = [-0.049_079, 0.133_046, -0.333_331, 1.0];
 
-/// Scores are seldom beyond the cap, and within it the series needs none of the scarce special functions.
+/// Also multiplies the scores by `scale` first. They are seldom near the cap, and the series needs none of the scarce
+/// special functions.
 #[cube]
-pub fn apply(scores: &mut RegisterTile, args: &Args, #[comptime] arch: Arch) {
+pub fn apply(scores: &mut RegisterTile, scale: f32, args: &Args, #[comptime] arch: Arch) {
+    let per_product = scale * args.scalars.per_cap;
     let mut size = 0.0f32;
     #[unroll]
     for i in 0..scores.data.len() {
         size = size.max(scores.data[i].abs());
     }
-    if chip::may_hold_in_warp(size * args.scalars.per_cap >= 1.0, arch) {
+    let are_near = (size * per_product).abs() < NEAR;
+    if chip::may_hold_in_warp(!are_near, arch) {
         #[unroll]
         for i in 0..scores.data.len() {
-            let x = bounded(scores.data[i] * args.scalars.per_cap, 20u32, arch);
+            let (near, x) = (
+                bounded(scores.data[i] * per_product, 1u32, arch),
+                bounded(scores.data[i] * scale * args.scalars.per_cap, 20u32, arch),
+            );
             let falling = chip::reciprocal(chip::exp2(x * (2.0 * LOG2_E), arch) + 1.0, arch);
-            let beyond = fma(falling, -2.0f32, 1.0f32) * args.scalars.cap;
-            scores.data[i] = select(x.abs() < 1.0, within(scores.data[i], x), beyond);
+            let far = fma(falling, -2.0f32, 1.0f32) * args.scalars.cap;
+            scores.data[i] = select(near.abs() < NEAR, by_series(scores.data[i], near, scale), far);
         }
     } else {
         #[unroll]
         for i in 0..scores.data.len() {
-            scores.data[i] = within(scores.data[i], scores.data[i] * args.scalars.per_cap);
+            scores.data[i] = by_series(scores.data[i], scores.data[i] * per_product, scale);
         }
     }
 }
 
 /// This holds even where `x` has vanished.
 #[cube]
-fn within(score: f32, x: f32) -> f32 {
-    let mut ratio = comptime![SERIES[0]].runtime();
+fn by_series(product: f32, x: f32, scale: f32) -> f32 {
+    let mut factor = scale * comptime![SERIES[0]];
     #[unroll]
     for power in 1..comptime![SERIES.len()] {
-        ratio = fma(ratio, x * x, comptime![SERIES[power]]);
+        factor = fma(factor, x * x, scale * comptime![SERIES[power]]);
     }
-    fma(score, ratio, 0.0f32)
+    fma(product, factor, 0.0f32)
 }

@@ -13,9 +13,9 @@ pub fn apply(scores: &mut RegisterTile, row: &Row, keys: &Keys, is_touched: bool
             #[unroll]
             for n in 0..scores.per_row {
                 let pair = Pair {
-                    request: item.request,
+                    request: row.request,
                     head: row.head,
-                    token: item.request * args.scalars.uniform_len + item.first_token + row.query,
+                    token: row.request * args.scalars.uniform_len + row.token,
                     query: row.query,
                     position: row.position + item.key_offset as i32,
                     key: keys.place(n, item) - keys.lags[n],

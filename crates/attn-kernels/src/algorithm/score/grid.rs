@@ -1,12 +1,11 @@
 //! The mask and the bias, which are grids of queries by keys.
 
-use super::bias;
-use super::position::{Keys, Row, hide_unless};
+use super::position::{Keys, Row};
 use crate::abi::number::element;
 use crate::abi::{Args, Aux, Item, View, report};
 use crate::algorithm::regroup::{own_eight, regroup};
 use crate::chip::{self, Arch, Block};
-use crate::layout::{RegisterTile, Smem, part};
+use crate::layout::{Smem, part};
 use attn_spec::{DType, Status};
 use cubecl::prelude::*;
 
@@ -68,11 +67,28 @@ pub fn read(
     all
 }
 
-/// Applies the mask or the bias to a row's scores.
+/// A lane's elements of a row, in at least 16 bits each.
+#[derive(CubeType)]
+pub struct Elements {
+    eights: Sequence<Array<u32>>,
+    #[cube(comptime)]
+    dtype: DType,
+}
+
 #[cube]
-#[allow(clippy::too_many_arguments)]
-pub fn apply(
-    scores: &mut RegisterTile,
+impl Elements {
+    pub fn number(&self, #[comptime] n: usize) -> f32 {
+        let per_word = comptime![4 / self.dtype.bytes()];
+        element(self.eights.index(n / 8)[n % 8 / per_word], (n % per_word) as u32, self.dtype)
+    }
+
+    pub fn is_true(&self, #[comptime] n: usize) -> bool {
+        self.eights.index(n / 8)[n % 8 / 2] & (0xffffu32 << (n as u32 % 2 * 16)) != 0
+    }
+}
+
+#[cube]
+pub fn read_row(
     row: &Row,
     keys: &Keys,
     item: &Item,
@@ -80,10 +96,10 @@ pub fn apply(
     smem: &mut Smem,
     #[comptime] grid: Aux,
     #[comptime] block: Block,
-) {
+) -> Elements {
     let (view, fragment) = (args.aux(grid), block.warps.fragment);
     let (start, place) = (view.row(row.request, row.head, row.query), item.key_offset + keys.tile_first);
-    let groups = comptime![scores.per_row.div_ceil(8)];
+    let groups = comptime![fragment.per_row(block.tiles.keys).div_ceil(8)];
     let are_whole = has_whole_eights(place, 8 * fragment.partners * groups as u32, args, grid);
     // Each lane reads whole eights, and trades them for its own runs.
     let mut eights = Sequence::<Eight>::new();
@@ -95,16 +111,14 @@ pub fn apply(
     if block.arch.looks_ahead {
         prefetch_next(view, start, place, block);
     }
+    let mut own = Sequence::<Array<u32>>::new();
     #[unroll]
     for group in 0..groups {
         let mut words = widened(stored.index(group));
         regroup(&mut words, smem, block);
-        #[unroll]
-        for i in 0..comptime![(scores.per_row - 8 * group).min(8)] {
-            let per_word = 8 / words.len().comptime();
-            apply_element(words[i / per_word], (i % per_word) as u32, scores, row, 8 * group + i, args, grid);
-        }
+        own.push(words);
     }
+    Elements { eights: own, dtype: comptime![view.dtype] }
 }
 
 /// Asks the last-level cache for a row's part of the tile after the one at `place`.
@@ -130,25 +144,6 @@ fn widened(stored: &Array<u32>) -> Array<u32> {
         };
     }
     words
-}
-
-/// Applies element `index` of `word` to a row's `n`th score.
-#[cube]
-fn apply_element(
-    word: u32,
-    #[comptime] index: u32,
-    scores: &mut RegisterTile,
-    row: &Row,
-    #[comptime] n: usize,
-    args: &Args,
-    #[comptime] grid: Aux,
-) {
-    let dtype = comptime![args.problem.aux[grid as usize].unwrap()];
-    if dtype == DType::Bool {
-        hide_unless(word & (0xffffu32 << (16 * index)) != 0, scores, row.held, n);
-    } else {
-        bias::add(element(word, index, dtype), scores, row, n, args);
-    }
 }
 
 /// 1 if the item's request has outgrown its mask or bias, which this reports.

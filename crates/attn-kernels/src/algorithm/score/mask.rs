@@ -1,18 +1,31 @@
-//! What hides keys by their place: the windows and the request's end.
+//! What hides keys by their place: a tensor, the windows and the request's end.
 
-use super::position::{Keys, hide_unless};
+use super::grid::Elements;
+use super::position::{Keys, Row, hide_unless};
 use crate::abi::{Args, Item};
-use crate::layout::{RegisterTile, Warps, lane_row};
+use crate::chip::Block;
+use crate::kv::Owner;
+use crate::layout::{RegisterTile, lane_row};
 use cubecl::prelude::*;
+
+#[cube]
+pub fn tensor(scores: &mut RegisterTile, row: &Row, mask: &Elements) {
+    #[unroll]
+    for n in 0..scores.per_row {
+        hide_unless(mask.is_true(n), scores, row.held, n);
+    }
+}
 
 /// For all of a lane's rows.
 #[cube]
-pub fn window(scores: &mut RegisterTile, keys: &Keys, item: &Item, args: &Args, #[comptime] warps: Warps) {
-    let has_left = comptime![args.problem.windowed && !args.problem.tree_window];
+pub fn window(scores: &mut RegisterTile, keys: &Keys, item: &Item, args: &Args, #[comptime] block: Block) {
+    let (has_left, warps) = comptime![(args.problem.windowed && !args.problem.tree_window, block.warps)];
+    // Only a left window hides anything of a shared prefix.
+    let block = comptime![Block { shares_prefixes: block.shares_prefixes && has_left, ..block }];
     #[unroll]
     for held in 0..warps.fragment.rows {
-        let position =
-            item.position + item.query_and_head(lane_row(held, warps), args.problem.group).0 as i32;
+        let owner = Owner::of(item, lane_row(held, warps), args, block);
+        let position = owner.position + owner.query as i32;
         let first = args.scalars.window.first_key(position) as i32 - keys.first as i32;
         let end = args.scalars.window.end_key(position, item.kv_len) as i32 - keys.first as i32;
         #[unroll]

@@ -11,7 +11,7 @@ mod position;
 mod survey;
 mod tree;
 
-use crate::abi::{Args, Aux, Item, Scoring};
+use crate::abi::{Args, Aux, Item, Problem, Scoring};
 use crate::chip::Block;
 use crate::kv::Cursor;
 use crate::layout::{RegisterTile, Smem};
@@ -19,6 +19,42 @@ use cubecl::prelude::*;
 pub use grid::is_outgrown;
 use position::{Keys, Row};
 pub use survey::survey_unit;
+
+/// The step that multiplies products by the scale. The first that a problem has does so for free.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Scaler {
+    Softmax,
+    Cap,
+    Alibi,
+    Bias,
+    Alone,
+}
+
+impl Scaler {
+    fn of(problem: &Problem, block: Block) -> Self {
+        match problem.scoring {
+            Scoring::Raw => Self::Softmax,
+            // The scale over the cap may be subnormal.
+            Scoring::Capped if block.arch.is_ieee => Self::Cap,
+            Scoring::Scaled if problem.has(Aux::Slopes) => Self::Alibi,
+            Scoring::Scaled if problem.has(Aux::Bias) && !problem.has(Aux::RelativeBias) => Self::Bias,
+            _ => Self::Alone,
+        }
+    }
+}
+
+#[cube]
+fn scale_at(#[comptime] step: Scaler, #[comptime] scaler: Scaler, scale: f32) -> f32 {
+    if step == scaler { scale } else { 1.0f32.runtime() }
+}
+
+#[cube]
+fn multiply(scores: &mut RegisterTile, scale: f32) {
+    #[unroll]
+    for i in 0..scores.data.len() {
+        scores.data[i] = fma(scores.data[i], scale, 0.0f32);
+    }
+}
 
 /// Makes scores of a tile's products, but for the scale if they stay [`Scoring::Raw`].
 #[cube]
@@ -33,35 +69,38 @@ pub fn apply(
     let (problem, fragment) = comptime![(args.problem, scores.fragment)];
     let scale = args.scaled(args.scalars.scale, item.kv_head, Aux::QueryScale);
     let scale = args.scaled(scale, item.kv_head, Aux::KeyScale);
-    let alibi_scales = problem.scoring == Scoring::Scaled && problem.has(Aux::Slopes);
-    if problem.scoring != Scoring::Raw && !alibi_scales {
-        #[unroll]
-        for i in 0..scores.data.len() {
-            scores.data[i] = fma(scores.data[i], scale, 0.0f32);
-        }
+    let scaler = comptime![Scaler::of(&problem, block)];
+    if scaler == Scaler::Alone {
+        multiply(scores, scale);
     }
     if problem.scoring == Scoring::Capped {
-        cap::apply(scores, args, block.arch);
+        cap::apply(scores, scale_at(Scaler::Cap, scaler, scale), args, block.arch);
+    }
+    if scaler == Scaler::Bias {
+        if !tile.is_touched {
+            multiply(scores, scale);
+        }
     }
     let keys = Keys::new(tile.first_key(), item, args, block);
     #[unroll]
     for held in 0..fragment.rows {
-        let row = Row::new(held, item, args, block.warps);
+        let row = Row::new(held, item, args, block);
         if problem.has(Aux::Slopes) {
-            bias::alibi(scores, if alibi_scales { scale } else { 1.0f32.runtime() }, &row, &keys, args);
+            bias::alibi(scores, scale_at(Scaler::Alibi, scaler, scale), &row, &keys, args);
         }
         if problem.has(Aux::RelativeBias) {
             bias::relative(scores, &row, &keys, item, args);
         }
         if problem.has(Aux::Bias) {
             if tile.is_touched {
-                grid::apply(scores, &row, &keys, item, args, smem, Aux::Bias, block);
+                let values = grid::read_row(&row, &keys, item, args, smem, Aux::Bias, block);
+                bias::tensor(scores, scale_at(Scaler::Bias, scaler, scale), &row, &values, args, block.arch);
             }
         }
         custom::apply(scores, &row, &keys, tile.is_touched, item, args);
         if problem.has(Aux::Mask) {
             if tile.is_touched {
-                grid::apply(scores, &row, &keys, item, args, smem, Aux::Mask, block);
+                mask::tensor(scores, &row, &grid::read_row(&row, &keys, item, args, smem, Aux::Mask, block));
             }
         }
         if problem.has(Aux::Tree) {
@@ -72,6 +111,6 @@ pub fn apply(
         }
     }
     if tile.needs_mask() {
-        mask::window(scores, &keys, item, args, block.warps);
+        mask::window(scores, &keys, item, args, block);
     }
 }

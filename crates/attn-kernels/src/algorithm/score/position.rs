@@ -2,16 +2,17 @@
 
 use crate::abi::{Args, Aux, HIDDEN, Item};
 use crate::chip::Block;
-use crate::layout::{Fragment, RegisterTile, Warps, lane_row, part};
+use crate::kv::Owner;
+use crate::layout::{Fragment, RegisterTile, lane_row, part};
 use cubecl::prelude::*;
 
 /// How far a query's position lies behind its place: by the earlier queries that it is blind to.
 #[cube]
-fn lag(query: u32, item: &Item, args: &Args) -> u32 {
+fn lag(request: u32, first_token: u32, query: u32, args: &Args) -> u32 {
     let mut hidden = 0u32;
     if comptime![args.problem.moves_drafts()] {
         let tree = args.aux(Aux::Tree);
-        let start = tree.row(item.request, item.first_token + query, 0u32);
+        let start = tree.row(request, first_token + query, 0u32);
         for word in 0..((query + 31) / 32).min(tree.layout.d.last + 1) {
             let earlier = select(word < query / 32, u32::MAX, (1u32 << (query % 32)) - 1);
             hidden += ((tree.bits(start, word) ^ u32::MAX) & earlier).count_ones();
@@ -46,7 +47,8 @@ impl Keys {
                 #[unroll]
                 for n in 0..lags.len() {
                     let draft = (first_draft + fragment.column(n) as i32) as u32;
-                    lags[n] = lag(select(draft < item.q_len, draft, 0u32), item, args);
+                    lags[n] =
+                        lag(item.request, item.first_token, select(draft < item.q_len, draft, 0u32), args);
                 }
             }
         }
@@ -72,6 +74,8 @@ pub struct Row {
     pub held: usize,
     pub number: u32,
     pub request: u32,
+    /// The query's number in the tensors of tokens, and in its request.
+    pub token: u32,
     pub query: u32,
     pub head: u32,
     /// Counted from the request's first key.
@@ -80,17 +84,12 @@ pub struct Row {
 
 #[cube]
 impl Row {
-    pub fn new(#[comptime] held: usize, item: &Item, args: &Args, #[comptime] warps: Warps) -> Row {
-        let number = lane_row(held, warps);
-        let (query, head) = item.query_and_head(number, args.problem.group);
-        Row {
-            held,
-            number,
-            request: item.request,
-            query,
-            head,
-            position: item.position + (query - lag(query, item, args)) as i32,
-        }
+    pub fn new(#[comptime] held: usize, item: &Item, args: &Args, #[comptime] block: Block) -> Row {
+        let number = lane_row(held, block.warps);
+        let owner = Owner::of(item, number, args, block);
+        let (request, query) = (owner.request, owner.query);
+        let position = owner.position + (query - lag(request, owner.first_token, query, args)) as i32;
+        Row { held, number, request, token: owner.first_token + query, query, head: owner.head, position }
     }
 
     /// How far the `n`th key lies before the query.

@@ -15,7 +15,7 @@ pub fn mask(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, args
         for n in 0..scores.per_row {
             let draft = first_draft + keys.column(n) as i32;
             let word = (draft >> 5) as u32;
-            let bits = tree.bits(tree.row(item.request, item.first_token + row.query, 0u32), word);
+            let bits = tree.bits(tree.row(row.request, row.token, 0u32), word);
             hide_unless(
                 (bits >> (draft as u32 % 32)) & 1 == 1 || word > tree.layout.d.last,
                 scores,

@@ -10,6 +10,7 @@ pub use super::nvidia::*;
 use super::{arch::Arch, sm80::SM80};
 use attn_spec::Target;
 pub use roles::sync_consumers as sync_workers;
+pub use tiles::expanded_together;
 pub use wgmma::{pv, qk};
 
 pub const ARCHS: &[Arch] = &[Arch {
@@ -17,6 +18,7 @@ pub const ARCHS: &[Arch] = &[Arch {
     target: Target::Hopper,
     tiling: &tiles::TILING,
     converts_fp8: true,
+    compares_three_integers: true,
     has_tma: true,
     has_pdl: true,
     producers: roles::WARPGROUP,

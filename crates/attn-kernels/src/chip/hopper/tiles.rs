@@ -6,6 +6,7 @@ use attn_spec::Config;
 
 pub const TILING: Tiling = Tiling {
     ideal,
+    tall_speedup: |config| if config.value_size <= 96 { 1.22 } else { 1.06 },
     adapted,
     product_warps: 4,
     key_step: 16,
@@ -26,6 +27,7 @@ pub fn register_shares(block: Block) -> Option<[u32; 3]> {
         (1, 0) => return None,
         (1, 1) => [232, 136, 136],
         (1, _) => [224, 96, 96],
+        (2, 1) if operands <= 136 => [192, 64, 64],
         (2, 1) => [200, 48, 64],
         // Only a producer that never gathers keys fits in 40.
         (2, _) if !block.gathers => [232, 0, 40],
@@ -35,12 +37,25 @@ pub fn register_shares(block: Block) -> Option<[u32; 3]> {
     })
 }
 
+/// The pieces that an expander has registers to hold at once.
+pub fn expanded_together(block: Block) -> u32 {
+    match register_shares(block).map_or(0, |shares| shares[1]) {
+        96.. => 8,
+        64.. => 6,
+        _ => 3,
+    }
+}
+
 /// Memory is fastest with about 96 KiB of stages in each multiprocessor: more in flight makes it slower. Threads that
-/// gather are slower to refill a stage than TMA, and need a third more.
-fn decode_stages(config: &Config) -> u32 {
-    let bytes: usize = if config.page_size.is_multiple_of(8) { 96 << 10 } else { 128 << 10 };
-    let value_size = if config.values_in_keys { 0 } else { config.value_size };
-    bytes.div_ceil(64 * 2 * (config.head_size + value_size)).clamp(2, 6) as u32
+/// gather are slower to refill a stage than TMA, and need a third more. Long tiles let a lone block go faster.
+fn decode(config: &Config, base: Tiles) -> Tiles {
+    let (has_tma, value_size) =
+        (config.page_size.is_multiple_of(8), if config.values_in_keys { 0 } else { config.value_size });
+    let (bytes, key_bytes): (usize, _) =
+        (if has_tma { 96 << 10 } else { 128 << 10 }, 2 * (config.head_size + value_size));
+    let is_short = config.window_left.is_some_and(|keys| keys < 1024);
+    let keys = if has_tma && !is_short && config.head_size.max(config.value_size) <= 128 { 128 } else { 64 };
+    Tiles { keys: keys as u32, stages: bytes.div_ceil(keys * key_bytes).clamp(2, 6) as u32, ..base }
 }
 
 /// A third warpgroup hides more of the softmax and reads keys less often, but its larger items fill the device less evenly.
@@ -52,11 +67,13 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
         (_, 257..) => Tiles { rows: 64, keys: 64, stages: 4, column_warps: 2, ..base },
         (..=64, ..=128) if narrow => Tiles { rows: 64, keys: 128, stages: 4, ..base },
         (..=64, _) if narrow => Tiles { rows: 64, keys: 64, stages: 6, ..base },
-        (..=64, _) => Tiles { rows: 64, keys: 64, stages: decode_stages(config), ..base },
+        (..=64, _) => decode(config, Tiles { rows: 64, ..base }),
         (_, ..=64) if narrow => Tiles { rows: 128, keys: 128, stages: 4, ..base },
         (_, ..=128) if narrow => Tiles { rows: 128, keys: 96, stages: 3, ..base },
         _ if narrow => Tiles { rows: 128, keys: 48, stages: 3, ..base },
+        (..=4096, ..=64) => Tiles { rows: 128, keys: 128, stages: 4, ..base },
         (_, ..=64) => Tiles { rows: 192, keys: 128, stages: 4, ..base },
+        (4097.., ..=96) if config.head_size <= 128 => Tiles { rows: 192, keys: 128, stages: 2, ..base },
         (4097.., ..=128) if config.head_size <= 128 => Tiles { rows: 192, keys: 80, stages: 3, ..base },
         (_, ..=128) => Tiles { rows: 128, keys: 128, stages: 2, ..base },
         (_, ..=192) => Tiles { rows: 128, keys: 96, stages: 2, ..base },
@@ -67,7 +84,7 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
     let mixes_copies = config.page_size.is_multiple_of(8) || config.window_left.is_some();
     let in_order = config.values_in_keys
         || tiles.column_warps > 1
-        || (mixes_copies && tiles.rows * tiles.keys > 128 * 128);
+        || ((mixes_copies || config.value_size > 64) && tiles.rows * tiles.keys > 128 * 128);
     Tiles { overlapped: !in_order, ..tiles }
 }
 

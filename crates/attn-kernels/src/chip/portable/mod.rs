@@ -22,6 +22,7 @@ pub const ARCHS: &[Arch] = &[Arch {
     shares_writes_among_blocks: false,
     multiplies_f32: true,
     converts_fp8: false,
+    compares_three_integers: false,
     has_independent_warps: false,
     may_cut_loops: true,
     copies_anywhere: false,

@@ -20,6 +20,7 @@ pub const SM80: Arch = Arch {
     shares_writes_among_blocks: true,
     multiplies_f32: false,
     converts_fp8: false,
+    compares_three_integers: false,
     has_independent_warps: true,
     may_cut_loops: false,
     copies_anywhere: true,

@@ -128,7 +128,7 @@ fn start_item(pages: &mut Lookahead, rings: &Rings, turn: u32, args: &Args, smem
     pages.request(&item, 0u32, args, block);
     let tile = rings.q.reserve(turn);
     if uniform(item.tiles) > 0 {
-        copy_queries(&item, &tile, args, smem, block.arch);
+        copy_queries(&item, &tile, args, smem, block);
     }
     rings.q.publish(turn);
 }

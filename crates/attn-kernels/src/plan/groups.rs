@@ -1,0 +1,167 @@
+//! Groups of up to [`PLAN_THREADS`] requests, a thread for each, whose next keys are the same.
+//!
+//! Equal page ids at equal places of two tables are equal keys. Requests are grouped by one such id, and each is compared
+//! with its group's leader: the one whose window starts first. Where they part, the group is divided again.
+
+use super::request::Request;
+use crate::abi::{NOWHERE, PLAN_THREADS, PlanScalars, div_ceil, index_at};
+use cubecl::prelude::*;
+
+/// The page ids that a thread has in flight together, and the requests that it looks at together.
+const BATCH: u32 = 8;
+
+/// By thread.
+#[derive(CubeType)]
+pub struct Board {
+    /// What must be equal in a group. One that is in none has the page [`NOWHERE`].
+    pages: Shared<[u32]>,
+    kinds: Shared<[u32]>,
+    rows: Shared<[u32]>,
+    key_offsets: Shared<[u32]>,
+    pub positions: Shared<[u32]>,
+    pub first_entries: Shared<[u32]>,
+    /// The keys that may be shared, and how many are the leader's.
+    limits: Shared<[u32]>,
+    matches: Shared<[u32]>,
+    pub leaders: Shared<[u32]>,
+}
+
+/// One thread's request, on its way down the tree of prefixes.
+#[derive(CubeType)]
+pub struct Member {
+    /// The threads in its group: how many, how many before it, and their leader.
+    pub size: u32,
+    pub rank: u32,
+    pub leader: u32,
+    /// The keys that all the group have in common.
+    pub common: u32,
+    /// The place of the id by which it is grouped next, and what else its group must agree on.
+    probe: u32,
+    kind: u32,
+}
+
+#[cube]
+pub fn list() -> Shared<[u32]> {
+    Shared::<[u32]>::new_aligned_slice(PLAN_THREADS as usize, 16usize)
+}
+
+#[cube]
+fn first_page(request: &Request, scalars: &PlanScalars) -> u32 {
+    scalars.window.first_key(request.position) / scalars.page_size
+}
+
+#[cube]
+fn page_at(entry: u32, table: &[u32], wide: u32) -> u32 {
+    index_at(table, (entry << wide) as usize, wide == 1)
+}
+
+#[cube]
+impl Board {
+    pub fn new() -> Board {
+        Board {
+            pages: list(),
+            kinds: list(),
+            rows: list(),
+            key_offsets: list(),
+            positions: list(),
+            first_entries: list(),
+            limits: list(),
+            matches: list(),
+            leaders: list(),
+        }
+    }
+
+    /// Only keys before a request's first query are shared, and only by requests that fit a tile together.
+    pub fn join(&mut self, request: &Request, exists: bool, scalars: &PlanScalars) -> Member {
+        let (me, position) = (UNIT_POS_X as usize, request.position.max(0) as u32);
+        let may_share = exists && request.rows > 0 && 2 * request.rows <= scalars.tile_rows;
+        sync_cube();
+        self.rows[me] = request.rows;
+        self.key_offsets[me] = request.key_offset;
+        self.positions[me] = position;
+        self.first_entries[me] = request.first_entry;
+        self.limits[me] = select(may_share, position.min(request.kv_len), 0u32);
+        // Windows that start near each other all hold the same one of every so many pages.
+        let step = (scalars.window.left as u32 / scalars.page_size / 2).max(1);
+        let probe = div_ceil(first_page(request, scalars), step) * step;
+        Member { size: 2u32, rank: 0u32, leader: UNIT_POS_X, common: 0u32, probe, kind: probe }
+    }
+
+    /// Divides each group by its next page id.
+    pub fn divide(
+        &mut self,
+        member: &mut Member,
+        count: u32,
+        table: &[u32],
+        wide: u32,
+        scalars: &PlanScalars,
+    ) {
+        let me = UNIT_POS_X as usize;
+        let mut page = NOWHERE.runtime();
+        if member.size > 1 && member.probe < div_ceil(self.limits[me], scalars.page_size) {
+            page = page_at(self.first_entries[me] + member.probe, table, wide);
+        }
+        self.pages[me] = page;
+        self.kinds[me] = member.kind;
+        sync_cube();
+        member.size = 0;
+        member.rank = 0;
+        let mut least = NOWHERE.runtime();
+        for others in range_stepped(0u32, select(page == NOWHERE, 0u32, count), BATCH) {
+            #[unroll]
+            for i in 0..BATCH {
+                let other = (others + i) as usize;
+                if self.pages[other] == page {
+                    let is_alike = (self.kinds[other] == member.kind)
+                        & (self.rows[other] == self.rows[me])
+                        & (self.key_offsets[other] == self.key_offsets[me]);
+                    let leads = is_alike & (self.positions[other] < least);
+                    member.size += is_alike as u32;
+                    member.rank += (is_alike & (other < me)) as u32;
+                    member.leader = select(leads, others + i, member.leader);
+                    least = select(leads, self.positions[other], least);
+                }
+            }
+        }
+    }
+
+    /// Finds how many keys each group has in common.
+    pub fn compare(
+        &mut self,
+        member: &mut Member,
+        request: &Request,
+        count: u32,
+        table: &[u32],
+        wide: u32,
+        scalars: &PlanScalars,
+    ) {
+        let (me, leader) = (UNIT_POS_X as usize, member.leader as usize);
+        let limit = self.limits[me].min(self.limits[leader]);
+        let mut end = select(member.size > 1, div_ceil(limit, scalars.page_size), 0u32);
+        let mut page = first_page(request, scalars).max(member.common / scalars.page_size);
+        while page < end {
+            let last = (end - 1).min(page + BATCH);
+            #[unroll]
+            for i in 0..BATCH {
+                let at = (page + i).min(last);
+                let is_same = page_at(request.first_entry + at, table, wide)
+                    == page_at(self.first_entries[leader] + at, table, wide);
+                end = select(is_same, end, end.min(at));
+            }
+            page += BATCH;
+        }
+        self.matches[me] = (end * scalars.page_size).min(limit);
+        self.leaders[me] = select(member.size > 1, member.leader, NOWHERE);
+        sync_cube();
+        member.common = self.matches[me];
+        for other in 0..select(member.size > 1, count, 0u32) as usize {
+            member.common = select(
+                self.leaders[other] == member.leader,
+                member.common.min(self.matches[other]),
+                member.common,
+            );
+        }
+        member.probe = div_ceil(member.common, scalars.page_size);
+        member.kind = member.leader;
+    }
+}
