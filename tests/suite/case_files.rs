@@ -63,6 +63,7 @@ impl Writer<'_> {
         self.set("window_right", config.window_right);
         self.set("value_size", config.values_in_keys.then_some(config.value_size));
         self.set("causal", config.causal.then_some(1));
+        self.set("fp8_products", config.fp8_products.then_some(1));
         self.set("batch_invariant", config.batch_invariant.then_some(1));
         self.set("lse_base", (config.lse_base == LseBase::Two).then_some(2));
         self.set("cache_layout", (config.cache_layout == CacheLayout::Shuffled).then_some("shuffled"));

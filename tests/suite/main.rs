@@ -17,6 +17,7 @@ mod emulator;
 mod errors;
 mod extremes;
 mod failures;
+mod fp8_products;
 mod generate;
 mod handles;
 mod hard_cases;

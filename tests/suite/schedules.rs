@@ -55,17 +55,14 @@ fn splits_take_several_waves_only_if_that_ends_sooner(on: On) {
 fn shared_prefixes_are_items_of_their_own(on: On) {
     let copied = [(0, 0), (0, 0), (0, 2100), (1, 1100), (0, 1000), (2, 2100), (1, 1100), (0, 40), (0, 0)];
     let lens = Vec::from_iter((0..copied.len()).map(|request| (2, 2200 + 17 * request)));
-    let configs = [model(2), model(2).with_window_left(2000).with_cache_type(DType::E4M3)];
-    for (config, multiprocessors) in
-        configs.into_iter().flat_map(|config| [(config.clone(), 1), (config, 64)])
+    // The shortest of the three prefixes ends before the page by which the windows are grouped.
+    for (config, prefixes) in
+        [(model(2), 3), (model(2).with_window_left(2000).with_cache_type(DType::E4M3), 2)]
     {
-        let (shared, apart) =
-            (generate::with_prefixes(config.clone(), &lens, &copied), generate::with_lens(config, &lens));
-        let items = run(&shared, multiprocessors, on).1;
-        if multiprocessors == 1 {
-            let unshared = run(&apart, 1, on).1;
-            assert!(items >= unshared + 3 * 2, "{items} items with three prefixes, and {unshared} without");
-        }
+        let case = generate::with_prefixes(config, &lens, &copied);
+        let items = run(&case, 1, on).1;
+        assert!(items >= 2 * (lens.len() as u32 + prefixes), "{items} items with {prefixes} prefixes");
+        run(&case, 64, on);
     }
 }
 

@@ -2,12 +2,14 @@
 
 use crate::devices::On;
 use crate::generate;
-use crate::support::{assert_within_bound, check, is_full_run, reference};
+use crate::support::{assert_within_bound_if, check, is_full_run, reference};
 use attn_cases::{Comparison, Operation};
-use attn_launch::{Config, DType};
+use attn_launch::{Config, DType, Target};
 use attn_ref::number::{byte_offset, decode, encode};
 
-fn nothing_is_rounded_to_16_bits(on: On) {
+/// Tensor cores keep 16 bits of each number, where TF32 keeps 11.
+fn nothing_is_rounded_to_a_16_bit_type(on: On) {
+    let splits = matches!(on, On::Hip(target) | On::Cuda(target) if target != Target::Portable);
     let cases =
         generate::covering_seeds().iter().filter_map(|seed| Some((seed, generate::attention_in_f32(*seed)?)));
     for (seed, mut case) in cases.take(if is_full_run() { usize::MAX } else { 5 }) {
@@ -15,10 +17,15 @@ fn nothing_is_rounded_to_16_bits(on: On) {
             operands.extras.clear();
         }
         let (runner, stretched) = (on.runner_with(Some(3)), generate::stretched(&case, *seed));
-        assert_within_bound(&format!("stretched seed {seed}"), &stretched, &runner.run(&stretched));
+        assert_within_bound_if(
+            splits,
+            &format!("stretched seed {seed}"),
+            &stretched,
+            &runner.run(&stretched),
+        );
         let results = check(&format!("seed {seed}"), &case, &*runner);
         let error = Comparison::new(&case.operation, DType::F32, &results[0], &reference(&case)[0]).max_error;
-        assert!(error < 3e-5, "seed {seed} is off by {error}");
+        assert!(error < if splits { 2e-4 } else { 3e-5 }, "seed {seed} is off by {error}");
     }
 }
 
@@ -39,6 +46,6 @@ fn an_f32_output_rounds_to_the_f16_one(on: On) {
 }
 
 on_every_target! {
-    throughout = nothing_is_rounded_to_16_bits;
+    throughout = nothing_is_rounded_to_a_16_bit_type;
     output = an_f32_output_rounds_to_the_f16_one;
 }

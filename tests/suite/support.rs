@@ -70,12 +70,12 @@ pub fn launch<E: Executor>(
 }
 
 /// Lends `body` the oracle of a case of attention.
-fn with_oracle<T>(case: &Case, body: impl FnOnce(&Oracle) -> T) -> Option<T> {
+fn with_oracle<T>(case: &Case, body: impl FnOnce(Oracle) -> T) -> Option<T> {
     let Operation::Attend { config, batch, operands } = &case.operation else { return None };
     let operands = operands.map(|id| case.bytes(id));
     let score = |score, pair| stripes(score, pair, &operands.extras);
     let oracle = Oracle::new(config, batch.map(|id| case.bytes(id)), operands.clone()).unwrap();
-    Some(body(&if operands.extras.is_empty() { oracle } else { oracle.with_score(&score) }))
+    Some(body(if operands.extras.is_empty() { oracle } else { oracle.with_score(&score) }))
 }
 
 pub fn reference(case: &Case) -> Vec<Vec<u8>> {
@@ -95,6 +95,12 @@ pub fn is_close(got: f64, expected: f64, tolerance: f64) -> bool {
 /// Holds each result of attention to the bound that follows from the contract's roundings.
 #[track_caller]
 pub fn assert_within_bound(name: &str, case: &Case, results: &[Vec<u8>]) {
+    assert_within_bound_if(false, name, case, results);
+}
+
+/// The same, on a target that `splits_f32` or not.
+#[track_caller]
+pub fn assert_within_bound_if(splits_f32: bool, name: &str, case: &Case, results: &[Vec<u8>]) {
     let outputs = case.operation.outputs();
     let check = |output: usize, at: &[usize], exact: f64, slack: f64| {
         let dtype = outputs[output].dtype;
@@ -109,6 +115,7 @@ pub fn assert_within_bound(name: &str, case: &Case, results: &[Vec<u8>]) {
         );
     };
     with_oracle(case, |oracle| {
+        let oracle = if splits_f32 { oracle.with_split_f32() } else { oracle };
         for (token, heads) in oracle.rows().into_iter().enumerate() {
             for (head, row) in heads.iter().enumerate() {
                 let at = Oracle::row_index(outputs[0], 1, token, head);

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 pub const LEAST_LAUNCHES: usize = 4;
 /// The relative error of bf16 attention is about 2e-3.
 pub const TOLERANCE: f64 = 5e-3;
+/// With products in fp8 it is about 3e-2.
+pub const FP8_TOLERANCE: f64 = 5e-2;
 
 /// How a burst of samples is taken.
 #[derive(Clone, Copy, Debug, Serialize)]

@@ -2,7 +2,7 @@
 
 use crate::timing::Queue;
 use anyhow::{Result, ensure};
-use attn_cases::method::{LEAST_LAUNCHES, TOLERANCE, repeat};
+use attn_cases::method::{FP8_TOLERANCE, LEAST_LAUNCHES, TOLERANCE, repeat};
 use attn_cases::{Case, Job, Operation, Sample, Workload};
 use attn_launch::strategy::Choice;
 use attn_launch::{Attention, Executor, Gpu, Target};
@@ -34,7 +34,11 @@ pub struct Checked {
 impl Checked {
     pub fn new(workload: &Workload, case: &Case, sample: &Sample, output: Vec<u8>) -> Result<Self> {
         let error = case.sampled_error(sample, &output)?;
-        let is_right = if matches!(workload.job, Job::Write(..)) { error == 0.0 } else { error < TOLERANCE };
+        let is_right = match &workload.job {
+            Job::Write(..) => error == 0.0,
+            Job::Attend(step) if step.config.fp8_products => error < FP8_TOLERANCE,
+            Job::Attend(_) => error < TOLERANCE,
+        };
         Ok(Self { error, is_right, output })
     }
 }

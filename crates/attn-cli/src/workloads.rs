@@ -42,6 +42,7 @@ fn describe(workload: &Workload) -> Value {
                 "alibi": *extra == Some(Extra::Alibi),
                 "bias": *extra == Some(Extra::Bias),
                 "documents": if let Some(Extra::Documents(len)) = extra { Some(len) } else { None },
+                "fp8_products": config.fp8_products,
                 "batch_invariant": config.batch_invariant,
             });
             ("attention", details)

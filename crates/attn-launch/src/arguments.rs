@@ -97,7 +97,7 @@ impl<'a, E: Executor> Work<'a, E> {
             custom,
             extras: std::array::from_fn(|i| operands.extras.get(i).map(|extra| extra.dtype)),
             lse: operands.lse.is_some(),
-            ..Problem::new(config)
+            ..self.binder().arch.problem(config)
         };
         given.iter().for_each(|(aux, _, tensor)| problem.aux[*aux as usize] = Some(tensor.dtype));
         problem.tree_window = has_window && problem.has(Aux::Tree);

@@ -178,10 +178,14 @@ impl<E: Executor> Gpu<E> {
         self.require_no_faults().map(|()| bytes)
     }
 
-    /// The target that attention under `config` runs on: none but the portable one multiplies in f32.
+    /// The target that attention under `config` runs on: only the portable one has room for wide heads in f32.
     #[doc(hidden)]
     pub fn target_for(&self, config: &Config) -> Target {
-        if config.query_type == DType::F32 { Target::Portable } else { self.target }
+        if config.query_type == DType::F32 && !config.has_narrow_heads() {
+            Target::Portable
+        } else {
+            self.target
+        }
     }
 
     pub(crate) fn arch(&self) -> Arch {

@@ -5,8 +5,7 @@ use crate::bind::Binder;
 use crate::executor::{Binding, Executor, Launch};
 use crate::strategy::{self, Strategy};
 use attn_kernels::{
-    Kernel, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars, PrefixScalars, Problem,
-    Window,
+    Kernel, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars, PrefixScalars, Window,
 };
 use attn_spec::lowered::{Keys, Queries};
 use attn_spec::{Batch, Config, DType, Mistake, Offset, Result, Tensor, require_apart};
@@ -182,7 +181,7 @@ impl<'a, E: Executor> Work<'a, E> {
             group: (config.heads / config.kv_heads) as u32,
             tile_rows: strategy.tiles.rows,
             tile_keys: strategy.tiles.keys,
-            segment_tiles: Problem::new(config).segment_keys() / strategy.tiles.keys,
+            segment_tiles: self.binder().arch.problem(config).segment_keys() / strategy.tiles.keys,
             batch_invariant: config.batch_invariant.into(),
             blocks: strategy.wave,
             item_rows: strategy.item_rows,

@@ -33,6 +33,8 @@ pub struct Oracle<'a> {
     batch: Batch<&'a [u8]>,
     operands: Operands<&'a [u8]>,
     custom: Option<Custom<'a>>,
+    /// How far a product of two elements may be off, relative to it.
+    product_rounding: f64,
 }
 
 #[derive(Default)]
@@ -52,12 +54,18 @@ impl<'a> Oracle<'a> {
     /// Checks the problem, indices included.
     pub fn new(config: &'a Config, batch: Batch<&'a [u8]>, operands: Operands<&'a [u8]>) -> Result<Self> {
         batch.check_on_host(config, &operands)?;
-        Ok(Self { config, batch, operands, custom: None })
+        let product_rounding = if config.fp8_products { 0.5f64.powi(8) } else { 0.0 };
+        Ok(Self { config, batch, operands, custom: None, product_rounding })
     }
 
     /// Passes each visible score through `custom`, after the biases. Minus infinity hides the key.
     pub fn with_score(self, custom: Custom<'a>) -> Self {
         Self { custom: Some(custom), ..self }
+    }
+
+    /// Gives the bounds for f32 on tensor cores, which take each number as two bf16.
+    pub fn with_split_f32(self) -> Self {
+        Self { product_rounding: self.product_rounding.max(0.5f64.powi(14)), ..self }
     }
 
     /// The query tokens that `request` owns.
@@ -167,7 +175,9 @@ impl<'a> Oracle<'a> {
         let (all, largest) = (sizes.iter().sum::<f64>(), sizes.into_iter().fold(0.0, f64::max));
         // A sum in f32 is never off by more than its smaller term, so a bias that is alone costs nothing.
         let roundings = (self.config.head_size + 64) as f64 * size + 2.0 * sizes[3];
-        let slack = roundings * rounding(DType::F32) + 4.0 * (all * rounding(DType::F32)).min(all - largest);
+        let slack = roundings * rounding(DType::F32)
+            + size * self.product_rounding
+            + 4.0 * (all * rounding(DType::F32)).min(all - largest);
 
         let exact = capped + biases.iter().sum::<f64>();
         let Some(custom) = self.custom else { return Score { exact, slack } };
@@ -220,12 +230,20 @@ impl<'a> Oracle<'a> {
         let sink = self.operands.sinks.as_ref().map(|sinks| element(sinks, &[head]));
         scores.extend(sink.map(|sink| Score::from(sink.clamp(f64::NEG_INFINITY, 1e300))));
         let weights = match (query_type.is_fp8(), cache_type.bytes() == 1) {
+            _ if self.config.fp8_products => DType::E4M3,
             (false, true) if *values_in_keys => *query_type,
             (_, true) => DType::F16,
             (_, false) => *cache_type,
         };
         let value = |j| if j < keys { value(j) } else { Vec::new() };
-        Row::softmax(&scores, value, self.config.value_size, self.config.lse_base, weights)
+        Row::softmax(
+            &scores,
+            value,
+            self.config.value_size,
+            self.config.lse_base,
+            weights,
+            self.product_rounding,
+        )
     }
 
     /// The result of every token, padding included, by token and then head.

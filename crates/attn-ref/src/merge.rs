@@ -21,6 +21,7 @@ pub fn merge(merge: &Merge<&[u8]>) -> Result<(Vec<u8>, Option<Vec<u8>>)> {
             size,
             merge.lse_base,
             DType::F32,
+            0.0,
         )
     };
     let rows = (0..tokens).map(|token| (0..heads).map(|head| row(token, head)).collect());

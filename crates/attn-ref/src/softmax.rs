@@ -8,6 +8,7 @@ pub fn rounding(dtype: DType) -> f64 {
     0.5f64.powi(match dtype {
         DType::BF16 => 8,
         DType::F16 => 11,
+        DType::E4M3 => 4,
         _ => 24,
     })
 }
@@ -61,6 +62,7 @@ fn summing(keys: usize, weights: DType) -> f64 {
     let segment = match weights {
         DType::BF16 => 32768,
         DType::F16 => 8192,
+        DType::E4M3 => 4096,
         _ => 2048,
     };
     (512 + keys.min(segment) + keys / 1024) as f64 * rounding(DType::F32)
@@ -74,6 +76,7 @@ impl Row {
         size: usize,
         base: LseBase,
         weights: DType,
+        product_rounding: f64,
     ) -> Self {
         let blank = |lse| Self { out: vec![0.0; size], lse, out_slack: vec![0.0; size], lse_slack: 0.0 };
         let visible = || scores.iter().enumerate().filter(|(_, score)| score.exact != f64::NEG_INFINITY);
@@ -84,14 +87,21 @@ impl Row {
             [-1.0, 0.0, 1.0].map(|side| LogSum::of(visible().map(move |(_, s)| s.exact + side * s.slack)));
         let (summing, unit) =
             (summing(visible().count(), weights), if base == LseBase::Two { LN_2 } else { 1.0 });
-        // Weights this small may count as zero: in f16, the last place of a weight that was scaled by 128.
-        let faintest = 0.5f64.powi(if weights == DType::F16 { 32 } else { 86 });
+        // Weights this small may count as zero: in f16 and fp8, half the last place of one that was scaled by 128 or 64.
+        let faintest = 0.5f64.powi(match weights {
+            DType::F16 => 32,
+            DType::E4M3 => 16,
+            _ => 86,
+        });
+        // In fp8, each 32 keys may also cost the sum a few of its 13 bits' last places.
+        let steps = if weights == DType::E4M3 { visible().count().min(4096) / 32 } else { 0 };
+        let products = product_rounding + steps as f64 * 0.5f64.powi(11);
 
         let mut row = blank((sum.peak + sum.rest) / unit);
         for (j, &Score { exact, slack }) in visible() {
             let (weight, heaviest) = (sum.share(exact), least.share(exact + slack).min(1.0));
             let moved = (heaviest - weight).max(weight - most.share(exact - slack));
-            let error = moved + heaviest * (rounding(weights) + 2.0 * summing) + faintest;
+            let error = moved + heaviest * (rounding(weights) + products + 2.0 * summing) + faintest;
             for ((out, slack), v) in row.out.iter_mut().zip(&mut row.out_slack).zip(value(j)) {
                 (*out, *slack) = (*out + weight * v, *slack + error * v.abs());
             }

@@ -76,6 +76,9 @@ pub struct Config {
     pub lse_base: LseBase,
     /// Whether a query's result has the same bits however its request is batched, chunked and paged.
     pub batch_invariant: bool,
+    /// Whether both products may be in fp8, for which the weights are rounded to e4m3. That is faster where a chip can do
+    /// it, at about 15 times the error. It takes e4m3 queries and caches, with heads that are multiples of 16.
+    pub fp8_products: bool,
 }
 
 impl Config {
@@ -98,6 +101,7 @@ impl Config {
             soft_cap: None,
             lse_base: LseBase::E,
             batch_invariant: false,
+            fp8_products: false,
         }
     }
 
@@ -161,6 +165,17 @@ impl Config {
         Self { batch_invariant, ..self }
     }
 
+    /// Sets [`Self::fp8_products`].
+    pub fn with_fp8_products(self, fp8_products: bool) -> Self {
+        Self { fp8_products, ..self }
+    }
+
+    /// Whether keys and values are apart, and small enough for tensor cores to take in f32 and in fp8.
+    #[doc(hidden)]
+    pub fn has_narrow_heads(&self) -> bool {
+        !self.values_in_keys && self.head_size.max(self.value_size) <= 256
+    }
+
     /// Whether a plan for `other` serves this config too: they differ at most in [`Self::scale`], [`Self::soft_cap`]
     /// and [`Self::lse_base`].
     pub fn plans_like(&self, other: &Self) -> bool {
@@ -212,6 +227,18 @@ impl Config {
             require_part_size("head_size - value_size", head_size - value_size)?;
         }
         self.cache_layout.check("cache_layout", cache_type, page_size)?;
+        if self.fp8_products {
+            let is_e4m3 = [query_type, cache_type] == [DType::E4M3; 2];
+            let given = format_args!("{query_type} queries and a cache of {cache_type}");
+            Mistake::Type.unless(is_e4m3, "fp8_products", given, "e4m3 in both")?;
+            let is_whole = head_size.is_multiple_of(16) && value_size.is_multiple_of(16);
+            require(
+                is_whole,
+                "fp8_products",
+                format_args!("heads of {head_size}/{value_size}"),
+                "multiples of 16",
+            )?;
+        }
         require_finite("scale", self.scale)?;
         self.soft_cap.map_or(Ok(()), |cap| require_positive("soft_cap", cap))
     }

@@ -67,6 +67,11 @@ impl Generator {
             config = Config::new(query_type, group, 1, 512).with_page_size(config.page_size);
         }
         config.cache_type = narrow.or(half).unwrap_or(DType::BF16);
+        if self.in_fp8 {
+            (config.query_type, config.cache_type, config.fp8_products) = (DType::E4M3, DType::E4M3, true);
+            [config.head_size, config.value_size] =
+                [config.head_size, config.value_size].map(|size| size.next_multiple_of(16));
+        }
         if self.in_f32 {
             (config.query_type, config.cache_type) = (DType::F32, DType::F32);
             // Separate heads of 512 do not fit in 32 KiB.
@@ -178,7 +183,13 @@ impl Generator {
         let k = self.filled_cache(config, pages, config.head_size, slots);
         let v = (!config.values_in_keys).then(|| self.filled_cache(config, pages, config.value_size, slots));
         let mut rows = |dtype, size, filler| {
-            self.tensor(dtype, &[token_axes, &[config.heads, size]].concat(), token_axes.len() + 1, 8, filler)
+            self.tensor(
+                dtype,
+                &[token_axes, &[config.heads, size]].concat(),
+                token_axes.len() + 1,
+                if config.fp8_products { 16 } else { 8 },
+                filler,
+            )
         };
         let out_type = if config.query_type.is_fp8() { DType::BF16 } else { config.query_type };
         let q = rows(config.query_type, config.head_size - rope, POISON);
@@ -395,6 +406,16 @@ pub fn attention_in_f32(seed: u64) -> Option<Case> {
     let recipe = Some(Recipe::draw(seed)).filter(|recipe| !recipe.has("shuffled"))?;
     Some(case(seed, |generator| {
         generator.in_f32 = true;
+        generator.attention(&recipe)
+    }))
+}
+
+/// With products in fp8, or `None` for a seed whose layout those lack.
+pub fn attention_in_fp8(seed: u64) -> Option<Case> {
+    let recipe = Some(Recipe::draw(seed))
+        .filter(|recipe| !(recipe.has("shuffled") || recipe.has("values in keys") || recipe.has("rope")))?;
+    Some(case(seed, |generator| {
+        generator.in_fp8 = true;
         generator.attention(&recipe)
     }))
 }

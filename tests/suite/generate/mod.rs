@@ -6,7 +6,7 @@ mod others;
 mod recipe;
 mod stretch;
 
-pub use attention::{attention, attention_in_f32, plain, with_lens, with_prefixes};
+pub use attention::{attention, attention_in_f32, attention_in_fp8, plain, with_lens, with_prefixes};
 pub use others::{append, merge, mla_write, page_copy, write_from_f32};
 pub use recipe::covering_seeds;
 pub use stretch::stretched;
@@ -24,6 +24,8 @@ struct Generator {
     buffers: Buffers,
     /// Whether queries and new tokens are f32, whatever the seed says.
     in_f32: bool,
+    /// Likewise for products in fp8.
+    in_fp8: bool,
     /// For each request: (an earlier one, the first keys whose pages it takes from that).
     copied: Vec<(usize, usize)>,
 }
@@ -104,7 +106,7 @@ impl Generator {
     ) -> Tensor<usize> {
         let row = dtype.row_len(size);
         if layout == CacheLayout::Plain {
-            let unit = self.pick(&[8, 16, 16]);
+            let unit = if self.in_fp8 { 16 } else { self.pick(&[8, 16, 16]) };
             return self.tensor(dtype, &[pages, page_size, heads, row], 3, unit, filler);
         }
         let mut cache = self.tensor(dtype, &[pages, heads, page_size, row], 2, 16, filler);
@@ -130,6 +132,7 @@ fn case(seed: u64, operation: impl FnOnce(&mut Generator) -> Operation) -> Case 
         rng: Rng::with_seed(seed),
         buffers: Buffers::default(),
         in_f32: false,
+        in_fp8: false,
         copied: Vec::new(),
     };
     let operation = operation(&mut generator);

@@ -42,7 +42,11 @@ fn faults(name: &str, kernel: &Kernel, architecture: &str, target: Target) -> Ve
     let (report, sass) = compile(name, kernel, architecture);
     let mut required = vec![];
     if let Kernel::Attend(bp) = kernel {
-        required.push(if target == Target::Hopper { "HGMMA" } else { "HMMA" });
+        required.push(if target == Target::Hopper {
+            if bp.problem.fp8_products { "QGMMA" } else { "HGMMA" }
+        } else {
+            "HMMA"
+        });
         required.extend(kernel.may_start_early().then_some("ACQBULK"));
         required.extend(bp.problem.tma_keys.map(|_| "UTMALDG"));
         required

@@ -52,6 +52,7 @@ fn config(file: &Reader, operands: &Operands<usize>) -> Result<Config> {
         .with_page_size(k.shape[1].max(1))
         .with_causal(file.optional_flag("causal")?)
         .with_lse_base(lse_base(file)?)
+        .with_fp8_products(file.optional_flag("fp8_products")?)
         .with_batch_invariant(file.optional_flag("batch_invariant")?);
     config.scale = file.optional("scale", NUMBER)?.unwrap_or(config.scale);
     config.soft_cap = file.optional("soft_cap", NUMBER)?;

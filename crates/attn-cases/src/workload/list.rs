@@ -104,7 +104,7 @@ fn models() -> Named {
 fn edges() -> Named {
     let all_in = |dtype, mut config: Config| {
         (config.query_type, config.cache_type) = (dtype, dtype);
-        config
+        config.with_fp8_products(dtype.is_fp8())
     };
     let encoder = |size| heads(16, 16, size).with_causal(false);
     let images = |size, lens: [usize; 6]| Step::paged(encoder(size), lens.map(|len| (len, len)).into());

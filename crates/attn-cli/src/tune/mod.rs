@@ -44,7 +44,7 @@ pub struct Args {
 impl Args {
     fn workloads(&self) -> Result<Vec<Workload>> {
         let mut all = self.model.workloads()?.unwrap_or_else(Workload::all);
-        all.retain(|workload| matches!(&workload.job, Job::Attend(step) if !step.config.batch_invariant));
+        all.retain(|workload| matches!(&workload.job, Job::Attend(step) if !(step.config.batch_invariant || step.config.fp8_products)));
         let selected = Workload::select(all, &self.workloads)?;
         for workload in &selected {
             workload.require_memory().with_context(|| workload.name.clone())?;

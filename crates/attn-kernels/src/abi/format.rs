@@ -30,11 +30,6 @@ impl Format {
         self.dtype.bytes() == 1
     }
 
-    /// The chunks of shared memory that a piece fills.
-    pub(crate) fn piece_chunks(self) -> u32 {
-        self.piece_values.div_ceil(8)
-    }
-
     /// Whether the scales of every even piece share a word with those of the next.
     pub(crate) fn has_paired_scales(self) -> bool {
         self.shuffled.is_some_and(|(_, sizes)| sizes.iter().all(|size| *size > self.piece_values))

@@ -93,12 +93,14 @@ pub struct Problem {
     pub extras: [Option<DType>; MAX_EXTRAS],
     /// Whether segments lie at fixed places and fold one by one.
     pub batch_invariant: bool,
+    /// Whether both products are in e4m3.
+    pub fp8_products: bool,
     /// Whether the log-sum-exp is written.
     pub lse: bool,
 }
 
 impl Problem {
-    /// That of a checked config, with none of what the batch and the operands add.
+    /// That of a checked config, with none of what the chip, the batch and the operands add.
     pub fn new(config: &Config) -> Self {
         Self {
             query_type: config.query_type,
@@ -118,6 +120,7 @@ impl Problem {
             custom: None,
             extras: Default::default(),
             batch_invariant: config.batch_invariant,
+            fp8_products: false,
             lse: false,
         }
     }
@@ -159,12 +162,17 @@ impl Problem {
 
     /// The type in which queries and keys are multiplied. A 16-bit one holds every fp8 and NVFP4 value exactly.
     pub(crate) fn key_type(&self) -> DType {
-        [self.query_type, self.cache.dtype].into_iter().find(|dtype| dtype.bytes() > 1).unwrap_or(DType::F16)
+        let serves = |dtype: &DType| dtype.bytes() > 1 || self.fp8_products;
+        [self.query_type, self.cache.dtype].into_iter().find(serves).unwrap_or(DType::F16)
     }
 
     /// The same for probabilities and values. fp8 becomes f16 in a quarter of the instructions that bf16 takes.
     pub(crate) fn value_type(&self) -> DType {
-        if self.cache.is_narrow() && !self.values_in_keys { DType::F16 } else { self.key_type() }
+        if self.cache.is_narrow() && !self.values_in_keys && !self.fp8_products {
+            DType::F16
+        } else {
+            self.key_type()
+        }
     }
 
     /// The most keys that are summed in one go. A key can cost a sum its last place, and all together should cost less
@@ -173,6 +181,8 @@ impl Problem {
         match self.value_type() {
             DType::BF16 if !self.batch_invariant => 32768,
             DType::F16 if !self.batch_invariant => 8192,
+            // The tensor cores then keep only 13 bits of a sum.
+            DType::E4M3 if !self.batch_invariant => 4096,
             _ => 2048,
         }
     }

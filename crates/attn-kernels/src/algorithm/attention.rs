@@ -11,7 +11,7 @@
 use super::{epilogue, score, segments, softmax::Softmax, splits};
 use crate::abi::{Args, Item, Scoring};
 use crate::chip::{self, Block};
-use crate::kv::Cursor;
+use crate::kv::{Cursor, split_pair};
 use crate::layout::{RegisterTile, Smem, Tile};
 use attn_spec::DType;
 use cubecl::prelude::*;
@@ -21,6 +21,8 @@ use cubecl::prelude::*;
 pub struct Attention {
     pub scores: RegisterTile,
     pub probs: Array<u32>,
+    /// Where f32 is split, their low parts.
+    pub low_probs: Array<u32>,
     pub acc: RegisterTile,
     pub softmax: Softmax,
     #[cube(comptime)]
@@ -31,11 +33,12 @@ pub struct Attention {
 impl Attention {
     pub fn new(args: &Args, #[comptime] block: Block) -> Attention {
         let fragment = block.warps.fragment;
+        let bytes = comptime![if block.values.ty.terms() > 1 { 2 } else { block.values.ty.dtype.bytes() }];
+        let words = fragment.registers(block.tiles.keys) * bytes / 4;
         Attention {
             scores: RegisterTile::zeros(fragment, fragment.per_row(block.tiles.keys)),
-            probs: Array::<u32>::new(
-                fragment.registers(block.tiles.keys) * block.values.ty.dtype.bytes() / 4,
-            ),
+            probs: Array::<u32>::new(words),
+            low_probs: Array::<u32>::new(words),
             acc: RegisterTile::zeros(fragment, fragment.per_row(block.warps.columns)),
             softmax: Softmax::new(args.problem, fragment.rows, block.arch),
             block,
@@ -49,7 +52,19 @@ impl Attention {
     }
 
     pub fn qk(&mut self, q: &Tile, k: &Tile, smem: &Smem) {
-        chip::qk(&mut self.scores, q, k, smem, self.block);
+        // The small terms come first.
+        let terms = comptime![k.ty.terms()];
+        #[unroll]
+        for term in 0..terms {
+            chip::qk(
+                &mut self.scores,
+                &q.part(term + 3 == terms),
+                &k.part(term + 2 == terms),
+                smem,
+                term > 0,
+                self.block,
+            );
+        }
     }
 
     /// For the item's `n`th tile. It leaves `probs` and `acc` alone, so the previous tile's `pv` may still be running.
@@ -58,7 +73,7 @@ impl Attention {
         score::apply(&mut self.scores, item, &Cursor::at(item, n, block), args, smem, block);
         let factor = args.to_base_2();
         // A decode fills few of its rows, and the time that the others would take is the expanders'.
-        let skips_rows = block.expanders() > 0 && block.has_spare_registers();
+        let skips_rows = block.keys.ty.widens_late() && block.has_spare_registers();
         let is_full = if skips_rows { epilogue::has_rows(1usize, item, block) } else { true.runtime() };
         if is_full {
             self.softmax.absorb(&mut self.scores, factor, block.warps.fragment.rows, smem);
@@ -70,14 +85,21 @@ impl Attention {
     }
 
     pub fn round_probs(&mut self) {
-        let (dtype, arch) = comptime![(self.block.values.ty.dtype, self.block.arch)];
+        let (ty, arch) = comptime![(self.block.values.ty, self.block.arch)];
+        let scores = &self.scores;
         #[unroll]
         for i in 0..self.probs.len() {
-            self.probs[i] = if dtype == DType::F32 {
-                u32::reinterpret(self.scores.data[i])
+            if ty.terms() > 1 {
+                let (high, low) = split_pair(scores.data[2 * i], scores.data[2 * i + 1], false, arch);
+                self.probs[i] = high;
+                self.low_probs[i] = low;
+            } else if ty.dtype == DType::F32 {
+                self.probs[i] = u32::reinterpret(scores.data[i]);
+            } else if ty.dtype.is_fp8() {
+                self.probs[i] = chip::fp8_probs(scores, i);
             } else {
-                chip::pair(self.scores.data[2 * i], self.scores.data[2 * i + 1], dtype, arch)
-            };
+                self.probs[i] = chip::pair(scores.data[2 * i], scores.data[2 * i + 1], ty.dtype, arch);
+            }
         }
     }
 
@@ -86,7 +108,11 @@ impl Attention {
     }
 
     pub fn pv(&mut self, v: &Tile, smem: &mut Smem) {
-        chip::pv(&mut self.acc, &self.probs, v, smem, self.block);
+        if comptime![v.ty.terms() > 1] {
+            chip::pv(&mut self.acc, &self.low_probs, &v.part(false), smem, self.block);
+            chip::pv(&mut self.acc, &self.probs, &v.part(true), smem, self.block);
+        }
+        chip::pv(&mut self.acc, &self.probs, &v.part(false), smem, self.block);
     }
 
     /// Writes the item's rows, or its share of them if their keys were split, or keeps them for its next segment.

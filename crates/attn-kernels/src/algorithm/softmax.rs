@@ -9,22 +9,30 @@ use cubecl::prelude::*;
 
 /// Independent chains of comparisons, to hide each one's latency.
 const CHAINS: usize = 4;
-/// How many doublings a probability may pass the maximum's before the maximum follows. `acc` is then seldom rescaled.
-const SLACK: f32 = 8.0;
 /// Up to here in base 2, a maximum is rounded too little to matter, and one `fma` both scales a score and subtracts it.
 const NEAR: f32 = 256.0;
 
-/// The base-2 logarithm of the maximum's probability. In f16 that is as large as can be, to keep the faintest keys.
+/// How many doublings a probability may pass the maximum's before the maximum follows. `acc` is then seldom rescaled.
+/// fp8 has little range to spare for that.
+fn slack(problem: &Problem) -> f32 {
+    if problem.fp8_products { 2.0 } else { 8.0 }
+}
+
+/// The base-2 logarithm of the maximum's probability. In f16 and fp8 that is as large as can be, to keep the faintest keys.
 /// Otherwise it is so small that a segment's sum of any finite values is finite.
 fn lift(problem: &Problem) -> f32 {
-    let least = -(problem.segment_keys().ilog2() as f32 + SLACK + 1.0);
-    if problem.value_type() == DType::F16 { 15.0 - SLACK } else { least }
+    let most = match problem.value_type() {
+        DType::F16 => 15.0,
+        DType::E4M3 => 8.0,
+        _ => -(problem.segment_keys().ilog2() as f32 + 1.0),
+    };
+    most - slack(problem)
 }
 
 /// The state of each of a lane's rows. Scores come with the positive `factor` that takes them to base 2.
 #[derive(CubeType)]
 pub struct Softmax {
-    /// Within [`SLACK`] of the largest score so far.
+    /// Within the slack of the largest score so far.
     pub row_max: Array<f32>,
     /// This lane's share of the sum of the probabilities.
     pub row_sum: Array<f32>,
@@ -37,6 +45,8 @@ pub struct Softmax {
     is_wary: bool,
     #[cube(comptime)]
     lift: f32,
+    #[cube(comptime)]
+    slack: f32,
     #[cube(comptime)]
     arch: Arch,
 }
@@ -52,6 +62,7 @@ impl Softmax {
             has_far_max: true,
             is_wary: true,
             lift: comptime![lift(&problem)],
+            slack: comptime![slack(&problem)],
             arch,
         };
         softmax.reset();
@@ -118,7 +129,7 @@ impl Softmax {
 
     /// This errs towards news, so that no maximum's move depends on the rows beside it.
     fn is_news(&self, #[comptime] row: usize, score: f32, factor: f32) -> bool {
-        fma(score, factor, self.shift[row]) > comptime![SLACK + self.lift - 0.01]
+        fma(score, factor, self.shift[row]) > comptime![self.slack + self.lift - 0.01]
     }
 
     /// A quick look, where integers are compared in half the instructions. Scores above zero are in the order of their bits.
@@ -162,7 +173,11 @@ impl Softmax {
                 for level in 0..fragment.partners.ilog2() {
                     high = high.max(partner(high, fragment.partner_stride << level, smem, arch));
                 }
-                self.move_max(row, select(quarter_gap(high, old, factor) > SLACK / 4.0, high, old), factor);
+                self.move_max(
+                    row,
+                    select(quarter_gap(high, old, factor) > comptime![self.slack / 4.0], high, old),
+                    factor,
+                );
             }
             if arch.is_ieee {
                 self.update_shifts(scores, factor, rows);
@@ -268,12 +283,12 @@ fn highest(scores: &RegisterTile, #[comptime] row: usize) -> f32 {
 /// The same, or zero if that is greater.
 #[cube]
 fn highest_above_zero(scores: &RegisterTile, #[comptime] row: usize) -> f32 {
-    let mut highs = Array::<i32>::new(2usize);
+    let mut highs = Array::<f32>::new(2usize);
     #[unroll]
-    for n in 0..scores.per_row {
-        highs[n / 2 % 2] = highs[n / 2 % 2].max(i32::reinterpret(scores.get(row, n)));
+    for n in 0..comptime![scores.per_row / 2] {
+        highs[n % 2] = chip::max_by_bits(highs[n % 2], scores.get(row, 2 * n), scores.get(row, 2 * n + 1));
     }
-    f32::reinterpret(highs[0].max(highs[1]))
+    highs[0].max(highs[1])
 }
 
 /// Rounded probabilities can take a mean past its values, and so past the largest number of their type. An infinite

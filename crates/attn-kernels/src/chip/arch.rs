@@ -19,7 +19,9 @@ pub struct Arch {
     pub is_ieee: bool,
     /// Whether a block can read what another has written in the same launch.
     pub shares_writes_among_blocks: bool,
+    /// Whether its products take f32 as it is, and not split; and e4m3.
     pub(crate) multiplies_f32: bool,
+    pub(crate) multiplies_fp8: bool,
     pub(super) converts_fp8: bool,
     /// Whether one instruction gives the greatest of three integers, but only of two floats.
     pub(crate) compares_three_integers: bool,
@@ -49,6 +51,18 @@ pub struct Arch {
 }
 
 identified_by!(Arch.name);
+
+impl Arch {
+    /// That of a checked config on this chip, with none of what the batch and the operands add.
+    pub fn problem(&self, config: &Config) -> Problem {
+        Problem { fp8_products: self.multiplies_fp8 && suits_fp8_products(config), ..Problem::new(config) }
+    }
+}
+
+/// Whether a config asks for products in fp8, and has values that can be transposed.
+pub(super) fn suits_fp8_products(config: &Config) -> bool {
+    config.fp8_products && config.has_narrow_heads()
+}
 
 /// A chip's best tiles, and how far they may be changed.
 #[derive(Debug)]

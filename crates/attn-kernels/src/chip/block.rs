@@ -3,6 +3,7 @@
 use super::arch::Arch;
 use crate::abi::{Aux, Format, MAILBOX_SLOTS, Problem, SLOT_CHUNKS, Tiles, shares_prefixes};
 use crate::layout::{Allocator, Landing, Operand, Stages, TileType, Warps};
+use attn_spec::DType;
 
 /// A block's threads are its workers, then any expanders, then any producers.
 #[derive(Clone, Copy, Debug)]
@@ -37,38 +38,45 @@ pub struct Block {
 
 /// The tiles of the queries, the keys, and values that are apart from them.
 fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [TileType; 3] {
+    let landing = |stored: Format, has_late_copies: bool| match (stored.dtype, has_late_copies) {
+        (DType::F32, _) if !arch.multiplies_f32 => Landing::Split,
+        _ if !stored.is_narrow() || problem.fp8_products => Landing::Ready,
+        (_, false) => Landing::Expanded,
+        _ if problem.tma_keys.is_none() => Landing::Raw,
+        _ => Landing::Packed,
+    };
     let queries = TileType {
         operand: Operand::Queries,
         dtype: problem.key_type(),
         rows: tiles.rows,
         columns: 0,
         panels: 0,
+        spread: 1,
         swizzle: arch.swizzle,
         stored: problem.query_format(),
-        landing: if problem.query_format().is_narrow() { Landing::Expanded } else { Landing::Ready },
+        landing: landing(problem.query_format(), false),
         loaders: if arch.producers > 0 { arch.producers } else { warps.threads() },
         row_loaders: 8,
     }
     .with_columns(problem.head_size);
 
-    let stored = problem.cache;
-    let landing = match (stored.is_narrow(), arch.copies_anywhere, problem.tma_keys) {
-        (false, ..) => Landing::Ready,
-        (true, false, _) => Landing::Expanded,
-        (true, true, None) => Landing::Raw,
-        (true, true, Some(_)) => Landing::Packed,
-    };
+    let (stored, landing) = (problem.cache, landing(problem.cache, arch.copies_anywhere));
     let value_panels = queries.with_columns(warps.across * warps.columns).panels;
     let panels = queries.panels.max(if problem.values_in_keys { value_panels } else { 0 });
     let mut keys = TileType { operand: Operand::Keys, rows: tiles.keys, panels, stored, landing, ..queries };
     // Eight neighbours read 128 bytes in a row, where the copy can put them anywhere.
     keys.row_loaders = match stored.shuffled {
         Some(_) if arch.copies_anywhere => 1,
-        None if keys.expands_late() && panels > 1 => 8,
-        _ => 8 / stored.piece_chunks(),
+        None if keys.widens_late() && panels > 1 => 8,
+        _ => 8 / keys.piece_chunks(),
     };
     let (dtype, columns) = (problem.value_type(), problem.value_size);
-    [queries, keys, TileType { operand: Operand::Values, dtype, columns, panels: value_panels, ..keys }]
+    let landing = if problem.fp8_products { Landing::Transposed } else { landing };
+    [
+        queries,
+        keys,
+        TileType { operand: Operand::Values, dtype, columns, landing, panels: value_panels, ..keys },
+    ]
 }
 
 impl Block {
@@ -129,7 +137,7 @@ impl Block {
     /// Whether TMA can move this kind of cache. With fp8, a producer that also gathers needs spare registers.
     pub fn suits_tma(&self) -> bool {
         let dtype = self.keys.ty.stored.dtype;
-        let fits = dtype.bytes() == 2 || (dtype.is_fp8() && self.has_spare_registers());
+        let fits = self.keys.ty.piece_chunks() == 1 || (dtype.is_fp8() && self.has_spare_registers());
         self.arch.has_tma && self.keys.ty.stored == Format::new(dtype) && fits
     }
 
@@ -148,8 +156,9 @@ impl Block {
         self.workers() == self.arch.producers
     }
 
-    /// The warpgroups that expand a narrow cache: where there is room, one for the keys and one for the values.
+    /// The warpgroups that work on tiles after they have landed: where there is room, one for the keys and one for the values.
     pub(crate) fn expanders(&self) -> u32 {
-        u32::from(self.keys.ty.expands_late()) << u32::from(self.has_spare_registers() && self.has_values())
+        let has_two = self.has_spare_registers() && self.has_values() && self.keys.ty.expands_late();
+        u32::from(self.arch.producers > 0 && self.values.ty.expands_late()) << u32::from(has_two)
     }
 }

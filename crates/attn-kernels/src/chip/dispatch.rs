@@ -31,10 +31,17 @@ impl Arch {
     }
 }
 
-/// `scores = Q K^T` for this warp's rows. A chip with producers only starts it.
+/// `scores = Q K^T`, or `+=` if it `adds`, for this warp's rows. A chip with producers only starts it.
 #[cube]
-pub fn qk(scores: &mut RegisterTile, q: &Tile, k: &Tile, smem: &Smem, #[comptime] block: Block) {
-    intrinsic!(|scope| on!(block.arch, qk(scope, scores, q, k, smem, block)))
+pub fn qk(
+    scores: &mut RegisterTile,
+    q: &Tile,
+    k: &Tile,
+    smem: &Smem,
+    #[comptime] adds: bool,
+    #[comptime] block: Block,
+) {
+    intrinsic!(|scope| on!(block.arch, qk(scope, scores, q, k, smem, adds, block)))
 }
 
 /// `acc += P V` for this warp's rows and columns, likewise. A word of `probs` holds two neighbouring registers of the

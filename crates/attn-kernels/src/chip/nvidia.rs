@@ -70,6 +70,11 @@ native! {
 
     pub PurePtx fn uniform(x: u32) -> u32 { "shfl.sync.idx.b32 $out, $x, 0, 31, -1;" }
 
+    /// The one whose bits are the greatest as a signed integer.
+    pub PurePtx fn max_by_bits(a: f32, b: f32, c: f32) -> f32 {
+        "{ .reg .b32 a, b, c; mov.b32 a, $a; mov.b32 b, $b; mov.b32 c, $c; max.s32 a, a, b; max.s32 a, a, c; mov.b32 $out, a; }"
+    }
+
     pub PurePtx fn exp2(x: f32) -> f32 { "ex2.approx.ftz.f32 $out, $x;" }
 
     pub PurePtx fn log2(x: f32) -> f32 { "lg2.approx.ftz.f32 $out, $x;" }

@@ -6,6 +6,7 @@ mod format;
 mod loader;
 mod owner;
 mod piece;
+mod split;
 
 pub use address::{Pages, are_readable, gathered_key, peek_page, slot_of};
 pub use cursor::{Cursor, skip_hidden};
@@ -13,3 +14,4 @@ pub use format::{encode_piece, locate};
 pub use loader::{copy_queries, gather};
 pub use owner::{Owner, is_prefix, split_of};
 pub use piece::expand_tile;
+pub use split::split_pair;

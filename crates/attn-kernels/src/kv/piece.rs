@@ -4,6 +4,7 @@
 //! that many can be in flight.
 
 use super::format::{decode_chunk, locate};
+use super::split::split_tile;
 use crate::abi::{Args, Chunk, PieceWords, QueryWords, chunk_of};
 use crate::chip::{self, Arch, Block};
 use crate::layout::{Landing, Operand, Place, Smem, ThreadMap, Tile, TileType};
@@ -45,7 +46,7 @@ fn copy_pieces<N: Size>(
     #[unroll]
     for access in 0..map.accesses() {
         if to.is_in_tile(access) {
-            let filled = to.piece(access) < ty.chunks(ty.columns) / format.piece_chunks();
+            let filled = to.piece(access) < ty.chunks(ty.columns) / ty.piece_chunks();
             let (at, scales_at) =
                 locate(from.start, from.slot, select(filled, to.piece(access), 0u32), format);
             let live = from.live && filled;
@@ -81,7 +82,7 @@ fn expand<N: Size>(
     #[comptime] arch: Arch,
 ) {
     #[unroll]
-    for chunk in 0..comptime![to.ty.stored.piece_chunks() as usize] {
+    for chunk in 0..comptime![to.ty.piece_chunks() as usize] {
         let words = decode_chunk::<N>(stored, scales, chunk, to.ty, arch);
         smem.chunks[to.chunk(access, chunk as u32) as usize] = chunk_of(&words, 0usize);
     }
@@ -95,9 +96,18 @@ fn batch_size(ty: TileType, block: Block) -> u32 {
     if ty.landing == Landing::Packed { (most / accesses).max(1) * accesses } else { most }
 }
 
-/// Expands the pieces of a tile, once all have landed.
+/// Makes a tile what products read, once all its pieces have landed.
 #[cube]
 pub fn expand_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
+    match comptime![tile.ty.landing] {
+        Landing::Transposed => chip::transpose(tile, smem),
+        Landing::Split => split_tile(tile, smem, block),
+        _ => widen_tile(tile, smem, block),
+    }
+}
+
+#[cube]
+fn widen_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
     let (format, map) = comptime![(tile.ty.stored, ThreadMap::expanding(tile.ty))];
     let (pieces, batch_size) = comptime![(map.passes() * map.accesses(), batch_size(tile.ty, block))];
     #[unroll]

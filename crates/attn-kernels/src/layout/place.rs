@@ -16,7 +16,7 @@ pub struct ThreadMap {
 
 impl ThreadMap {
     fn new(ty: TileType, across: u32) -> Self {
-        let spare = if ty.expands_late() || across == 1 { ty.loaders / across / ty.rows } else { 0 };
+        let spare = if ty.widens_late() || across == 1 { ty.loaders / across / ty.rows } else { 0 };
         let folds = 1 << spare.max(1).ilog2();
         Self { ty, across, folds, pass_rows: ty.loaders / across / folds }
     }
@@ -27,7 +27,7 @@ impl ThreadMap {
 
     /// Eight neighbours write different banks as they expand their pieces.
     pub fn expanding(ty: TileType) -> Self {
-        Self::new(ty, 8 / ty.stored.piece_chunks())
+        Self::new(ty, 8 / ty.piece_chunks())
     }
 
     pub fn passes(self) -> u32 {
@@ -43,7 +43,7 @@ impl ThreadMap {
     }
 
     fn row_pieces(self) -> u32 {
-        self.ty.panels * 8 / self.ty.stored.piece_chunks()
+        self.ty.panels * 8 / self.ty.piece_chunks()
     }
 }
 
@@ -82,13 +82,10 @@ impl Place {
         let (run, lane) = (UNIT_POS_X % map.ty.loaders / map.across, UNIT_POS_X % map.across);
         let row = run % map.pass_rows + pass * map.pass_rows;
         // Passes that differ only by a constant share their registers.
-        let like_row = if map.pass_rows % 16 == 0 { run % map.pass_rows } else { row };
-        let start = if map.pass_rows % 16 == 0 {
-            tile_start + pass * map.ty.ahead(0, map.pass_rows)
-        } else {
-            tile_start
-        };
-        let chunks = map.ty.stored.piece_chunks();
+        let repeats = map.ty.piece_chunks() > 1 && map.pass_rows % 16 == 0;
+        let like_row = if repeats { run % map.pass_rows } else { row };
+        let start = if repeats { tile_start + pass * map.ty.ahead(0, map.pass_rows) } else { tile_start };
+        let chunks = map.ty.piece_chunks();
         // Loaders of whole chunks write in order, as some chips' must, and apply the swizzle to what they read.
         let lane =
             if chunks == 1 && map.across == 8 { lane ^ swizzle(like_row, map.ty.swizzle) } else { lane };
@@ -115,7 +112,7 @@ impl Place {
     /// Where chunk `i` of a piece lies.
     pub fn chunk(&self, #[comptime] access: u32, i: u32) -> u32 {
         let ty = comptime![self.ty];
-        let ahead = comptime![access * self.map.access_pieces() * ty.stored.piece_chunks()];
+        let ahead = comptime![access * self.map.access_pieces() * ty.piece_chunks()];
         if ty.landing == Landing::Packed {
             chunk_at(self.start, self.like_row, 2 * self.piece(access) + i, ty)
         } else {
@@ -127,7 +124,7 @@ impl Place {
     /// side, so a narrow piece may wait in a chunk of its neighbour's, chosen so that no banks conflict.
     pub fn landing(&self, #[comptime] access: u32) -> u32 {
         let ty = comptime![self.ty];
-        if ty.stored.piece_chunks() == 1 {
+        if ty.piece_chunks() == 1 {
             self.chunk(access, 0u32)
         } else if ty.landing == Landing::Packed {
             let piece = self.piece(access);

@@ -31,6 +31,10 @@ pub enum Landing {
     Raw,
     /// The same, but as TMA leaves fp8 rows: 128 bytes in the first of the two panels that they fill.
     Packed,
+    /// They are fp8 values, which are transposed in place, as products in fp8 need.
+    Transposed,
+    /// They are f32, and each two panels are turned in place into one of bf16 and one of what that left out.
+    Split,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,6 +45,8 @@ pub struct TileType {
     /// The elements of a row that hold data; the rest of its panels are zero.
     pub columns: u32,
     pub panels: u32,
+    /// 2 if the panels of another tile lie between its own, and otherwise 1.
+    pub spread: u32,
     pub swizzle: Swizzle,
     /// The operand in global memory.
     pub stored: Format,
@@ -58,12 +64,13 @@ impl TileType {
 
     /// The same, with as many panels as hold `columns`.
     pub fn with_columns(self, columns: u32) -> Self {
-        Self { columns, panels: self.chunks(columns).div_ceil(8), ..self }
+        let together = if self.landing == Landing::Split { 2 } else { 1 };
+        Self { columns, panels: self.chunks(columns).div_ceil(8).next_multiple_of(together), ..self }
     }
 
     /// The distance to the same place so many panels and rows on. The rows must be whole periods of the swizzle.
     pub fn ahead(self, panels: u32, rows: u32) -> u32 {
-        8 * (panels * self.rows + rows)
+        8 * (panels * self.spread * self.rows + rows)
     }
 
     pub fn panel_size(self) -> u32 {
@@ -74,8 +81,24 @@ impl TileType {
         self.ahead(self.panels, 0)
     }
 
+    /// The chunks that a stored piece fills.
+    pub fn piece_chunks(self) -> u32 {
+        self.chunks(self.stored.piece_values)
+    }
+
+    /// Whether the tile must be worked on after its pieces have landed.
     pub fn expands_late(self) -> bool {
+        !matches!(self.landing, Landing::Ready | Landing::Expanded)
+    }
+
+    /// Whether that makes them wider.
+    pub fn widens_late(self) -> bool {
         matches!(self.landing, Landing::Raw | Landing::Packed)
+    }
+
+    /// The products that one with this operand takes.
+    pub fn terms(self) -> u32 {
+        if self.landing == Landing::Split { 3 } else { 1 }
     }
 }
 
@@ -106,6 +129,16 @@ impl Tile {
         let first = comptime![self.ty.with_columns(columns)];
         let rest = comptime![TileType { operand: other, ..self.ty.with_columns(self.ty.columns - columns) }];
         (Tile { start: self.start, ty: first }, Tile { start: self.start + first.size(), ty: rest })
+    }
+
+    /// What products read: of a split tile, the high or the low part.
+    pub fn part(&self, #[comptime] is_low: bool) -> Tile {
+        let ty = comptime![self.ty];
+        let halves = comptime![TileType { dtype: DType::BF16, panels: ty.panels / 2, spread: 2, ..ty }];
+        Tile {
+            start: self.start + is_low as u32 * ty.panel_size(),
+            ty: comptime![if ty.terms() > 1 { halves } else { ty }],
+        }
     }
 
     /// Where a row's `chunk`th chunk lies.

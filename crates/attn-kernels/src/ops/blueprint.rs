@@ -1,8 +1,8 @@
 //! Everything about an attention kernel that is fixed when it is compiled, and the check of it.
 
-use crate::abi::{Aux, Problem, Scoring, Tiles};
+use crate::abi::{Aux, Format, Problem, Scoring, Tiles};
 use crate::algorithm::carry_chunks;
-use crate::chip::{Arch, Block};
+use crate::chip::{Arch, Block, FP8_KEYS};
 use attn_spec::{DType, Error, Lack, Result};
 
 /// The compile-time parameters of the attention kernel.
@@ -43,7 +43,21 @@ impl Blueprint {
         require(!values_in_keys || value_size <= head_size, "values that fit in their keys")?;
         let is_f32 = problem.query_type == DType::F32;
         require(is_f32 == (cache.dtype == DType::F32), "f32 in both queries and cache, or in neither")?;
-        require(!is_f32 || arch.multiplies_f32, "elements of at most 16 bits")?;
+        require(
+            !is_f32 || arch.multiplies_f32 || (!values_in_keys && value_size <= 256),
+            "narrower heads in f32",
+        )?;
+        if problem.fp8_products {
+            let is_e4m3 = problem.query_type == DType::E4M3 && cache == Format::new(DType::E4M3);
+            require(
+                arch.multiplies_fp8 && is_e4m3 && !values_in_keys,
+                "e4m3 rows that are aligned to 16 bytes for products in fp8",
+            )?;
+            require(
+                FP8_KEYS.contains(&tiles.keys) && tiles.column_warps == 1,
+                "other tiles for products in fp8",
+            )?;
+        }
         require(cache.shuffled.is_some() || cache.dtype != DType::Nvfp4, "NVFP4 in the shuffled layout")?;
         require(cache.shuffled.is_none() || values_in_keys, "a shuffled cache's values in its keys")?;
         let may_be_raw = arch.is_ieee && !problem.changes_scores();
@@ -66,6 +80,10 @@ impl Blueprint {
         require(!tiles.overlapped || may_overlap, "these tiles in order")?;
 
         let block = self.block();
+        require(
+            block.threads() <= 512 || block.expanders() == 0,
+            "fewer rows beside warpgroups that expand",
+        )?;
         let first_chunks = block.queries.ty.chunks(head_size.saturating_sub(rope_size));
         require(rope_size == 0 || first_chunks % 8 == 0, "whole panels of `q` before `q_rope`")?;
         require(

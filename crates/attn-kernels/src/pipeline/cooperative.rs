@@ -59,6 +59,12 @@ fn walk(
     };
     for n in 0..item.tiles {
         copies.receive(keys, n, item, smem);
+        if block.queries.ty.expands_late() {
+            if n == 0 {
+                expand_tile(&q, smem, block);
+                sync_cube();
+            }
+        }
         if block.has_values() {
             copies.fetch(values, n + (stages - 1), args, smem);
         }

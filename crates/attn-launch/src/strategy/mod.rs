@@ -8,7 +8,7 @@ pub mod tuning;
 
 pub use attn_kernels::Tiles;
 use attn_kernels::{
-    Arch, Blueprint, Costs, CoverageLayout, ITEM_BYTES, MAX_SPLITS, PrefixScalars, Problem, STRETCH_TILES,
+    Arch, Blueprint, Costs, CoverageLayout, ITEM_BYTES, MAX_SPLITS, PrefixScalars, STRETCH_TILES,
     prefix_chunks, shares_prefixes,
 };
 use attn_spec::{Batch, Chip, Config, DeviceInfo, Error, Keys, Queries, Result, Target};
@@ -42,7 +42,7 @@ pub fn arch(device: &DeviceInfo, target: Target) -> Arch {
 
 /// The kernel of a checked config, with none of what the batch and the operands add.
 pub(crate) fn blueprint(config: &Config, arch: Arch, tiles: Tiles) -> Blueprint {
-    Blueprint { problem: Problem::new(config), arch, tiles }
+    Blueprint { problem: arch.problem(config), arch, tiles }
 }
 
 /// What tuning decides.

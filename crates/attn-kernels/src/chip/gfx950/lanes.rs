@@ -52,6 +52,7 @@ mod tests {
             rows: 256,
             columns: 576,
             panels: 9,
+            spread: 1,
             swizzle,
             stored: Format::new(DType::BF16),
             landing: Landing::Ready,

@@ -43,11 +43,20 @@ fn read(to: &mut Array<u32>, smem: &Smem, at: u32) {
 }
 
 #[cube]
-pub fn qk(scores: &mut RegisterTile, q: &Tile, k: &Tile, smem: &Smem, #[comptime] block: Block) {
+pub fn qk(
+    scores: &mut RegisterTile,
+    q: &Tile,
+    k: &Tile,
+    smem: &Smem,
+    #[comptime] adds: bool,
+    #[comptime] block: Block,
+) {
     let (queries, keys, size) = comptime![(q.ty, k.ty, block.warps.rows)];
     let mut a = Array::<u32>::new(4usize);
     let mut b = Array::<u32>::new(4usize);
-    scores.clear();
+    if !adds {
+        scores.clear();
+    }
     #[unroll]
     for step in 0..queries.columns.div_ceil(512 / size) {
         let (row, chunk) = row_read(lane(block.warps), step % (size / 8), size);

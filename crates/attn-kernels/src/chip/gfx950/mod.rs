@@ -105,8 +105,9 @@ pub fn start_copy<T: CubePrimitive>(smem: &Smem, to: u32, source: &[T], at: usiz
 
 /// The loads that every wave issues for the tiles in flight. Any other load only makes a wait safer.
 fn loads_in_flight(block: Block) -> u32 {
-    let loads =
-        |ty: TileType| u32::from(ty.landing == Landing::Ready) * (ty.panel_size() / ty.loaders) * ty.panels;
+    let loads = |ty: TileType| {
+        u32::from(ty.landing != Landing::Expanded) * (ty.panel_size() / ty.loaders) * ty.panels
+    };
     let values = if block.has_values() { loads(block.values.ty) } else { 0 };
     ((block.tiles.stages - 1) * (loads(block.keys.ty) + values)).min(MAX_VMCNT)
 }

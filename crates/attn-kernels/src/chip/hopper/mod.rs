@@ -1,5 +1,6 @@
 //! sm_90a: asynchronous products and copies, and the barriers between producer and consumer warpgroups.
 
+pub mod fp8;
 pub mod pdl;
 pub mod ring;
 pub mod roles;
@@ -19,6 +20,7 @@ pub const ARCHS: &[Arch] = &[Arch {
     tiling: &tiles::TILING,
     converts_fp8: true,
     compares_three_integers: true,
+    multiplies_fp8: true,
     has_tma: true,
     has_pdl: true,
     producers: roles::WARPGROUP,

@@ -122,7 +122,7 @@ impl Ring {
     /// the L2 cache first.
     pub fn fill(&self, step: u32, map: u64, row: u32, panel: u32, place: (u32, u32, u32), read_once: u32) {
         // A box of fp8 ends up filling two panels.
-        let (ty, box_panels) = comptime![(self.stages.ty, self.stages.ty.stored.piece_chunks())];
+        let (ty, box_panels) = comptime![(self.stages.ty, self.stages.ty.piece_chunks())];
         let panels = ty.panels.div_ceil(box_panels);
         let tile = self.reserve(step);
         // Whatever a lane has said of its item must come before the arrival.

@@ -1,8 +1,10 @@
 //! The tiles of Hopper, and the budget of registers that sets their limits.
 
+use super::fp8::FP8_KEYS;
 use crate::abi::{Aux, Problem, Tiles};
-use crate::chip::{arch::Tiling, block::Block};
-use attn_spec::Config;
+use crate::chip::arch::{Tiling, suits_fp8_products};
+use crate::chip::block::Block;
+use attn_spec::{Config, DType};
 
 pub const TILING: Tiling = Tiling {
     ideal,
@@ -63,7 +65,17 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
     // The warpgroups that expand a narrow cache take registers.
     let narrow = config.cache_type.bytes() == 1;
     let base = Tiles { query_stages: 2, ..Tiles::LEAST };
+    let widest = config.head_size.max(config.value_size);
+    if suits_fp8_products(config) {
+        let keys = FP8_KEYS[usize::from(widest <= 128)];
+        let (rows, stages) = if rows > 64 { (128, 4) } else { (64, 3) };
+        return Tiles { rows, keys, stages, overlapped: true, ..base };
+    }
     let tiles = match (rows, config.value_size) {
+        _ if config.query_type == DType::F32 => {
+            let (rows, keys) = if widest > 128 { (64, 32) } else { (if rows > 64 { 128 } else { 64 }, 64) };
+            Tiles { rows, keys, stages: 3, ..base }
+        }
         (_, 257..) => Tiles { rows: 64, keys: 64, stages: 4, column_warps: 2, ..base },
         (..=64, ..=128) if narrow => Tiles { rows: 64, keys: 128, stages: 4, ..base },
         (..=64, _) if narrow => Tiles { rows: 64, keys: 64, stages: 6, ..base },

@@ -1,5 +1,6 @@
-//! The two products on `wgmma`: four warps multiply 64 rows, 16 deep at a time, while they do other work.
+//! The two products on `wgmma`: four warps multiply 64 rows, 32 bytes deep at a time, while they do other work.
 
+use super::fp8::transposed_at;
 use super::roles::warpgroup_index;
 use crate::chip::native::{native, vector};
 use crate::chip::{block::Block, nvidia::shared_address};
@@ -16,7 +17,12 @@ pub const PANEL_COLUMNS: u32 = 64;
 const TILE_LAYOUT: u32 = (1024 / 16) | (1 << 30);
 
 fn instruction(columns: u32, dtype: DType) -> String {
-    format!("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype}")
+    format!("wgmma.mma_async.sync.aligned.m64n{columns}k{}.f32.{dtype}.{dtype}", 32 / dtype.bytes())
+}
+
+/// The last operands, which say what is transposed. fp8 cannot be.
+fn transposes(flags: &str, dtype: DType) -> &str {
+    if dtype.is_fp8() { "" } else { flags }
 }
 
 native! {
@@ -24,16 +30,18 @@ native! {
     Ptx fn multiply_tiles(acc: &mut Array<f32>, a: u32, b: u32; columns: u32, accumulate: bool, dtype: DType) {
         let acc = vector(if accumulate { "acc" } else { "=acc" }, 0..columns as usize / 2);
         format!(
-            "{{ .reg .b64 a, b; mov.b64 a, {{$a, {TILE_LAYOUT}}}; mov.b64 b, {{$b, {TILE_LAYOUT}}}; {} {acc}, a, b, {}, 1, 1, 0, 0; }}",
+            "{{ .reg .b64 a, b; mov.b64 a, {{$a, {TILE_LAYOUT}}}; mov.b64 b, {{$b, {TILE_LAYOUT}}}; {} {acc}, a, b, {}, 1, 1{}; }}",
             instruction(columns, dtype),
             u32::from(accumulate),
+            transposes(", 0, 0", dtype),
         )
     }
 
     /// Adds `A B` to the columns `first .. end` of `acc`, with A in the four registers from `a[at]`.
     Ptx fn multiply_values(acc: &mut Array<f32>, a: &Array<u32>, b: u32; at: usize, first: u32, end: u32, dtype: DType) {
         let (acc, a) = (vector("acc", first as usize / 2..end as usize / 2), vector("a", at..at + 4));
-        format!("{{ .reg .b64 b; mov.b64 b, {{$b, {TILE_LAYOUT}}}; {} {acc}, {a}, b, 1, 1, 1, 1; }}", instruction(end - first, dtype))
+        let (instruction, transposes) = (instruction(end - first, dtype), transposes(", 1", dtype));
+        format!("{{ .reg .b64 b; mov.b64 b, {{$b, {TILE_LAYOUT}}}; {instruction} {acc}, {a}, b, 1, 1, 1{transposes}; }}")
     }
 
     /// Keeps the compiler from moving uses of `acc` across the start or the end of a product.
@@ -60,16 +68,23 @@ fn warpgroup(#[comptime] warps: Warps) -> (u32, u32) {
 }
 
 #[cube]
-pub fn qk(scores: &mut RegisterTile, q: &Tile, k: &Tile, smem: &Smem, #[comptime] block: Block) {
+pub fn qk(
+    scores: &mut RegisterTile,
+    q: &Tile,
+    k: &Tile,
+    smem: &Smem,
+    #[comptime] adds: bool,
+    #[comptime] block: Block,
+) {
     let (queries, keys) = comptime![(q.ty, k.ty)];
     let q = descriptor(smem, q.start + warpgroup(block.warps).0 * queries.ahead(0, WARPGROUP_ROWS), 1u32);
     let k = descriptor(smem, k.start, 1u32);
     begin();
     #[unroll]
-    for step in 0..queries.columns.div_ceil(16) {
+    for step in 0..queries.chunks(queries.columns).div_ceil(2) {
         let q_at = q + (queries.ahead(step / 4, 0) + step % 4 * 2);
         let k_at = k + (keys.ahead(step / 4, 0) + step % 4 * 2);
-        multiply_tiles(&mut scores.data, q_at, k_at, keys.rows, step > 0, keys.dtype);
+        multiply_tiles(&mut scores.data, q_at, k_at, keys.rows, adds || step > 0, keys.dtype);
     }
     commit();
 }
@@ -78,17 +93,29 @@ pub fn qk(scores: &mut RegisterTile, q: &Tile, k: &Tile, smem: &Smem, #[comptime
 pub fn pv(acc: &mut RegisterTile, probs: &Array<u32>, v: &Tile, smem: &Smem, #[comptime] block: Block) {
     let (values, columns) = comptime![(v.ty, block.warps.columns)];
     let start = v.start + warpgroup(block.warps).1 * values.ahead(columns / PANEL_COLUMNS, 0);
-    let v = descriptor(smem, start, values.panel_size());
+    // In fp8 the tile has been transposed: a row of it is a column's keys.
+    let is_fp8 = values.dtype.is_fp8();
+    let v = descriptor(smem, start, comptime![if is_fp8 { 1 } else { values.panel_size() }]);
     // ptxas wants one instruction's registers to fit an even share of the block's.
-    let width = comptime![if block.threads() > 384 { 128u32 } else { 256u32 }];
+    let width = comptime![if is_fp8 {
+        values.rows
+    } else if block.threads() > 384 {
+        128u32
+    } else {
+        256u32
+    }];
     pin(acc);
     begin();
     #[unroll]
-    for step in 0..values.rows / 16 {
+    for step in 0..values.chunks(values.rows) / 2 {
         #[unroll]
         for nth in 0..columns.div_ceil(width) {
             let (first, end) = (nth * width, columns.min(nth * width + width));
-            let v_at = v + values.ahead(first / PANEL_COLUMNS, 16 * step);
+            let v_at = v + comptime![if is_fp8 {
+                transposed_at(values, first, step)
+            } else {
+                values.ahead(first / PANEL_COLUMNS, 16 * step)
+            }];
             multiply_values(&mut acc.data, probs, v_at, 4 * step as usize, first, end, values.dtype);
         }
     }

@@ -21,6 +21,7 @@ pub const ARCHS: &[Arch] = &[Arch {
     is_ieee: false,
     shares_writes_among_blocks: false,
     multiplies_f32: true,
+    multiplies_fp8: false,
     converts_fp8: false,
     compares_three_integers: false,
     has_independent_warps: false,

@@ -29,8 +29,17 @@ fn eight(tile: &Tile, row: u32, eighth: u32, smem: &Smem) -> Array<f32> {
 }
 
 #[cube]
-pub fn qk(scores: &mut RegisterTile, q: &Tile, k: &Tile, smem: &Smem, #[comptime] block: Block) {
-    scores.clear();
+pub fn qk(
+    scores: &mut RegisterTile,
+    q: &Tile,
+    k: &Tile,
+    smem: &Smem,
+    #[comptime] adds: bool,
+    #[comptime] block: Block,
+) {
+    if !adds {
+        scores.clear();
+    }
     for eighth in 0..comptime![q.ty.columns / 8] {
         let left = eight(q, lane_row(0usize, block.warps), eighth, smem);
         #[unroll]

@@ -46,12 +46,21 @@ fn multiply(
 }
 
 #[cube]
-pub fn qk(scores: &mut RegisterTile, q: &Tile, k: &Tile, smem: &Smem, #[comptime] block: Block) {
+pub fn qk(
+    scores: &mut RegisterTile,
+    q: &Tile,
+    k: &Tile,
+    smem: &Smem,
+    #[comptime] adds: bool,
+    #[comptime] block: Block,
+) {
     let (queries, keys, rows) = comptime![(q.ty, k.ty, scores.fragment.rows)];
     let lane = lane(block.warps);
     let mut a = Array::<u32>::new(2 * rows);
     let mut b = Array::<u32>::new(4usize);
-    scores.clear();
+    if !adds {
+        scores.clear();
+    }
     #[unroll]
     for step in 0..queries.columns.div_ceil(16) {
         let q_at = q.chunk(warp_row(block.warps) + lane % 16, lane / 16 + step % 4 * 2);

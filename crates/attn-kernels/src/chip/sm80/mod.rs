@@ -19,6 +19,7 @@ pub const SM80: Arch = Arch {
     is_ieee: true,
     shares_writes_among_blocks: true,
     multiplies_f32: false,
+    multiplies_fp8: false,
     converts_fp8: false,
     compares_three_integers: false,
     has_independent_warps: true,

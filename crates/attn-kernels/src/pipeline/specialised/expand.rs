@@ -10,6 +10,12 @@ pub fn run(rings: &Rings, expander: u32, smem: &mut Smem, #[comptime] block: Blo
     let mut turn = 0u32;
     let mut step = 0u32;
     loop {
+        if block.queries.ty.expands_late() {
+            if expander == 0 {
+                expand_tile(&rings.q.acquire_pieces(turn), smem, block);
+                rings.q.publish_expanded(turn);
+            }
+        }
         rings.q.acquire(turn);
         let item = queue::item(turn, smem, block);
         let (is_end, end) = (item.is_end(), step + chip::uniform(item.tiles));
@@ -18,9 +24,11 @@ pub fn run(rings: &Rings, expander: u32, smem: &mut Smem, #[comptime] block: Blo
             break;
         }
         while step < end {
-            if expander == 0 {
-                expand_tile(&rings.k.acquire_pieces(step), smem, block);
-                rings.k.publish_expanded(step);
+            if block.keys.ty.expands_late() {
+                if expander == 0 {
+                    expand_tile(&rings.k.acquire_pieces(step), smem, block);
+                    rings.k.publish_expanded(step);
+                }
             }
             if block.has_values() {
                 if expander == block.expanders() - 1 {

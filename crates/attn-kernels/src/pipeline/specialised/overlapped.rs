@@ -45,7 +45,7 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] block: B
         attention.pv(&rings.v.tile(last), smem);
         start_item(&mut attention, &next, rings, smem);
         pass_turn(block);
-        await_products(&mut attention.acc, 1u32);
+        await_products(&mut attention.acc, block.keys.ty.terms());
         rings.v.release(last);
         attention.finish(&queue::item(at.turn, smem, block), args, smem);
         await_products(&mut attention.scores, 0u32);
@@ -89,7 +89,7 @@ fn walk(
         attention.pv(&rings.v.tile(step - 1), smem);
         pass_turn(block);
 
-        await_products(&mut attention.scores, 1u32);
+        await_products(&mut attention.scores, block.values.ty.terms());
         rings.release_scored(at.turn, step, n + 1 == tiles);
         attention.update_softmax(item, n, args, smem);
 
@@ -118,6 +118,7 @@ fn stand_by(attention: &mut Attention, tiles: u32, at: &Start, rings: &Rings) {
     #[unroll]
     for i in 0..attention.probs.len() {
         attention.probs[i] = 0;
+        attention.low_probs[i] = 0;
     }
     rings.release_scored(at.turn, at.step, tiles == 1);
     for n in 1..tiles {

@@ -26,7 +26,8 @@ impl Lookahead {
     fn new(args: &Args, #[comptime] block: Block) -> Lookahead {
         let (mut ready, mut requested) = (Sequence::<Pages>::new(), Sequence::<Pages>::new());
         #[unroll]
-        for _ in 0..comptime![if block.has_spare_registers() || block.expanders() > 0 { 4u32 } else { 1u32 }]
+        for _ in
+            0..comptime![if block.has_spare_registers() || block.keys.ty.widens_late() { 4u32 } else { 1u32 }]
         {
             ready.push(Pages::new(args, block));
             requested.push(Pages::new(args, block));

@@ -51,18 +51,18 @@ impl Rings {
     /// Waits until they may read the keys of `step`, which is an item's `n`th tile.
     pub fn await_keys(&self, step: u32, item: &Item, n: u32) {
         self.k.acquire(step);
-        self.fence_if_gathered(item, n);
+        self.fence_if_gathered(&self.k, item, n);
     }
 
     pub fn await_values(&self, step: u32, item: &Item, n: u32) {
         self.v.acquire(step);
-        self.fence_if_gathered(item, n);
+        self.fence_if_gathered(&self.v, item, n);
     }
 
     /// Expanders fence what they write themselves.
-    fn fence_if_gathered(&self, item: &Item, n: u32) {
+    fn fence_if_gathered(&self, ring: &Ring, item: &Item, n: u32) {
         let block = comptime![self.block];
-        if block.gathers && block.expanders() == 0 {
+        if comptime![block.gathers && !ring.stages.ty.expands_late()] {
             // Finding a surveyed tile would cost more than the fence.
             let can_tell = block.tma_keys.is_some() && block.stretch.is_none();
             let may_be_gathered =

@@ -17,7 +17,7 @@ struct Grid {
 struct Limits {
     target: Target,
     grids: &'static [Grid],
-    /// The most rows beside a cache of 8-bit elements, whose expansion may take threads of its own.
+    /// The most rows beside a cache whose elements are not 16-bit, whose expansion may take threads of its own.
     narrow_rows: u32,
     key_counts: &'static [u32],
     stages: RangeInclusive<u32>,
@@ -110,7 +110,7 @@ pub fn allow(target: Target, config: &Config, tiles: Tiles) -> bool {
     };
     let can_overlap = limits.can_overlap && tiles.column_warps == 1 && !config.values_in_keys;
     limits.grids.iter().any(holds)
-        && (config.cache_type.bytes() > 1 || tiles.rows <= limits.narrow_rows)
+        && (config.cache_type.bytes() == 2 || tiles.rows <= limits.narrow_rows)
         && limits.key_counts.contains(&tiles.keys)
         && limits.stages.contains(&tiles.stages)
         && limits.query_stages.contains(&tiles.query_stages)
