@@ -20,7 +20,7 @@ fn table(name: &str) -> String {
         let Operation::Attend { config, batch, .. } = &operation else { continue };
         let (attention, batch) = (Attention::new(&gpu, config.clone()).unwrap(), batch.map(|id| &sizes[*id]));
         let (items, workspace) =
-            (attention.strategy(&batch).unwrap().split_capacity, attention.workspace_bytes(&batch).unwrap());
+            (attention.strategy(&batch).unwrap().room.splits, attention.workspace_bytes(&batch).unwrap());
         operation.launch(&gpu, &sizes).unwrap();
         let launches = gpu.executor().take_launches();
         let attend = launches.iter().find(|launch| matches!(launch.0, Kernel::Attend(_)));
@@ -98,11 +98,15 @@ fn lengths_pick_among_few_kernels_and_scratch_ignores_keys() {
                 attention.workspace_bytes(&batch).unwrap()
             });
             assert_eq!(scratch, [scratch[0]; 3]);
-            // At most 128 splits of a row's 128 floats and its mass, the items, and what each block carries.
+            // At most 128 splits of a row's 128 floats and its mass, the items, what each block carries, and a survey.
             let carried = gpu.device().multiprocessors as usize * 256 * (2 * 128 + 16) * 4;
-            assert!(scratch[0] <= requests * q_len * 32 * (128 * 130 * 4 + 84) + carried + (256 << 10));
+            let surveyed = (16 << 20).min(64 * 16 * 8 * (requests * q_len / 4 + requests + 1));
+            assert!(
+                scratch[0] <= surveyed + requests * q_len * 32 * (128 * 130 * 4 + 84) + carried + (256 << 10)
+            );
             kernels.extend(gpu.executor().take_launches().into_iter().map(|launch| launch.0));
         }
-        assert!(kernels.len() <= 4, "{kernels:#?}");
+        // Those that plan and merge, and one for each class of rows.
+        assert!(kernels.len() <= 5, "{kernels:#?}");
     }
 }

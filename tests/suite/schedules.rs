@@ -18,7 +18,7 @@ fn run(case: &Case, multiprocessors: u32, on: On) -> (u32, u32) {
     let results = [gpu.download(operands.out.buffer).unwrap()];
     assert_matches("the schedule", case, &results, &reference(case));
     let items = u32::from_le_bytes(*gpu.download(&workspace).unwrap().first_chunk().unwrap());
-    (attention.strategy(&batch).unwrap().blocks, items)
+    (attention.strategy(&batch).unwrap().room.blocks, items)
 }
 
 fn model(kv_heads: usize) -> Config {

@@ -33,6 +33,10 @@ fn features() -> Vec<(&'static str, Case)> {
         ("bf16, heads of 128", plain(model(128))),
         ("f16", plain(Config::new(DType::F16, 4, 1, 128).with_page_size(128))),
         ("f32", plain(Config::new(DType::F32, 4, 1, 128).with_page_size(128))),
+        (
+            "f32 for MLA, or heads over 256",
+            plain(Config::new(DType::F32, 4, 1, 320).with_values_in_keys(256).with_page_size(128)),
+        ),
         ("pages of 1 token", plain(model(128).with_page_size(1))),
         ("heads of 192/128", plain(model(192).with_value_size(128))),
         ("heads of 256", plain(model(256))),

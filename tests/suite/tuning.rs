@@ -27,7 +27,7 @@ fn dense(requests: usize, len: usize) -> Batch<&'static usize> {
 /// (keys in a tile, waves).
 fn chosen(gpu: &Gpu<DryRun>, config: Config, batch: &Batch<&usize>) -> (u32, u32) {
     let strategy = Attention::new(gpu, config).unwrap().strategy(batch).unwrap();
-    (strategy.tiles.keys, strategy.split_capacity / strategy.wave)
+    (strategy.tiles.keys, strategy.room.splits / strategy.wave)
 }
 
 #[test]

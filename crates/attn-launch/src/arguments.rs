@@ -2,7 +2,7 @@
 
 use crate::bind::{Step, format_of, has_aligned_eights, require_writable};
 use crate::executor::{Access, Binding, Executor, Launch, TensorMap};
-use crate::strategy;
+use crate::strategy::outline::{is_uniform, typical_rows};
 use crate::work::{Work, reach, window};
 use attn_kernels::{
     AttendBuffers, AttendScalars, Aux, Blueprint, CoverageLayout, Hook, Kernel, Paging, Problem, Scoring,
@@ -46,9 +46,8 @@ impl<'a, E: Executor> Work<'a, E> {
             Ok(launch)
         };
         let listing = tree.map(|tree| self.listing(tree.2.shape[3].saturating_mul(32), list)).transpose()?;
-        let (blocks, unmapped) = (self.strategy.blocks, Problem { tma_keys: None, ..bp.problem });
-        let surveys =
-            bp.problem.stretch_tiles(bp.tiles.keys).is_some() && self.strategy.coverage.stretches > 0;
+        let (blocks, unmapped) = (self.strategy.room.blocks, Problem { tma_keys: None, ..bp.problem });
+        let surveys = bp.problem.skips_tiles && self.strategy.room.coverage.stretches > 0;
         let sharing_heads =
             if varies_by_head(operands, &bp.problem) { 1 } else { self.config.kv_heads as u32 };
         let survey = surveys.then(|| {
@@ -74,8 +73,8 @@ impl<'a, E: Executor> Work<'a, E> {
     /// rows lacks none, since the drafts' positions stay between the first's and the last's place.
     fn tree_outreaches_items(&self) -> bool {
         let Self { config, batch, strategy, .. } = self;
-        let rows = strategy::typical_rows(config, batch);
-        !matches!(batch.queries, Queries::Uniform { .. }) || rows > strategy.tiles.rows as usize
+        let rows = typical_rows(config, batch);
+        !is_uniform(batch) || rows > strategy.tiles.rows as usize
     }
 
     fn blueprint(
@@ -111,6 +110,11 @@ impl<'a, E: Executor> Work<'a, E> {
         };
         let mut bp = Blueprint { problem, arch, tiles: (arch.tiling.adapted)(self.strategy.tiles, &problem) };
         bp.problem.tma_keys = tma_keys(&bp, caches(operands));
+        if problem.suits_survey(bp.tiles.keys) {
+            bp.problem.skips_tiles = true;
+            // Tiles may have been tuned to the last byte.
+            bp.problem.skips_tiles = bp.block().shared_bytes() <= self.gpu.device().shared_memory;
+        }
         bp
     }
 
@@ -156,7 +160,7 @@ impl<'a, E: Executor> Work<'a, E> {
             lse: lse.leading(),
             uniform_len: uniform_len as u32,
             pages: operands.k.shape[0].min(i32::MAX as usize) as u32,
-            item_capacity: self.strategy.item_capacity,
+            item_capacity: self.strategy.room.items,
             merges_apart: self.strategy.merges_apart.into(),
             window: Window { left, ..window(config, if problem.tree_window { usize::MAX } else { 0 }) },
             tree_window: Window { left, right: reach(config.window_right, 0) },
@@ -175,7 +179,7 @@ impl<'a, E: Executor> Work<'a, E> {
                 .sum(),
             coverage: CoverageLayout {
                 by_head: varies_by_head(operands, problem).into(),
-                ..self.strategy.coverage
+                ..self.strategy.room.coverage
             },
         };
         let [items, counters, partial_out, partial_stats, carry] = self.regions(list);

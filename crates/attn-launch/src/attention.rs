@@ -110,19 +110,15 @@ impl<E: Executor> Attention<E> {
             ));
         }
         let tuned = self.tables().iter().find_map(|table| table.choose(shape));
-        let choice = self.forced.or(tuned).map_or_else(
-            || {
-                strategy::heuristic(gpu.device(), self.arch(), config, batch)
-                    .map(|tiles| Choice { tiles, waves: None })
-            },
-            Ok,
-        )?;
-        Strategy::new(gpu.device(), self.arch(), choice, config, batch)
+        match self.forced.or(tuned) {
+            Some(choice) => Strategy::new(gpu.device(), self.arch(), choice, config, batch),
+            None => Strategy::untuned(gpu.device(), self.arch(), config, batch),
+        }
     }
 
     /// The workspace that [`Self::plan`] needs. It depends on the batch's shapes, not on its lengths.
     pub fn workspace_bytes(&self, batch: &Batch<&E::Buffer>) -> Result<usize> {
-        Ok(self.strategy(batch)?.workspace_bytes())
+        Ok(self.strategy(batch)?.room.bytes())
     }
 
     /// Balances a step's work on the device, without waiting for it or allocating, so a graph can capture it. The
@@ -165,7 +161,7 @@ impl<E: Executor> Attention<E> {
         let nothing = Batch::dense(0, 0, 0);
         let strategy = Strategy::new(gpu.device(), self.arch(), self.heuristic(1)?, config, &nothing)?;
         let strategy = strategy.with_every_launch(config, batch);
-        let workspace = gpu.allocate(strategy.workspace_bytes())?;
+        let workspace = gpu.allocate(strategy.room.bytes())?;
         let mut work = Work {
             gpu,
             config: config.clone(),

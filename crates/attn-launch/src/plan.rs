@@ -90,7 +90,7 @@ impl<'a, E: Executor> Plan<'a, E> {
         batch: Batch<E::Buffer>,
         strategy: Strategy,
     ) -> Result<Self> {
-        let [_, list_bytes, .., bytes] = strategy.workspace_layout();
+        let [_, list_bytes, .., bytes] = strategy.room.layout();
         let (list, workspace) = (gpu.allocate(list_bytes)?, gpu.allocate(bytes)?);
         Self::start(gpu, config, strategy, Memory::Owned { batch, list, workspace, guests: Mutex::default() })
     }
@@ -153,7 +153,7 @@ impl<E: Executor> Planned<'_, E> {
         }
         // The list must be complete before this stream reads it.
         gpu.executor().order(&self.home, stream)?;
-        let [_, counters, counters_end, .., bytes] = self.strategy.workspace_layout();
+        let [_, counters, counters_end, .., bytes] = self.strategy.room.layout();
         let workspace = gpu.allocate(bytes)?;
         gpu.executor().clear(&workspace, counters..counters_end)?;
         guests.push(Arc::new(Guest { stream: stream.clone(), workspace: workspace.into() }));

@@ -36,7 +36,7 @@ pub(crate) fn window(config: &Config, drafts: usize) -> Window {
 impl<'a, E: Executor> Work<'a, E> {
     /// Checks the workspace, and queues the listing of the items, which also zeroes their counters.
     pub(crate) fn start(&self) -> Result<()> {
-        let needed = self.strategy.workspace_bytes();
+        let needed = self.strategy.room.bytes();
         let (size, start) = (E::size(self.workspace), E::start(self.workspace));
         let alignment = self.gpu.executor().binding_alignment().max(16);
         if size < needed || !start.is_multiple_of(alignment) {
@@ -58,7 +58,7 @@ impl<'a, E: Executor> Work<'a, E> {
     pub(crate) fn listing(&self, drafts: usize, list: &'a E::Buffer) -> Result<Vec<Launch<'a, E::Buffer>>> {
         let (arch, mut launches) = (self.binder().arch, Vec::new());
         let (buffers, mut scalars) = self.arguments(drafts, list)?;
-        if let Some(room) = self.strategy.prefixes {
+        if let Some(room) = self.strategy.room.prefixes {
             let (table, layout) =
                 self.binder().bind_indices("page ids", self.page_ids().map(|(_, ids)| ids))?;
             let mut search =
@@ -68,7 +68,7 @@ impl<'a, E: Executor> Work<'a, E> {
             scalars.records = room.records;
         }
         let blocks =
-            self.strategy.item_capacity.div_ceil(PLAN_THREADS).min(self.gpu.device().multiprocessors.max(1));
+            self.strategy.room.items.div_ceil(PLAN_THREADS).min(self.gpu.device().multiprocessors.max(1));
         launches.push(Launch::new(Kernel::Plan(arch), blocks, buffers, scalars));
         Ok(launches)
     }
@@ -78,12 +78,12 @@ impl<'a, E: Executor> Work<'a, E> {
     }
 
     pub(crate) fn whole_workspace(&self) -> Tensor<&'a E::Buffer> {
-        Tensor::new(self.workspace, DType::Bool, [self.strategy.workspace_bytes()])
+        Tensor::new(self.workspace, DType::Bool, [self.strategy.room.bytes()])
     }
 
     /// The items in `list`; and the counters, partial outputs, their statistics and carried states.
     pub(crate) fn regions(&self, list: &'a E::Buffer) -> [Binding<'a, E::Buffer>; 5] {
-        let layout = self.strategy.workspace_layout();
+        let layout = self.strategy.room.layout();
         let element_bytes = [16, 4, 8, 8, 16];
         std::array::from_fn(|region| {
             let len = (layout[region + 1] - layout[region]) / element_bytes[region];
@@ -185,12 +185,12 @@ impl<'a, E: Executor> Work<'a, E> {
             batch_invariant: config.batch_invariant.into(),
             blocks: strategy.wave,
             item_rows: strategy.item_rows,
-            split_capacity: strategy.split_capacity,
+            split_capacity: strategy.room.splits,
             costs: strategy.costs,
             cached_keys: strategy.cached_keys,
             records: 0,
-            item_capacity: strategy.item_capacity,
-            partial_capacity: strategy.partial_capacity,
+            item_capacity: strategy.room.items,
+            partial_capacity: strategy.room.partials,
         };
         let [items, counters, ..] = self.regions(list);
         let buffers = PlanBuffers {

@@ -62,7 +62,6 @@ fn summing(keys: usize, weights: DType) -> f64 {
     let segment = match weights {
         DType::BF16 => 32768,
         DType::F16 => 8192,
-        DType::E4M3 => 4096,
         _ => 2048,
     };
     (512 + keys.min(segment) + keys / 1024) as f64 * rounding(DType::F32)
@@ -94,8 +93,8 @@ impl Row {
             _ => 86,
         });
         // In fp8, each 32 keys may also cost the sum a few of its 13 bits' last places.
-        let steps = if weights == DType::E4M3 { visible().count().min(4096) / 32 } else { 0 };
-        let products = product_rounding + steps as f64 * 0.5f64.powi(11);
+        let steps = if weights == DType::E4M3 { visible().count().min(2048) / 32 } else { 0 };
+        let products = product_rounding + steps as f64 * 0.5f64.powi(10);
 
         let mut row = blank((sum.peak + sum.rest) / unit);
         for (j, &Score { exact, slack }) in visible() {

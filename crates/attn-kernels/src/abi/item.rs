@@ -10,8 +10,8 @@ pub const ITEM_CHUNKS: u32 = ITEM_BYTES as u32 / 16;
 /// The items in a block's mailbox. Consumers may be finishing one and starting the next while producers stage two more and
 /// post a fifth.
 pub const MAILBOX_SLOTS: u32 = 6;
-/// An item, its mark and its coverage.
-pub const SLOT_CHUNKS: u32 = ITEM_CHUNKS + 2;
+/// An item, and its mark. Where tiles are skipped, its coverage follows.
+pub const SLOT_CHUNKS: u32 = ITEM_CHUNKS + 1;
 
 /// A request's rows are its (token, head in the group) pairs, so a key tile is read once for a whole group.
 #[derive(CubeType)]
@@ -81,11 +81,7 @@ impl Item {
         Item::read(items, Item::place(index), Chunk::new(0u32))
     }
 
-    pub fn posted(mailbox: &[Chunk], at: usize) -> Item {
-        Item::read(mailbox, at, mailbox[at + ITEM_CHUNKS as usize + 1])
-    }
-
-    fn read(chunks: &[Chunk], at: usize, coverage: Chunk) -> Item {
+    pub fn read(chunks: &[Chunk], at: usize, coverage: Chunk) -> Item {
         Item::unpack(chunks[at], chunks[at + 1], chunks[at + 2], chunks[at + 3], chunks[at + 4], coverage, at)
     }
 
@@ -148,7 +144,7 @@ impl Item {
         last.insert(2usize, later_tiles);
         mailbox[self.at + 3] = chunk(first_tile, tiles, self.first_clear, self.end_clear);
         mailbox[self.at + 4] = last;
-        mailbox[self.at + ITEM_CHUNKS as usize + 1] = coverage;
+        mailbox[self.at + SLOT_CHUNKS as usize] = coverage;
     }
 
     /// For a thread that has received all the item's tiles.

@@ -93,6 +93,8 @@ pub struct Problem {
     pub extras: [Option<DType>; MAX_EXTRAS],
     /// Whether segments lie at fixed places and fold one by one.
     pub batch_invariant: bool,
+    /// Whether hidden tiles are skipped, as far as a survey has found them.
+    pub skips_tiles: bool,
     /// Whether both products are in e4m3.
     pub fp8_products: bool,
     /// Whether the log-sum-exp is written.
@@ -120,6 +122,7 @@ impl Problem {
             custom: None,
             extras: Default::default(),
             batch_invariant: config.batch_invariant,
+            skips_tiles: false,
             fp8_products: false,
             lse: false,
         }
@@ -141,13 +144,16 @@ impl Problem {
         self.has(Aux::Tree) && (self.tree_window || has_biases || self.custom.is_some())
     }
 
-    /// The tiles of `tile_keys` in a stretch, if a survey can tell which to skip. Each stretch is a segment.
-    pub fn stretch_tiles(&self, tile_keys: u32) -> Option<u32> {
+    /// Whether a survey could tell which tiles of `tile_keys` to skip. A batch-invariant segment must be one stretch.
+    pub fn suits_survey(&self, tile_keys: u32) -> bool {
         let may_hide =
             self.has(Aux::Mask) || self.has(Aux::Bias) || self.custom.is_some_and(Hook::judges_tiles);
-        let segment = self.segment_keys() / tile_keys;
-        (may_hide && (segment <= STRETCH_TILES || !self.batch_invariant))
-            .then_some(segment.min(STRETCH_TILES))
+        may_hide && (self.segment_keys() / tile_keys <= STRETCH_TILES || !self.batch_invariant)
+    }
+
+    /// The tiles in a stretch, which is taken as a segment.
+    pub fn stretch_tiles(&self, tile_keys: u32) -> u32 {
+        (self.segment_keys() / tile_keys).min(STRETCH_TILES)
     }
 
     /// The cells that a thread of the attention kernel merges together. Wide rows give it many, and are seldom split often.
@@ -181,8 +187,6 @@ impl Problem {
         match self.value_type() {
             DType::BF16 if !self.batch_invariant => 32768,
             DType::F16 if !self.batch_invariant => 8192,
-            // The tensor cores then keep only 13 bits of a sum.
-            DType::E4M3 if !self.batch_invariant => 4096,
             _ => 2048,
         }
     }

@@ -104,7 +104,7 @@ impl Block {
             warps,
             gathers: problem.tma_keys.is_none() || problem.paging.is_some() || problem.windowed,
             tma_keys: problem.tma_keys,
-            stretch: problem.stretch_tiles(tiles.keys),
+            stretch: problem.skips_tiles.then(|| problem.stretch_tiles(tiles.keys)),
             goes_backwards: problem.has(Aux::Slopes),
             shares_prefixes: shares_prefixes(problem.paging.is_some(), problem.batch_invariant, tiles),
             shares_probs,
@@ -112,7 +112,7 @@ impl Block {
             keys,
             values: if problem.values_in_keys { keys } else { room.stages(v, tiles.stages) },
             relay: room.chunks(if shares_probs { relayed } else { 0 }),
-            mailbox: room.chunks(MAILBOX_SLOTS * SLOT_CHUNKS),
+            mailbox: room.chunks(MAILBOX_SLOTS * (SLOT_CHUNKS + u32::from(problem.skips_tiles))),
             scratch: room.chunks(scratch_chunks),
             chunks: room.end,
             words: (1 + scratch_words).next_multiple_of(4),
@@ -134,16 +134,21 @@ impl Block {
         (shared_memory / (self.shared_bytes() + 1024)).min(self.arch.resident_threads / self.threads()).max(1)
     }
 
-    /// Whether TMA can move this kind of cache. With fp8, a producer that also gathers needs spare registers.
+    /// Whether TMA can move this kind of cache. With fp8 latents, a producer that also gathers needs spare registers.
     pub fn suits_tma(&self) -> bool {
         let dtype = self.keys.ty.stored.dtype;
-        let fits = self.keys.ty.piece_chunks() == 1 || (dtype.is_fp8() && self.has_spare_registers());
+        let fits = dtype.bytes() > 1 || (dtype.is_fp8() && (self.has_spare_registers() || self.has_values()));
         self.arch.has_tma && self.keys.ty.stored == Format::new(dtype) && fits
     }
 
     /// The threads that compute.
     pub fn workers(&self) -> u32 {
         self.warps.threads()
+    }
+
+    /// The chunks from one slot of the mailbox to the next.
+    pub(crate) fn slot_chunks(&self) -> u32 {
+        (self.scratch - self.mailbox) / MAILBOX_SLOTS
     }
 
     /// Whether values have tiles of their own.

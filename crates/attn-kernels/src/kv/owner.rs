@@ -55,7 +55,7 @@ impl Owner {
 /// A posted item, or if it is a shared prefix, the split that it is of its `n`th member.
 #[cube]
 pub fn split_of(posted: &Item, n: u32, args: &Args, smem: &Smem, #[comptime] block: Block) -> Item {
-    let mut item = Item::posted(smem.chunks.as_slice(), posted.at);
+    let mut item = Item::read(smem.chunks.as_slice(), posted.at, posted.coverage);
     if is_prefix(posted, block) {
         let member = args.slices.items[(item.counter + n) as usize];
         let meeting = args.slices.items[member.extract(3usize) as usize];

@@ -60,11 +60,17 @@ fn copy_pieces<N: Size>(
                 let stored = select(live, source[at], Vector::<u32, N>::new(0u32));
                 expand::<N>(stored, select(live, scales, 0u32), to, access, smem, arch);
             } else {
-                chip::start_copy::<Vector<u32, N>>(smem, to.landing(access), source, at, live, arch);
+                chip::start_copy::<Vector<u32, N>>(smem, to.landing(access) as u32, source, at, live, arch);
                 if has_scales {
-                    chip::copy_word(smem, to.chunk(access, 2u32), &args.slices.k_words, scales_at / 2, live);
+                    chip::copy_word(
+                        smem,
+                        to.chunk(access, 2u32) as u32,
+                        &args.slices.k_words,
+                        scales_at / 2,
+                        live,
+                    );
                     if !format.has_paired_scales() {
-                        smem.chunks[to.chunk(access, 3u32) as usize] = Chunk::new(scale_shift);
+                        smem.chunks[to.chunk(access, 3u32)] = Chunk::new(scale_shift);
                     }
                 }
             }
@@ -84,7 +90,7 @@ fn expand<N: Size>(
     #[unroll]
     for chunk in 0..comptime![to.ty.piece_chunks() as usize] {
         let words = decode_chunk::<N>(stored, scales, chunk, to.ty, arch);
-        smem.chunks[to.chunk(access, chunk as u32) as usize] = chunk_of(&words, 0usize);
+        smem.chunks[to.chunk(access, chunk as u32)] = chunk_of(&words, 0usize);
     }
 }
 
@@ -119,13 +125,13 @@ fn widen_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
         for n in first..end {
             let (place, access) = (Place::expanding(tile, n / map.accesses()), n % map.accesses());
             if place.is_in_tile(access) {
-                stored[(n - first) as usize] = smem.chunks[place.landing(access) as usize];
+                stored[(n - first) as usize] = smem.chunks[place.landing(access)];
                 if format.dtype == DType::Nvfp4 {
-                    let word = smem.chunks[place.chunk(access, 2u32) as usize].extract(0usize);
+                    let word = smem.chunks[place.chunk(access, 2u32)].extract(0usize);
                     let shift = if format.has_paired_scales() {
                         place.piece(access) % 2 * 16
                     } else {
-                        smem.chunks[place.chunk(access, 3u32) as usize].extract(0usize)
+                        smem.chunks[place.chunk(access, 3u32)].extract(0usize)
                     };
                     scales[(n - first) as usize] = word >> shift;
                 }

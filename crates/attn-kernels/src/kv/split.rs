@@ -50,7 +50,7 @@ pub fn split_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
             #[unroll]
             for n in 0..2 * (end - first) {
                 stored[n as usize] =
-                    smem.chunks[((from ^ (n % 2)) + ty.ahead(2 * (first + n / 2), 0)) as usize];
+                    smem.chunks[(from ^ (n % 2)) as usize + ty.ahead(2 * (first + n / 2), 0) as usize];
             }
             if block.arch.producers > 0 {
                 chip::sync_warp();
@@ -75,8 +75,8 @@ pub fn split_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
                     parts[i + 4] = both.1;
                 }
                 if exists {
-                    smem.chunks[(to + ty.ahead(2 * pair, 0)) as usize] = chunk_of(&parts, 0usize);
-                    smem.chunks[(to + ty.ahead(2 * pair + 1, 0)) as usize] = chunk_of(&parts, 4usize);
+                    smem.chunks[to as usize + ty.ahead(2 * pair, 0) as usize] = chunk_of(&parts, 0usize);
+                    smem.chunks[to as usize + ty.ahead(2 * pair + 1, 0) as usize] = chunk_of(&parts, 4usize);
                 }
             }
         }

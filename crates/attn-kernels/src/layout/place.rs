@@ -57,9 +57,10 @@ pub fn copied_row(pass: u32, #[comptime] ty: TileType) -> u32 {
 #[derive(CubeType)]
 pub struct Place {
     pub row: u32,
-    /// A row that is whole periods of the swizzle before that, and where the tile would start if they were one.
+    /// A row that is whole periods of the swizzle before that, and how many chunks.
     like_row: u32,
-    start: u32,
+    ahead: u32,
+    tile_start: u32,
     first_piece: u32,
     first_chunk: u32,
     #[cube(comptime)]
@@ -84,14 +85,14 @@ impl Place {
         // Passes that differ only by a constant share their registers.
         let repeats = map.ty.piece_chunks() > 1 && map.pass_rows % 16 == 0;
         let like_row = if repeats { run % map.pass_rows } else { row };
-        let start = if repeats { tile_start + pass * map.ty.ahead(0, map.pass_rows) } else { tile_start };
+        let ahead = if repeats { pass * map.ty.ahead(0, map.pass_rows) } else { 0u32.runtime() };
         let chunks = map.ty.piece_chunks();
         // Loaders of whole chunks write in order, as some chips' must, and apply the swizzle to what they read.
         let lane =
             if chunks == 1 && map.across == 8 { lane ^ swizzle(like_row, map.ty.swizzle) } else { lane };
         let first_piece = run / map.pass_rows * map.across + lane;
         let first_chunk = chunk_at(0u32, like_row, first_piece * chunks, map.ty);
-        Place { row, like_row, start, first_piece, first_chunk, ty: map.ty, map }
+        Place { row, like_row, ahead, tile_start, first_piece, first_chunk, ty: map.ty, map }
     }
 
     pub fn piece(&self, #[comptime] access: u32) -> u32 {
@@ -109,30 +110,34 @@ impl Place {
         self.row < map.ty.rows && in_row
     }
 
+    /// Constants are added as an index, where they can become part of an instruction.
+    fn index(&self, in_tile: u32, #[comptime] panels: u32) -> usize {
+        (self.tile_start + in_tile) as usize + (self.ahead + comptime![self.ty.ahead(panels, 0)]) as usize
+    }
+
     /// Where chunk `i` of a piece lies.
-    pub fn chunk(&self, #[comptime] access: u32, i: u32) -> u32 {
+    pub fn chunk(&self, #[comptime] access: u32, i: u32) -> usize {
         let ty = comptime![self.ty];
         let ahead = comptime![access * self.map.access_pieces() * ty.piece_chunks()];
         if ty.landing == Landing::Packed {
-            chunk_at(self.start, self.like_row, 2 * self.piece(access) + i, ty)
+            self.index(chunk_at(0u32, self.like_row, 2 * self.piece(access) + i, ty), 0u32)
         } else {
-            self.start + (self.first_chunk ^ (i ^ (ahead % 8))) + ahead / 8 * ty.panel_size()
+            self.index(self.first_chunk ^ (i ^ (ahead % 8)), ahead / 8)
         }
     }
 
     /// Where a piece's copy lands. The two halves of a 32-byte sector are fetched apart unless they land side by
     /// side, so a narrow piece may wait in a chunk of its neighbour's, chosen so that no banks conflict.
-    pub fn landing(&self, #[comptime] access: u32) -> u32 {
+    pub fn landing(&self, #[comptime] access: u32) -> usize {
         let ty = comptime![self.ty];
+        let piece = self.piece(access);
         if ty.piece_chunks() == 1 {
             self.chunk(access, 0u32)
         } else if ty.landing == Landing::Packed {
-            let piece = self.piece(access);
-            chunk_at(self.start, self.like_row, piece / 8 * 16 + piece % 8, ty)
+            self.index(chunk_at(0u32, self.like_row, piece / 8 * 16 + piece % 8, ty), 0u32)
         } else if ty.stored.shuffled.is_some() {
-            self.chunk(access, 0u32) - self.like_row % 2 * 8
+            self.chunk(access, 0u32) - (self.like_row % 2 * 8) as usize
         } else {
-            let piece = self.piece(access);
             self.chunk(access, (piece ^ (piece / 4) ^ self.like_row) % 2 * 2 + piece % 2)
         }
     }

@@ -65,6 +65,10 @@ impl Blueprint {
         require(!problem.tree_window || problem.has(Aux::Tree), "a tree mask under a tree's window")?;
 
         let tiling = arch.tiling;
+        require(
+            !problem.skips_tiles || problem.suits_survey(tiles.keys.max(1)),
+            "tiles that a survey can find hidden",
+        )?;
         let has_whole_warps = tiling.warp_rows.contains(&tiles.warp_rows)
             && tiles.rows.is_multiple_of(tiles.warp_rows * tiling.product_warps)
             && (1..=256).contains(&tiles.rows)

@@ -11,7 +11,16 @@ use cubecl::prelude::*;
 
 #[cube]
 fn slot(turn: u32, #[comptime] block: Block) -> usize {
-    (turn % MAILBOX_SLOTS * SLOT_CHUNKS + block.mailbox) as usize
+    (turn % MAILBOX_SLOTS * block.slot_chunks() + block.mailbox) as usize
+}
+
+#[cube]
+fn coverage(turn: u32, smem: &Smem, #[comptime] block: Block) -> Chunk {
+    if block.stretch.is_some() {
+        smem.chunks[slot(turn, block) + SLOT_CHUNKS as usize]
+    } else {
+        Chunk::new(0u32)
+    }
 }
 
 /// Whether this is the one thread that posts items.
@@ -98,7 +107,7 @@ pub fn post_next(turn: u32, ticket: u32, args: &Args, smem: &mut Smem, #[comptim
 /// registers that would keep it.
 #[cube]
 pub fn item(turn: u32, smem: &Smem, #[comptime] block: Block) -> Item {
-    Item::posted(smem.chunks.as_slice(), slot(turn, block))
+    Item::read(smem.chunks.as_slice(), slot(turn, block), coverage(turn, smem, block))
 }
 
 /// The same, for all threads together, so that it may decide which barriers they reach.
@@ -111,7 +120,7 @@ pub fn uniform_item(turn: u32, smem: &Smem, #[comptime] block: Block) -> Item {
         chip::read_together(smem, at + 2, block.arch),
         chip::read_together(smem, at + 3, block.arch),
         chip::read_together(smem, at + 4, block.arch),
-        smem.chunks[at + SLOT_CHUNKS as usize - 1],
+        coverage(turn, smem, block),
         at,
     )
 }

@@ -11,7 +11,9 @@ use crate::abi::{MAX_SPLITS, PLAN_THREADS, PlanScalars, PlanSlices};
 use cubecl::prelude::*;
 
 /// The part of the last block's time that counts even if the mean is longer, since a block goes slower among busy ones.
-const CAUTION: f32 = 0.35;
+const CAUTION: f32 = 0.6;
+/// Where blocks take several items, the last ends about this part of a short one after the mean.
+const GRAIN: f32 = 0.4;
 /// How much quicker a way must seem than one with fewer splits.
 const MARGIN: f32 = 1.005;
 /// Longer than any time.
@@ -73,7 +75,9 @@ impl Tally {
     fn time(&self, longest_splits: f32, work: &Work, scalars: &PlanScalars) -> f32 {
         let (costs, blocks) = (&scalars.costs, scalars.blocks as f32);
         let busy = work.time + self.splits * costs.split + self.items * costs.item;
-        let mean = busy.max(work.streaming + self.splits * costs.streamed_split) / blocks;
+        let short = 1.0 + costs.item + select(self.splits > 0.0, costs.split, 0.0f32);
+        let mean = busy.max(work.streaming + self.splits * costs.streamed_split) / blocks
+            + select(self.items > blocks, GRAIN * short, 0.0f32);
         let earlier_waves = round_up(self.long / blocks).max(1.0) - 1.0;
         let last_wave = (self.long - earlier_waves * blocks).max(1.0);
         let is_tail = self.splits == 0.0 && self.long == self.items && earlier_waves > 0.0;

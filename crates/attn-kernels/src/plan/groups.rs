@@ -7,8 +7,9 @@ use super::request::Request;
 use crate::abi::{NOWHERE, PLAN_THREADS, PlanScalars, div_ceil, index_at};
 use cubecl::prelude::*;
 
-/// The page ids that a thread has in flight together, and the requests that it looks at together.
-const BATCH: u32 = 8;
+/// The requests that a thread looks at together, and the page ids that it has in flight together.
+const SCAN: u32 = 8;
+const BATCH: u32 = 16;
 
 /// By thread.
 #[derive(CubeType)]
@@ -107,9 +108,9 @@ impl Board {
         member.size = 0;
         member.rank = 0;
         let mut least = NOWHERE.runtime();
-        for others in range_stepped(0u32, select(page == NOWHERE, 0u32, count), BATCH) {
+        for others in range_stepped(0u32, select(page == NOWHERE, 0u32, count), SCAN) {
             #[unroll]
-            for i in 0..BATCH {
+            for i in 0..SCAN {
                 let other = (others + i) as usize;
                 if self.pages[other] == page {
                     let is_alike = (self.kinds[other] == member.kind)
@@ -154,12 +155,16 @@ impl Board {
         self.leaders[me] = select(member.size > 1, member.leader, NOWHERE);
         sync_cube();
         member.common = self.matches[me];
-        for other in 0..select(member.size > 1, count, 0u32) as usize {
-            member.common = select(
-                self.leaders[other] == member.leader,
-                member.common.min(self.matches[other]),
-                member.common,
-            );
+        for others in range_stepped(0u32, select(member.size > 1, count, 0u32), SCAN) {
+            #[unroll]
+            for i in 0..SCAN {
+                let other = (others + i) as usize;
+                member.common = select(
+                    self.leaders[other] == member.leader,
+                    member.common.min(self.matches[other]),
+                    member.common,
+                );
+            }
         }
         member.probe = div_ceil(member.common, scalars.page_size);
         member.kind = member.leader;

@@ -2,13 +2,14 @@
 
 use crate::abi::Tiles;
 use crate::chip::arch::Tiling;
-use attn_spec::Config;
+use attn_spec::{Config, DType};
 
 pub const TILING: Tiling = Tiling { ideal, warp_rows: &[16, 32], ..Tiling::PLAIN };
 
 fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
     let double = Tiles { stages: 2, ..Tiles::LEAST };
     let tiles = match (rows, config.head_size.max(config.value_size)) {
+        (17.., _) if config.query_type == DType::F32 => Tiles { rows: 64, ..double },
         (..=16, ..=64) => Tiles { rows: 16, keys: 256, column_warps: 2, ..double },
         (..=16, ..=128) => Tiles { rows: 16, keys: 128, column_warps: 4, ..double },
         (..=16, ..=192) => Tiles { rows: 16, keys: 96, column_warps: 2, ..double },

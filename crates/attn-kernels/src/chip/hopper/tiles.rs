@@ -92,9 +92,10 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
         _ => Tiles { rows: 128, keys: 80, stages: 2, ..base },
     };
     // With values in the keys, overlapping would hold two stages at once and starve the copies. With small
-    // heads it would take the registers of a producer that mixes TMA and gathers.
+    // heads it would take the registers of a producer that mixes TMA and gathers. f32 has too few stages for it.
     let mixes_copies = config.page_size.is_multiple_of(8) || config.window_left.is_some();
     let in_order = config.values_in_keys
+        || config.query_type == DType::F32
         || tiles.column_warps > 1
         || ((mixes_copies || config.value_size > 64) && tiles.rows * tiles.keys > 128 * 128);
     Tiles { overlapped: !in_order, ..tiles }

@@ -2,7 +2,7 @@
 
 use crate::abi::Tiles;
 use crate::chip::arch::{Tiling, column_warps};
-use attn_spec::Config;
+use attn_spec::{Config, DType};
 
 pub const TILING: Tiling =
     Tiling { ideal, invariant_rows: 64, warp_rows: &[16, 32], key_step: 16, ..Tiling::PLAIN };
@@ -10,6 +10,7 @@ pub const TILING: Tiling =
 fn ideal(config: &Config, rows: usize, shared_memory: u32) -> Tiles {
     let double = Tiles { stages: 2, ..Tiles::LEAST };
     match (rows, config.value_size) {
+        (17.., _) if config.query_type == DType::F32 => Tiles { rows: 64, ..Tiles::LEAST },
         (..=16, ..=128) => Tiles { rows: 16, keys: 64, column_warps: column_warps(config), ..double },
         (..=16, _) => Tiles { rows: 16, keys: 32, column_warps: column_warps(config), ..double },
         (_, 257..) => Tiles { rows: 32, keys: 32, column_warps: 4, ..double },

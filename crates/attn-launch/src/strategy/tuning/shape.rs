@@ -1,9 +1,10 @@
 //! The key of a table's entries. Its fields are stored under their names.
 
 use super::limits;
-use crate::strategy::{Choice, MAX_WAVES, arch, blueprint, tiled_rows, tiles};
+use crate::strategy::outline::{is_paged, tiled_rows};
+use crate::strategy::{Choice, MAX_WAVES, arch, blueprint, tiles};
 use attn_kernels::Arch;
-use attn_spec::{Batch, CacheLayout, Config, DType, DeviceInfo, Keys, Target};
+use attn_spec::{Batch, CacheLayout, Config, DType, DeviceInfo, Target};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -66,7 +67,7 @@ impl Shape {
             causal,
             ..
         } = *config;
-        let page_size = (!matches!(batch.keys, Keys::Dense { .. })).then_some(config.page_size);
+        let page_size = is_paged(batch).then_some(config.page_size);
         let windowed = config.window_left.is_some();
         let model = Model {
             target,
