@@ -46,6 +46,35 @@ fn a_graph_follows_rewritten_lengths(on: On) {
     }
 }
 
+/// The same graph finds a prefix where the table has one, and none where it has not.
+fn a_graph_follows_shared_prefixes(on: On) {
+    let pages = |first: i64| Vec::from_iter(first..first + 64);
+    let [shared, apart] = [[0, 0], [0, 64]].map(|firsts| {
+        let mut case =
+            Simple::paged(one_head(), 128, 1, &[&pages(firsts[0]), &pages(firsts[1])], &[1024, 1000]);
+        case.set_values(&[], 5.0);
+        (0..64).for_each(|page| case.set_values(&[page], 1.0));
+        case
+    });
+    let gpu = on.open();
+    let buffers = shared.clone().into_case().upload(&gpu).unwrap();
+    let (batch, operands) = (shared.batch.map(|id| &buffers[*id]), shared.operands.map(|id| &buffers[*id]));
+    let attention = Attention::new(&gpu, one_head()).unwrap();
+    let workspace = gpu.allocate(attention.workspace_bytes(&batch).unwrap()).unwrap();
+    let graph = capture(&gpu, || {
+        attention.run(&attention.plan(&batch, &mut workspace.clone()).unwrap(), &operands).unwrap()
+    });
+
+    let Keys::Table { table, .. } = &shared.batch.keys else { unreachable!() };
+    for (case, means) in [(&apart, [1.0, 5.0]), (&shared, [1.0, 1.0]), (&apart, [1.0, 5.0])] {
+        overwrite(&gpu, &buffers[table.buffer], &case.buffers.0[table.buffer]);
+        // SAFETY: the buffers and the workspace are alive, and this thread's stream is theirs.
+        unsafe { graph.replay() }.unwrap();
+        let out = gpu.download(operands.out.buffer).unwrap();
+        assert_eq!([0, out.len() / 2].map(|at| decode(DType::BF16, &out[at..])), means);
+    }
+}
+
 /// Two requests fork from a page of three tokens, and each appends a fourth.
 fn an_allocated_cache_is_written_forked_and_read(on: On) {
     let (gpu, mut host) = (on.open(), Buffers::default());
@@ -103,6 +132,7 @@ fn an_allocated_cache_is_written_forked_and_read(on: On) {
 on_every_target! {
     [gpus]
     rewritten_graph = a_graph_follows_rewritten_lengths;
+    prefixes_in_a_graph = a_graph_follows_shared_prefixes;
     forked_cache = an_allocated_cache_is_written_forked_and_read;
 }
 

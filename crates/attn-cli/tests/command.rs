@@ -399,6 +399,16 @@ fn a_batch_of_any_size_is_timed() {
     assert_eq!([&times[0]["workload"], &times[1]["workload"]], ["3x5x37", "1x1x1"]);
 }
 
+#[test]
+fn draws_follow_their_seed_and_can_be_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let print = |arguments: &str| attn(folder.path(), &Vec::from_iter(arguments.split(' '))).1;
+    let drawn = print("workloads --draw 2 --seed 9");
+    assert_eq!(drawn, print("workloads draw-9-0 draw-9-1"));
+    assert_ne!(drawn.replace("draw-9", "draw-8"), print("workloads --draw 2 --seed 8"));
+    assert_eq!(attn(folder.path(), &["workloads", "draw-9"]).0, 2);
+}
+
 /// The scripts in `bench` read these keys.
 #[test]
 fn workloads_are_printed_as_json() {

@@ -12,6 +12,11 @@ use half::bf16;
 struct SameDocument;
 
 #[cube]
+fn document(position: u32, extras: &Sequence<View>) -> i32 {
+    extras.index(0usize).get_int(position, 0, 0, 0)
+}
+
+#[cube]
 impl Score for SameDocument {
     const EXTRAS: usize = 1;
 
@@ -20,8 +25,22 @@ impl Score for SameDocument {
     }
 
     fn is_visible(pair: &Pair, extras: &Sequence<View>) -> bool {
-        let documents = extras.index(0usize);
-        documents.get_int(pair.key, 0, 0, 0) == documents.get_int(pair.position as u32, 0, 0, 0)
+        document(pair.key, extras) == document(pair.position as u32, extras)
+    }
+}
+
+/// Documents are numbered in order, so the ends of a span tell all.
+#[cube]
+impl TileScore for SameDocument {
+    fn hides(span: &Span, extras: &Sequence<View>) -> bool {
+        document(span.last_key, extras) < document(span.first_position as u32, extras)
+            || document(span.first_key, extras) > document(span.last_position as u32, extras)
+    }
+
+    fn leaves_untouched(span: &Span, extras: &Sequence<View>) -> bool {
+        let (first, last) =
+            (span.first_key.min(span.first_position as u32), span.last_key.max(span.last_position as u32));
+        document(first, extras) == document(last, extras)
     }
 }
 
@@ -31,7 +50,7 @@ fn main() -> Result<()> {
     let (len, size) = (DOCUMENTS.len(), 64);
     let gpu = Gpu::cuda(0).or_else(|_| Gpu::hip(0))?;
     let config = Config::new(DType::BF16, 1, 1, size).with_causal(true);
-    let attention = Attention::new(&gpu, config)?.with_score::<SameDocument>();
+    let attention = Attention::new(&gpu, config)?.with_tile_score::<SameDocument>();
 
     // Queries and keys of zero weigh all visible keys alike, and each value is its position.
     let values: Vec<_> =

@@ -137,7 +137,7 @@ impl<E: Executor> Attention<E> {
         Plan::owned(&self.gpu, &self.config, batch, strategy)
     }
 
-    /// Queues one layer's attention, as one launch on tensor cores.
+    /// Queues one layer's attention.
     pub fn run(&self, plan: &Plan<E>, operands: &Operands<&E::Buffer>) -> Result<()> {
         plan.run(&self.gpu, &self.config, |work| {
             self.check(&work.batch, operands)?;

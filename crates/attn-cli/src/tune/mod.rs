@@ -8,9 +8,10 @@ mod search;
 use crate::Outcome;
 use crate::destination::Destination;
 use crate::device::{self, Device};
+use crate::draws::Draws;
 use crate::timing::Queue;
 use anyhow::{Context, Result};
-use attn_cases::{Job, Workload};
+use attn_cases::{Group, Job, Workload};
 use attn_launch::strategy::Choice;
 use attn_launch::strategy::tuning::Entry;
 use attn_launch::{Executor, Gpu};
@@ -29,6 +30,8 @@ pub struct Args {
     /// Names such as P1, or for a model decode-16 or prefill [default: all].
     #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "NAME")]
     workloads: Vec<String>,
+    #[command(flatten)]
+    draws: Draws,
     /// Start nothing new after this many seconds. The same command goes on from there.
     #[arg(long, value_name = "SECONDS")]
     budget: Option<u64>,
@@ -44,8 +47,15 @@ pub struct Args {
 impl Args {
     fn workloads(&self) -> Result<Vec<Workload>> {
         let mut all = self.model.workloads()?.unwrap_or_else(Workload::all);
-        all.retain(|workload| matches!(&workload.job, Job::Attend(step) if !(step.config.batch_invariant || step.config.fp8_products)));
-        let selected = Workload::select(all, &self.workloads)?;
+        // An entry is for a shape, whatever masks and biases it is run with.
+        all.retain(|workload| {
+            !matches!(workload.group, Group::Edges)
+                && matches!(&workload.job, Job::Attend(step) if !step.config.batch_invariant)
+        });
+        let drawn = Vec::from_iter(self.draws.workloads());
+        let has_only_draws = self.workloads.is_empty() && !drawn.is_empty();
+        let selected =
+            if has_only_draws { drawn } else { [Workload::select(all, &self.workloads)?, drawn].concat() };
         for workload in &selected {
             workload.require_memory().with_context(|| workload.name.clone())?;
         }

@@ -7,8 +7,8 @@ use crate::timing::Queue;
 use anyhow::{Context, Result, ensure};
 use attn_cases::method::alternate;
 use attn_cases::{Operation, Workload};
-use attn_launch::strategy::Choice;
 use attn_launch::strategy::tuning::{Entry, Shape};
+use attn_launch::strategy::{Choice, Strategy, arch};
 use attn_launch::{Executor, Gpu, Tensor};
 use std::io::{Write, stdout};
 use std::time::Instant;
@@ -26,13 +26,19 @@ pub struct Search<'a, E: Executor> {
     pub rounds: u16,
 }
 
-fn shape_of(workload: &Workload, gpu: &Gpu<impl Executor>) -> Result<Shape> {
+/// Its shape, and all that may be chosen for that, with the heuristics' choice first.
+fn choices(workload: &Workload, gpu: &Gpu<impl Executor>) -> Result<(Shape, Vec<Choice>)> {
     let outline = workload
         .case(|buffers, dtype, shape| Tensor::new(buffers.add(dtype, &[], Vec::new()).buffer, dtype, shape));
     let Operation::Attend { config, batch, .. } = &outline.operation else {
         anyhow::bail!("there is nothing to tune")
     };
-    Ok(Shape::new(gpu.target_for(config), config, batch))
+    let (device, target) = (gpu.device(), gpu.target_for(config));
+    let untuned =
+        Choice { tiles: Strategy::untuned(device, arch(device, target), config, batch)?.tiles, waves: None };
+    let shape = Shape::new(target, config, batch);
+    let others = shape.candidates(device).into_iter().filter(|choice| *choice != untuned);
+    Ok((shape, [untuned].into_iter().chain(others).collect()))
 }
 
 impl<E: Executor> Search<'_, E> {
@@ -71,13 +77,12 @@ impl<E: Executor> Search<'_, E> {
 
     /// The workload's entry, once all tiles and then all splits of the best have been tried.
     pub fn entry(&mut self, workload: &Workload, outcome: &mut Outcome) -> Result<Option<Entry>> {
-        let shape = shape_of(workload, self.gpu)?;
+        let (shape, candidates) = choices(workload, self.gpu)?;
         let known = self.progress.entry(shape);
         if known.is_some() || self.is_late() {
             return Ok(known);
         }
-        let (loaded, candidates) =
-            (Loaded::new(self.gpu, self.queue, workload)?, shape.candidates(self.gpu.device()));
+        let loaded = Loaded::new(self.gpu, self.queue, workload)?;
         if !self.try_all(&loaded, shape, candidates.iter().copied(), outcome)? {
             return Ok(None);
         }

@@ -102,12 +102,7 @@ impl Strategy {
     }
 
     /// For a batch that no table speaks of. Where a chip has two kinds of tiles for many rows, it takes those that end sooner.
-    pub(crate) fn untuned<B>(
-        device: &DeviceInfo,
-        arch: Arch,
-        config: &Config,
-        batch: &Batch<B>,
-    ) -> Result<Self> {
+    pub fn untuned<B>(device: &DeviceInfo, arch: Arch, config: &Config, batch: &Batch<B>) -> Result<Self> {
         let for_rows = |rows| {
             let tiles = tiles::choose(device, arch, config, rows)?;
             Self::new(device, arch, Choice { tiles, waves: None }, config, batch)

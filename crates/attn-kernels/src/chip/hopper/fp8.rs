@@ -3,7 +3,6 @@
 //! It also takes four neighbouring keys from each lane, whose scores come in twos. So in both operands each 16 keys are
 //! in the order 0 1 8 9, 2 3 10 11, and so on, which is what an `ldmatrix` that transposes gives for free.
 
-use super::roles::WARPGROUP;
 use crate::chip::native::{native, vector};
 use crate::chip::nvidia::shared_address;
 use crate::layout::{RegisterTile, Smem, Tile, TileType};
@@ -61,7 +60,7 @@ fn coordinate(#[comptime] trade: u32, #[comptime] side: u32) -> u32 {
 #[cube]
 pub fn transpose(tile: &Tile, smem: &Smem) {
     let side = comptime![tile.ty.rows / 16];
-    let square = UNIT_POS_X % WARPGROUP / 32 / (side / 2) * side;
+    let square = UNIT_POS_X / 32 % 4 / (side / 2) * side;
     // A lane gets two columns. Half the lanes store theirs in the other order, so that no banks conflict.
     let selector = select(UNIT_POS_X % 32 < 16, 0x6420u32, 0x7531u32);
     let (key, column) = (UNIT_POS_X % 16, UNIT_POS_X % 8 * 2 + ((UNIT_POS_X / 4) ^ (UNIT_POS_X / 8)) % 2);

@@ -90,7 +90,7 @@ impl Shape {
         }
     }
 
-    /// What tuning may choose, with the heuristics' choice first.
+    /// What tuning may choose.
     pub fn candidates(&self, device: &DeviceInfo) -> Vec<Choice> {
         let all =
             self.on(device).map(|(arch, config)| tiles::candidates(device, arch, &config, self.class_rows()));
