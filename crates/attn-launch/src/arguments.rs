@@ -48,13 +48,8 @@ impl<'a, E: Executor> Work<'a, E> {
         let listing = tree.map(|tree| self.listing(tree.2.shape[3].saturating_mul(32), list)).transpose()?;
         let (blocks, unmapped) = (self.strategy.room.blocks, Problem { tma_keys: None, ..bp.problem });
         let surveys = bp.problem.skips_tiles && self.strategy.room.coverage.stretches > 0;
-        let sharing_heads =
-            if varies_by_head(operands, &bp.problem) { 1 } else { self.config.kv_heads as u32 };
         let survey = surveys.then(|| {
-            launch(
-                Kernel::Survey(Blueprint { problem: unmapped, ..bp }),
-                self.strategy.survey_grid(sharing_heads),
-            )
+            launch(Kernel::Survey(Blueprint { problem: unmapped, ..bp }), self.strategy.survey_grid())
         });
         let attend = launch(Kernel::Attend(bp), [blocks, 1]);
         let merge = self
@@ -178,7 +173,7 @@ impl<'a, E: Executor> Work<'a, E> {
                 })
                 .sum(),
             coverage: CoverageLayout {
-                by_head: varies_by_head(operands, problem).into(),
+                sharing_heads: if varies_by_head(operands, problem) { 1 } else { config.kv_heads as u32 },
                 ..self.strategy.room.coverage
             },
         };

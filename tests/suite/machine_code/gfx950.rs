@@ -59,11 +59,13 @@ impl CodeObject {
         let size = bp.tiles.warp_rows;
         let copy =
             if bp.problem.cache.dtype.bytes() == 1 { "v_cvt_scalef32_pk" } else { "global_load_lds_dwordx4" };
-        let required = [
-            &format!("v_mfma_f32_{size}x{size}x{}_{}", 512 / size, bp.problem.query_type),
-            "ds_read_b64_tr_b16",
-            copy,
-        ];
+        let multiplied = match bp.problem.query_type {
+            DType::F32 => DType::BF16,
+            narrow if narrow.is_fp8() => DType::F16,
+            own => own,
+        };
+        let required =
+            [&format!("v_mfma_f32_{size}x{size}x{}_{multiplied}", 512 / size), "ds_read_b64_tr_b16", copy];
         faults.extend(required.iter().filter(|op| !self.assembly.contains(*op)).map(|op| format!("no {op}")));
         if self.lds_bytes * bp.block().resident_blocks(LDS_BYTES) > LDS_BYTES {
             faults.push(format!("{} bytes of LDS", self.lds_bytes));

@@ -147,6 +147,6 @@ impl Args {
         let token = item.request * self.scalars.uniform_len + item.first_token;
         let slot = (token * comptime![self.problem.group] + item.first_row + item.rows - 1) / tile_rows
             + item.request;
-        layout.first + (item.kv_head * layout.by_head * layout.slots + slot) * layout.stretches
+        layout.first + (item.kv_head / layout.sharing_heads * layout.slots + slot) * layout.stretches
     }
 }

@@ -17,8 +17,8 @@ scalars! {
         slots: u32,
         /// The stretches of each that are surveyed. Nothing is known of later ones.
         stretches: u32,
-        /// 1 if KV heads may differ.
-        by_head: u32,
+        /// The KV heads that have the same coverage: all, or 1.
+        sharing_heads: u32,
     }
 }
 

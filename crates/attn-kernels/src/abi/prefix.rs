@@ -17,9 +17,9 @@ pub const PREFIX_LEVELS: u32 = 4;
 /// The members of an item have a bit each in a word.
 pub const MOST_MEMBERS: u32 = 32;
 
-/// Whether the attention kernel can run such items. Taller tiles leave their loaders no registers for it.
+/// Whether the attention kernel can run such items. Taller tiles, or taller warps, leave no registers for it.
 pub fn shares_prefixes(is_paged: bool, batch_invariant: bool, tiles: Tiles) -> bool {
-    is_paged && !batch_invariant && tiles.rows <= 128
+    is_paged && !batch_invariant && tiles.rows <= 128 && tiles.warp_rows <= 16
 }
 
 /// The chunks that follow the items.

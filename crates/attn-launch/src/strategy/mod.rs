@@ -18,7 +18,7 @@ use room::{MAX_BLOCKS, MAX_WAVES};
 /// A share of any current GPU's last-level cache that keys and values can count on.
 const CACHED_BYTES: usize = 16 << 20;
 const MAX_ITEMS: usize = 1 << 28;
-/// The survey's small blocks that a multiprocessor holds.
+/// The survey's blocks are short, and many find nothing to do, so they may fill the device this often.
 const SURVEYING_WAVES: u32 = 8;
 
 /// The instructions of `target` on this chip.
@@ -129,9 +129,9 @@ impl Strategy {
     }
 
     /// A block for each item, and as many along its stretches as keep the device busy.
-    pub(crate) fn survey_grid(&self, sharing_heads: u32) -> [u32; 2] {
+    pub(crate) fn survey_grid(&self) -> [u32; 2] {
         let Room { items, coverage, .. } = self.room;
-        let along = (SURVEYING_WAVES * self.wave).saturating_mul(sharing_heads) / items;
+        let along = SURVEYING_WAVES * self.wave / items;
         [items.min(MAX_BLOCKS as u32), along.min(SURVEYING_WAVES).min(coverage.stretches).max(1)]
     }
 }

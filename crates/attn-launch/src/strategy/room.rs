@@ -76,7 +76,7 @@ fn for_coverage<B>(
     let needed = batch.keys.capacity(config.page_size).div_ceil(stretch_keys as usize);
     let stretches = if outline.tiles < LEAST_SURVEYED_TILES { 0 } else { needed.min(most) as u32 };
     (
-        CoverageLayout { first: (start / 16) as u32, slots: slots as u32, stretches, by_head: 1 },
+        CoverageLayout { first: (start / 16) as u32, slots: slots as u32, stretches, sharing_heads: 1 },
         most * stretch_bytes,
     )
 }

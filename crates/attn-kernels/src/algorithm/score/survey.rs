@@ -8,25 +8,28 @@ use crate::chip::Block;
 use attn_spec::DType;
 use cubecl::prelude::*;
 
-/// The words of a grid that a thread has in flight together.
-const BATCH_WORDS: usize = 32;
+/// The rows of a grid that a thread has in flight together. More would take the registers of other blocks.
+const BATCH: u32 = 8;
 
 /// A chunk of coverage for each of the mask, the bias and the user's function.
 type Findings = Shared<[Atomic<u32>]>;
 
-/// Surveys the item's unit if no other item does, for all threads together. The grid's second axis divides the stretches.
+/// For all threads together. A unit's first item stands for it. Units that share their coverage take turns at its
+/// stretches, and so do the blocks along the grid's second axis.
 #[cube]
 pub fn survey_unit(item: &Item, is_listed: bool, args: &mut Args, #[comptime] block: Block) {
     let (size, keys) = comptime![(block.stretch.unwrap(), block.tiles.keys)];
     let findings = Findings::new_slice(12usize);
-    let mut stretches = Shared::<[u32]>::new_slice(1usize);
+    let heads = args.scalars.coverage.sharing_heads;
+    let mut rounds = Shared::<[u32]>::new_slice(1usize);
     sync_cube();
     if UNIT_POS_X == 0 {
-        let is_mine = is_listed && item.leads() && (item.kv_head == 0 || args.scalars.coverage.by_head == 1);
-        stretches[0] =
-            select(is_mine, div_ceil(item.kv_len, size * keys).min(args.scalars.coverage.stretches), 0u32);
+        let is_mine = is_listed && item.leads();
+        let stretches = div_ceil(item.kv_len, size * keys).min(args.scalars.coverage.stretches);
+        rounds[0] = select(is_mine, (stretches + heads - 1 - item.kv_head % heads) / heads, 0u32);
     }
-    for stretch in range_stepped(CUBE_POS_Y, workgroup_uniform_load(&stretches[0]), CUBE_COUNT_Y) {
+    for round in range_stepped(CUBE_POS_Y, workgroup_uniform_load(&rounds[0]), CUBE_COUNT_Y) {
+        let stretch = round * heads + item.kv_head % heads;
         if UNIT_POS_X < 12 {
             findings[UNIT_POS_X as usize].store(0u32);
         }
@@ -131,7 +134,7 @@ fn read_grid(
                 let per_row = comptime![2 * dtype.bytes()];
                 let mut batch = Sequence::<Eight>::new();
                 #[unroll]
-                for n in 0..(BATCH_WORDS / per_row) as u32 {
+                for n in 0..BATCH {
                     batch.push(Eight {
                         row: row_start(view, (row + n).min(rows - 1), queries.0, item, args),
                         place,
@@ -139,12 +142,12 @@ fn read_grid(
                 }
                 let words = read(view, &batch, has_whole_eights(place, 8u32, args, grid), block.arch);
                 #[unroll]
-                for n in 0..comptime![BATCH_WORDS] {
+                for n in 0..BATCH as usize * per_row {
                     let found = judge_word(words.index(n / per_row)[n % per_row], dtype);
                     shown |= found.0;
                     touched |= found.1;
                 }
-                row += (BATCH_WORDS / per_row) as u32;
+                row += BATCH;
             }
             note(findings, comptime![(grid == Aux::Bias) as usize], column / eights, (shown, touched));
         }
