@@ -93,9 +93,12 @@ fn wgpu_is_right_on_a_long_row_or_says_why_not() {
 }
 
 fn equal_scores_of_any_size_weigh_alike(on: On) {
-    for (dtype, least) in
-        [(DType::F16, 12864.0), (DType::BF16, 102912.0), (DType::BF16, -2f64.powi(100)), (DType::F32, 1e9)]
-    {
+    for (dtype, least) in [
+        (DType::F16, 12864.0),
+        (DType::BF16, 102912.0),
+        (DType::BF16, -2f64.powi(100)),
+        (DType::F32, 32769.0 * 32768.0),
+    ] {
         let query = |token: usize| least + (least.abs().log2().floor() - 7.0).exp2() * token as f64;
         let mut case = Simple::dense(head(dtype).with_scale(std::f32::consts::FRAC_1_SQRT_2), 1, 24, 2);
         case.set_queries(query);

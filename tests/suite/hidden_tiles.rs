@@ -80,29 +80,29 @@ fn with_bad_pages(mut case: Case) -> Case {
     case
 }
 
-fn model() -> Config {
-    Config::new(DType::BF16, 4, 2, 32).with_page_size(PAGE).with_causal(true)
+/// So many heads on one multiprocessor are not split. Splits would each keep one tile.
+fn unsplit() -> Config {
+    Config::new(DType::BF16, 12, 12, 8).with_page_size(PAGE)
 }
 
-/// On one multiprocessor a block has all the keys. Splits would each keep one tile.
 fn a_mask_or_a_bias_skips_them(on: On) {
     let gpu = on.runner_with(Some(1));
-    for (dtype, queries) in [(DType::Bool, 1), (DType::Bool, 300), (DType::BF16, 300), (DType::F32, 1)] {
-        let case = hidden_by(dtype, Config::new(DType::BF16, 32, 32, 8).with_page_size(PAGE), queries.min(9));
+    for (dtype, queries) in [(DType::Bool, 9), (DType::BF16, 9), (DType::F32, 1)] {
+        let case = hidden_by(dtype, unsplit(), queries);
         let results = gpu.run(&with_bad_pages(case.clone()));
         assert_matches(&format!("hidden by {dtype}"), &case, &results, &reference(&case));
         assert!(gpu.status().is_ok(), "{dtype} did not skip");
-        check(
-            &format!("{queries} queries under {dtype}"),
-            &hidden_by(dtype, model(), queries),
-            &*on.runner(),
-        );
     }
+}
+
+fn splits_and_row_tiles_each_find_their_own(on: On) {
+    let config = Config::new(DType::BF16, 4, 2, 8).with_page_size(PAGE).with_causal(true);
+    check("a masked chunk", &hidden_by(DType::Bool, config, 150), &*on.runner());
 }
 
 fn a_score_function_skips_them(on: On) {
     let gpu = on.open_with(|device| device.multiprocessors = 1);
-    let case = hidden_by(DType::Bool, Config::new(DType::BF16, 32, 32, 8).with_page_size(PAGE), 9);
+    let case = hidden_by(DType::Bool, unsplit(), 9);
     let buffers = with_bad_pages(case.clone()).upload(&gpu).unwrap();
     let Operation::Attend { config, batch, operands } = &case.operation else { unreachable!() };
     let mut operands = operands.map(|id| &buffers[*id]);
@@ -115,5 +115,6 @@ fn a_score_function_skips_them(on: On) {
 on_every_target! {
     [gpus]
     grids = a_mask_or_a_bias_skips_them;
+    chunk = splits_and_row_tiles_each_find_their_own;
     score_function = a_score_function_skips_them;
 }

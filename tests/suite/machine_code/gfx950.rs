@@ -100,9 +100,9 @@ fn toolkit_compiles_every_config() {
     let types = if is_full_run() { &[DType::BF16, DType::E4M3, DType::F16][..] } else { &[DType::BF16] };
     let classes =
         types.iter().flat_map(|dtype| tile_classes::all(*dtype)).map(|(name, case)| outline(name, case));
-    let mut all = kernels(&gpu, classes.chain(workloads()));
+    let mut all = kernels(&gpu, classes.chain(workloads(false)));
     all.extend(
-        kernels(&gpu.with_target(Target::Portable).unwrap(), workloads().filter(|call| call.0 == "D6"))
+        kernels(&gpu.with_target(Target::Portable).unwrap(), workloads(false).filter(|call| call.0 == "D6"))
             .into_iter()
             .find(|named| matches!(named.1, Kernel::Attend(_))),
     );
@@ -130,7 +130,7 @@ fn toolkit_compiles_every_config() {
 #[test]
 #[ignore = "needs clang 22: cargo xtask test"]
 fn toolkit_compiles_with_scalars_by_value() {
-    let sample = workloads().filter(|call| is_full_run() || ["P6", "D1", "M1"].contains(&&*call.0));
+    let sample = workloads(false).filter(|call| is_full_run() || ["P6", "D1", "M1"].contains(&&*call.0));
     kernels(&described("MI355X"), sample).par_iter().for_each(|(name, kernel)| {
         let faults =
             CodeObject::compile(&format!("{name} by value"), kernel, Dialect::HipByValue).faults(kernel);

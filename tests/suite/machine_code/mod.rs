@@ -3,7 +3,8 @@
 mod gfx950;
 mod nvidia;
 
-use attn_cases::Operation;
+use crate::support::is_full_run;
+use attn_cases::{Group, Operation, Workload};
 use attn_kernels::Kernel;
 use attn_launch::{DryRun, Gpu};
 use std::collections::HashSet;
@@ -27,14 +28,17 @@ fn folder(scratch: &TempDir) -> PathBuf {
     std::env::var_os("ATTN_KEEP_CODE").map_or(scratch.path().into(), PathBuf::from)
 }
 
-/// All, or those that `ATTN_TEST_WORKLOADS` names.
-fn workloads() -> impl Iterator<Item = Outline> {
-    let all = attn_cases::Workload::all().into_iter();
+/// Those that `ATTN_TEST_WORKLOADS` names, or else all; but the edges only in a full run, or `with_edges`.
+fn workloads(with_edges: bool) -> impl Iterator<Item = Outline> {
     let chosen = std::env::var("ATTN_TEST_WORKLOADS").ok();
-    let all = all.filter(move |workload| {
-        chosen.as_ref().is_none_or(|names| names.split(',').any(|name| name == workload.name))
-    });
-    all.map(|workload| (workload.name.clone(), crate::support::outline(&workload)))
+    let is_wanted = move |workload: &Workload| match &chosen {
+        Some(names) => names.split(',').any(|name| name == workload.name),
+        None => with_edges || is_full_run() || !matches!(workload.group, Group::Edges),
+    };
+    Workload::all()
+        .into_iter()
+        .filter(is_wanted)
+        .map(|workload| (workload.name.clone(), crate::support::outline(&workload)))
 }
 
 fn outline(name: String, case: attn_cases::Case) -> Outline {

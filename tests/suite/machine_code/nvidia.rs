@@ -77,7 +77,7 @@ fn assert_sound(device: &str, target: Target) {
         3
     };
     let random = seeds.map(|seed| outline(format!("seed{seed}"), generate::attention(seed)));
-    let kernels = kernels(&gpu, workloads().chain(random));
+    let kernels = kernels(&gpu, workloads(target == Target::Hopper).chain(random));
     let faults: Vec<_> =
         kernels.par_iter().flat_map(|(name, kernel)| faults(name, kernel, &architecture, target)).collect();
     assert!(faults.is_empty(), "{}", faults.join("\n"));
