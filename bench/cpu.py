@@ -3,6 +3,7 @@
 
 import argparse
 import functools
+import json
 import os
 import tempfile
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+import report
 import workloads
 from paced import Ours
 from timing import Pace, alternate
@@ -64,6 +66,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--workloads", nargs="+", default=[], help="by default, all that suit a CPU")
+    parser.add_argument("--json", type=Path, help="also write the results, which report.py reads")
     args = parser.parse_args()
     method, chosen = workloads.read(args.attn, args.workloads, {"cpu"})
     if others := [name for name, work in chosen if not work]:
@@ -74,13 +77,26 @@ def main() -> None:
 
     data = torch.randn(1 << 27)
     bandwidth = data.nbytes / burst(method.cpu, data.sum) / 1e3
-    print(f"PyTorch {torch.__version__}, {args.threads} threads: reads at {bandwidth:.1f} GB/s")
-    print("\n| Workload | attn, ms | PyTorch, ms | Ratio |\n| --- | --: | --: | --: |")
+    device = f"{torch.backends.cpu.get_cpu_capability()}, PyTorch {torch.__version__}, {args.threads} threads"
+    print(f"{device}: reads at {bandwidth:.1f} GB/s\n\n{report.HEADING}")
+    rows: list[report.Row] = []
     with tempfile.TemporaryDirectory() as folder:
         for name, work in chosen:
             assert work
             us, theirs = compare(Ours(command, name, args.rounds, Path(folder)), work, method.cpu)
-            print(f"| {name} | {us / 1e3:.1f} | {theirs / 1e3:.1f} | {theirs / us:.2f} |", flush=True)
+            peers = {"pytorch": round(theirs, 2)}
+            rows.append(
+                {
+                    "workload": name,
+                    "rounds": args.rounds,
+                    "us": round(us, 2),
+                    "earlier_us": None,
+                    "peers": peers,
+                }
+            )
+            print(report.line(rows[-1]), flush=True)
+    if args.json:
+        args.json.write_text(json.dumps({"device": device, "rows": rows}, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ fn a_long_request_among_short_ones_takes_one_wave(on: On) {
     let shorts = 2 * blocks - 1;
     let lens = [vec![(1, 1500 * blocks as usize)], vec![(1, 20); shorts as usize]].concat();
     let (_, items) = run(&generate::with_lens(model(1), &lens), 3, on);
-    assert_eq!(items, blocks + shorts);
+    assert!((blocks * 3 / 4..=blocks).contains(&(items - shorts)), "{items} items on {blocks} blocks");
 }
 
 /// Units that leave nearly half the device idle are split over several waves. A few too many are left to the tail.

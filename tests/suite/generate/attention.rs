@@ -74,7 +74,8 @@ impl Generator {
         }
         if self.in_f32 {
             (config.query_type, config.cache_type) = (DType::F32, DType::F32);
-            // Separate heads of 512 do not fit in 32 KiB.
+            // Wider separate heads do not fit in 32 KiB.
+            config.head_size = config.head_size.min(if config.values_in_keys { 576 } else { 320 });
             config.value_size = config.value_size.min(if config.values_in_keys { 512 } else { 256 });
         }
         config.scale *= self.pick(&[1.0, 1.0, 0.3, 5.0]);
