@@ -78,7 +78,7 @@ impl<'a, E: Executor> Work<'a, E> {
         given: &AuxTensors<E::Buffer>,
         custom: Option<Hook>,
     ) -> Blueprint {
-        let config = &self.config;
+        let (config, arch) = (&self.config, self.binder().arch);
         let parts = [config.value_size, config.head_size.saturating_sub(config.value_size)];
         let has_window = config.window_left.or(config.window_right).is_some();
         let paging =
@@ -91,12 +91,11 @@ impl<'a, E: Executor> Work<'a, E> {
             custom,
             extras: std::array::from_fn(|i| operands.extras.get(i).map(|extra| extra.dtype)),
             lse: operands.lse.is_some(),
-            ..self.binder().arch.problem(config)
+            ..arch.problem(config)
         };
         given.iter().for_each(|(aux, _, tensor)| problem.aux[*aux as usize] = Some(tensor.dtype));
         problem.tree_window = has_window && problem.has(Aux::Tree);
 
-        let arch = self.binder().arch;
         let foldable = operands.known_scale(config) > 1e-20 && arch.is_ieee && !problem.changes_scores();
         problem.scoring = match config.soft_cap {
             Some(_) => Scoring::Capped,
@@ -106,9 +105,9 @@ impl<'a, E: Executor> Work<'a, E> {
         let mut bp = Blueprint { problem, arch, tiles: (arch.tiling.adapted)(self.strategy.tiles, &problem) };
         bp.problem.tma_keys = tma_keys(&bp, caches(operands));
         if problem.suits_survey(bp.tiles.keys) {
-            bp.problem.skips_tiles = true;
             // Tiles may have been tuned to the last byte.
-            bp.problem.skips_tiles = bp.block().shared_bytes() <= self.gpu.device().shared_memory;
+            let skipping = Blueprint { problem: Problem { skips_tiles: true, ..bp.problem }, ..bp };
+            bp.problem.skips_tiles = skipping.block().shared_bytes() <= self.gpu.device().shared_memory;
         }
         bp
     }

@@ -100,9 +100,9 @@ impl<E: Executor> Attention<E> {
         let Self { gpu, config, .. } = self;
         batch.check(config, |buffer| E::size(buffer))?;
         let shape = Shape::new(gpu.target_for(config), config, batch);
-        if let Some(forced) = self.forced.filter(|forced| {
-            config.batch_invariant || config.fp8_products || !shape.accepts(gpu.device(), *forced)
-        }) {
+        if let Some(forced) =
+            self.forced.filter(|forced| !(self.is_tunable() && shape.accepts(gpu.device(), *forced)))
+        {
             return Err(Error::invalid(
                 "choice",
                 forced,
@@ -199,8 +199,12 @@ impl<E: Executor> Attention<E> {
     }
 
     /// A table would make a batch-invariant result depend on the batch's size, and products in fp8 have no choice of keys.
+    fn is_tunable(&self) -> bool {
+        !(self.config.batch_invariant || self.config.fp8_products)
+    }
+
     fn tables(&self) -> &[Table] {
-        if self.config.batch_invariant || self.config.fp8_products { &[] } else { &self.gpu.tables }
+        if self.is_tunable() { &self.gpu.tables } else { &[] }
     }
 
     fn arch(&self) -> Arch {
