@@ -1,5 +1,6 @@
 //! The workspace's chores: `cargo xtask --help`.
 
+mod cycles;
 mod device;
 mod imports;
 mod install;
@@ -48,6 +49,8 @@ enum Task {
         #[arg(last = true, required = true, value_name = "ARGS")]
         arguments: Vec<std::ffi::OsString>,
     },
+    /// Model the cycles of each gfx950 tile config's main loop, from its machine code.
+    Gfx950Cycles(cycles::Options),
     /// On a machine with a real gfx950: test it, tune it, then time every workload.
     AmdCard,
     /// Tune for the GPU at hand, into the tables that the library embeds. It takes the arguments of `attn tune`.
@@ -76,6 +79,7 @@ fn main() -> Result<()> {
         Task::Lint => lint::lint(&sh),
         Task::Imports => imports::check(&sh),
         Task::Gfx950 { arguments } => device::emulate(&sh, &arguments),
+        Task::Gfx950Cycles(options) => cycles::cycles(&sh, &options),
         Task::AmdCard => device::card(&sh),
         Task::Autotune { arguments } => device::autotune(&sh, &arguments),
         Task::Pack { burn } => pack::pack(&sh, burn),

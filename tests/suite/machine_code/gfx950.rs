@@ -2,19 +2,23 @@
 
 use super::{folder, kernels, outline, run, workloads};
 use crate::support::{described, is_full_run};
-use crate::tile_classes;
+use crate::{generate, tile_classes};
 use attn_kernels::{Blueprint, Dialect, Kernel};
-use attn_launch::{DType, Target};
+use attn_launch::{Config, DType, Target};
 use rayon::prelude::*;
+use std::path::PathBuf;
+use std::sync::LazyLock;
 
-const LDS_BYTES: u32 = 160 << 10;
+pub const LDS_BYTES: u32 = 160 << 10;
 const SIMDS: u32 = 4;
 const SIMD_REGISTERS: u32 = 512;
 const PAGE: &str = "../docs/gfx950.md";
 
-struct CodeObject {
+pub struct CodeObject {
     notes: String,
-    assembly: String,
+    pub assembly: String,
+    /// Where that is, if `ATTN_KEEP_CODE` is set.
+    pub path: PathBuf,
     lds_bytes: u32,
 }
 
@@ -36,6 +40,7 @@ impl CodeObject {
         Self {
             notes: run("llvm-readelf-22", &["--notes", &object]),
             assembly,
+            path: path("s").into(),
             lds_bytes: source.shared_bytes as u32,
         }
     }
@@ -93,35 +98,77 @@ fn table_row(name: &str, bp: &Blueprint) -> String {
     )
 }
 
+pub struct Compiled {
+    pub name: String,
+    kernel: Kernel,
+    pub object: CodeObject,
+}
+
+impl Compiled {
+    fn all(kernels: Vec<(String, Kernel)>) -> Vec<Self> {
+        let compile = |(name, kernel): (String, Kernel)| Self {
+            object: CodeObject::compile(&name, &kernel, Dialect::Hip),
+            name,
+            kernel,
+        };
+        kernels.into_par_iter().map(compile).collect()
+    }
+
+    pub fn blueprint(&self) -> &Blueprint {
+        let Kernel::Attend(bp) = &self.kernel else { panic!("{} is not attention", self.name) };
+        bp
+    }
+}
+
+/// The attention kernel of each tile config, compiled once for all tests. `ATTN_TEST_CONFIGS` picks some by the starts
+/// of their names.
+pub fn configs() -> &'static [Compiled] {
+    static CONFIGS: LazyLock<Vec<Compiled>> = LazyLock::new(|| {
+        let chosen = std::env::var("ATTN_TEST_CONFIGS").ok();
+        let count = if is_full_run() { 3 } else { 1 + usize::from(chosen.is_some()) };
+        let classes =
+            [DType::BF16, DType::E4M3, DType::F16].into_iter().take(count).flat_map(tile_classes::all);
+        // DeepSeek's prefill has the tiles of its keys' size, and fewer products.
+        let unequal =
+            Config::new(DType::BF16, 4, 1, 192).with_value_size(128).with_page_size(16).with_causal(true);
+        let calls = classes
+            .chain([("192/128 bf16 300".into(), generate::plain(unequal, 75, 800))])
+            .filter(|(name, _)| {
+                chosen.as_deref().unwrap_or("").split(',').any(|start| name.starts_with(start))
+            })
+            .map(|(name, case)| outline(name, case));
+        let mut all = kernels(&described("MI355X"), calls);
+        all.retain(|named| matches!(named.1, Kernel::Attend(_)));
+        assert!(!all.is_empty(), "no config's name starts with {chosen:?}");
+        Compiled::all(all)
+    });
+    &CONFIGS
+}
+
 #[test]
 #[ignore = "needs clang 22: cargo xtask test"]
 fn toolkit_compiles_every_config() {
     let gpu = described("MI355X");
-    let types = if is_full_run() { &[DType::BF16, DType::E4M3, DType::F16][..] } else { &[DType::BF16] };
-    let classes =
-        types.iter().flat_map(|dtype| tile_classes::all(*dtype)).map(|(name, case)| outline(name, case));
-    let mut all = kernels(&gpu, classes.chain(workloads(false)));
-    all.extend(
-        kernels(&gpu.with_target(Target::Portable).unwrap(), workloads(false).filter(|call| call.0 == "D6"))
-            .into_iter()
-            .find(|named| matches!(named.1, Kernel::Attend(_))),
-    );
-
-    let compiled: Vec<_> =
-        all.par_iter().map(|(name, kernel)| CodeObject::compile(name, kernel, Dialect::Hip)).collect();
-    let (mut faults, mut table) = (Vec::new(), Vec::new());
-    // The last is the portable kernel, which only has to compile.
-    for ((name, kernel), object) in all.iter().zip(&compiled).take(all.len() - 1) {
-        faults.extend(object.faults(kernel).iter().map(|fault| format!("{name}: {fault}")));
-        match kernel {
-            Kernel::Attend(bp) if name.contains(' ') && bp.problem.query_type == DType::BF16 => {
-                table.push((table_row(name, bp), object.registers()));
-            }
-            _ => {}
-        }
-    }
+    let mut others = kernels(&gpu, workloads(false));
+    others.retain(|named| configs().iter().all(|config| config.kernel != named.1));
+    let others = Compiled::all(others);
+    let faults: Vec<_> = (configs().iter().chain(&others))
+        .flat_map(|Compiled { name, kernel, object }| {
+            object.faults(kernel).into_iter().map(move |fault| format!("{name}: {fault}"))
+        })
+        .collect();
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 
+    // The portable kernel only has to compile.
+    let mut portable =
+        kernels(&gpu.with_target(Target::Portable).unwrap(), workloads(false).filter(|call| call.0 == "D6"));
+    portable.retain(|named| matches!(named.1, Kernel::Attend(_)));
+    Compiled::all(portable);
+
+    let table: Vec<_> = (configs().iter())
+        .filter(|config| config.blueprint().problem.query_type == DType::BF16 && !config.name.contains('/'))
+        .map(|config| (table_row(&config.name, config.blueprint()), config.object.registers()))
+        .collect();
     let page = std::fs::read_to_string(PAGE).unwrap();
     let rows: String = table.iter().map(|(row, registers)| format!("{row} {registers} |\n")).collect();
     assert!(table.iter().all(|(row, _)| page.contains(row)), "{PAGE} should have these rows:\n{rows}");

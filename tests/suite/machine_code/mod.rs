@@ -1,6 +1,7 @@
 //! The kernels through each vendor's compiler, with no GPU: are the right instructions there, and no spills?
 
 mod gfx950;
+mod gfx950_cycles;
 mod nvidia;
 
 use crate::support::is_full_run;
