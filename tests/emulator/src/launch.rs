@@ -1,7 +1,7 @@
 //! Launching kernels, at once or from a graph. A graph holds launches and nothing else.
 
 use crate::SUCCESS;
-use crate::program::Function;
+use crate::program::{Code, Function};
 use std::ffi::c_void;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -32,7 +32,15 @@ impl Launch {
             self.arguments.iter().map(|address| std::ptr::from_ref(address).cast_mut().cast()),
         );
         // SAFETY: these are the arguments that the kernel was launched with.
-        unsafe { (self.function.entry)(&self.grid, self.threads, self.shared_bytes, arguments.as_ptr()) };
+        unsafe {
+            match &self.function.code {
+                Code::Host(entry) => entry(&self.grid, self.threads, self.shared_bytes, arguments.as_ptr()),
+                Code::Machine(kernel) => {
+                    let mut kernel = kernel.lock().unwrap_or_else(PoisonError::into_inner);
+                    kernel.run(self.grid, self.threads, self.shared_bytes, &self.arguments);
+                }
+            }
+        }
     }
 }
 

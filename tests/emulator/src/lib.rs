@@ -17,6 +17,7 @@ macro_rules! export {
 mod cuda;
 mod device;
 mod launch;
+mod machine_code;
 #[path = "../../../crates/attn-launch/src/executor/driver/names.rs"]
 mod names;
 mod program;

@@ -1,11 +1,13 @@
 //! Compiling a kernel into a host library, and loading it. A program's "code" is that library's path.
 
+use crate::machine_code::{self, Interpreted};
 use crate::{SUCCESS, names, translate};
 use libloading::Library;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Mutex;
 use std::{env, fs, io};
 
 const COMPILER: &str = "clang++-22";
@@ -22,9 +24,14 @@ pub type Entry = unsafe extern "C" fn(
     arguments: *const *mut c_void,
 );
 
+pub enum Code {
+    Host(Entry),
+    Machine(Mutex<Interpreted>),
+}
+
 /// A module has one kernel, so this is the handle of both.
 pub struct Function {
-    pub entry: Entry,
+    pub code: Code,
     pub arguments: usize,
     /// The size of the last argument, unless that is an address like the others.
     pub value_bytes: usize,
@@ -38,18 +45,23 @@ pub struct Program {
 
 /// Compiles into the `cache` folder of `ROCM_PATH`, unless the same source is already there.
 fn compile(source: &str) -> io::Result<PathBuf> {
-    let source = translate::to_host(source).map_err(io::Error::other)?;
+    let (source, flags, extension) = if machine_code::is_chosen() {
+        (machine_code::to_chip(source), machine_code::FLAGS, machine_code::EXTENSION)
+    } else {
+        (translate::to_host(source), FLAGS, "so")
+    };
+    let source = source.map_err(io::Error::other)?;
     let mut hasher = DefaultHasher::new();
-    (COMPILER, FLAGS, names::renumbered(&source)).hash(&mut hasher);
+    (COMPILER, flags, names::renumbered(&source)).hash(&mut hasher);
     let cache = env::var_os("ROCM_PATH").map_or_else(env::temp_dir, PathBuf::from).join("cache");
-    let library = cache.join(format!("{:016x}.so", hasher.finish()));
+    let library = cache.join(format!("{:016x}.{extension}", hasher.finish()));
     if !library.exists() {
         fs::create_dir_all(&cache)?;
         let scratch = tempfile::tempdir_in(&cache)?;
         let (input, output) = (scratch.path().join("kernel.cpp"), scratch.path().join("kernel.so"));
         fs::write(&input, source)?;
         let compiled =
-            Command::new(COMPILER).args(FLAGS.split(' ')).arg(&input).arg("-o").arg(&output).output()?;
+            Command::new(COMPILER).args(flags.split(' ')).arg(&input).arg("-o").arg(&output).output()?;
         if !compiled.status.success() {
             return Err(io::Error::other(String::from_utf8_lossy(&compiled.stderr).into_owned()));
         }
@@ -112,8 +124,22 @@ getters! {
     code: hiprtcGetCodeSize, hiprtcGetCode;
 }
 
+fn interpreted(path: &str) -> Function {
+    let kernel = Interpreted::load(path.as_ref()).unwrap_or_else(|error| machine_code::fail(&error));
+    Function {
+        arguments: kernel.elements.len() + 1,
+        value_bytes: if kernel.is_by_value { kernel.info_bytes } else { 0 },
+        code: Code::Machine(Mutex::new(kernel)),
+    }
+}
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hipModuleLoadData(out: *mut &'static Function, code: *const c_char) -> i32 {
+    if machine_code::is_chosen() {
+        // SAFETY: `code` is the path that `compile` gave, and the caller passes room for the handle.
+        unsafe { out.write(Box::leak(Box::new(interpreted(&CStr::from_ptr(code).to_string_lossy())))) };
+        return SUCCESS;
+    }
     // SAFETY: `code` is the path of a library that `compile` made, whose symbols have these types. The
     // library is never unloaded, and the caller passes room for the handle.
     let loaded = unsafe {
@@ -122,7 +148,7 @@ pub unsafe extern "C" fn hipModuleLoadData(out: *mut &'static Function, code: *c
             let arguments = library.get::<*const usize>("emulator_arguments")?.read();
             let value_bytes = library.get::<*const usize>("emulator_value_bytes")?.read();
             out.write(Box::leak(Box::new(Function {
-                entry: *library.get("emulator_entry")?,
+                code: Code::Host(*library.get("emulator_entry")?),
                 arguments,
                 value_bytes,
             })));

@@ -7,7 +7,7 @@ const HEADERS: [&str; 4] = [
     include_str!("host/memory.h"),
     include_str!("host/hip.h"),
 ];
-const SIGNATURE: &str = "extern \"C\" __global__";
+pub const SIGNATURE: &str = "extern \"C\" __global__";
 
 /// Makes each `T* const __restrict__ name` but the last a checked slice, and gives the kernel's name.
 fn signature(line: &str) -> Option<(String, &str)> {
@@ -51,8 +51,8 @@ fn statement(line: &str) -> Option<String> {
 
 /// Applies `ATTN_EMULATOR_SABOTAGE=N|OLD|NEW`, which replaces the attention kernel's `N`th `OLD`, counted
 /// from 0, to show that the emulator notices.
-fn sabotage(source: &str) -> Option<String> {
-    let edit = std::env::var("ATTN_EMULATOR_SABOTAGE").ok().filter(|_| source.contains(" attn_attend("));
+pub fn sabotage(source: &str) -> Option<String> {
+    let edit = std::env::var("ATTN_EMULATOR_SABOTAGE").ok().filter(|_| source.contains("attn_attend"));
     let Some(edit) = edit else { return Some(source.into()) };
     let [nth, old, new] = edit.splitn(3, '|').collect::<Vec<_>>().try_into().ok()?;
     let (at, _) = source.match_indices(old).nth(nth.parse().ok()?)?;

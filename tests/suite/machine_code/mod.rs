@@ -2,6 +2,7 @@
 
 mod gfx950;
 mod gfx950_cycles;
+mod gfx950_execution;
 mod nvidia;
 
 use crate::support::is_full_run;

@@ -32,7 +32,7 @@ pub enum Class {
 }
 
 /// The size that a word of the name gives, as in `dwordx4` and `b64`.
-fn bytes(name: &str) -> u32 {
+pub fn bytes(name: &str) -> u32 {
     let size = |word: &str| match word {
         "dwordx2" | "dwordx3" | "dwordx4" => word[6..].parse().ok().map(|words: u32| 4 * words),
         "short" | "ushort" | "sshort" => Some(2),

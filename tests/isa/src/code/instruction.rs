@@ -1,6 +1,6 @@
 //! One line of a disassembly.
 
-use super::class::Class;
+use super::class::{self, Class};
 use super::operand::{Operand, Register, integer};
 use anyhow::{Context, Result};
 
@@ -51,7 +51,10 @@ impl Instruction {
         for token in tokens {
             let separator = if class == Class::Wait { '(' } else { ':' };
             match token.split_once(separator).filter(|(key, _)| !key.contains('[')) {
-                Some((key, value)) => modifiers.push((key.into(), value.trim_end_matches(')').into())),
+                Some((key, value)) => modifiers.push((
+                    key.into(),
+                    value.strip_suffix(')').filter(|_| class == Class::Wait).unwrap_or(value).into(),
+                )),
                 None if FLAGS.contains(&token) => modifiers.push((token.into(), String::new())),
                 None => operands.push(Operand::parse(token)?),
             }
@@ -91,6 +94,18 @@ impl Instruction {
             && (self.name.contains("_lds_") || self.modifier("lds").is_some())
     }
 
+    /// The bytes that each lane moves, if this is an access to memory.
+    pub fn lane_bytes(&self) -> usize {
+        class::bytes(&self.name) as usize
+    }
+
+    /// The passes of four cycles that an MFMA takes. The deepest take twice as many, if an operand has eight bits.
+    pub fn passes(&self) -> u64 {
+        let is_narrow = |format| self.number(format).is_some_and(|code| code >= 2);
+        let is_slow = self.name.contains("f8f6f4") && !(is_narrow("cbsz") && is_narrow("blgp"));
+        (if self.name.contains("_32x32x") { 8 } else { 4 }) << u32::from(is_slow)
+    }
+
     /// How many of the operands are results.
     pub fn results(&self) -> usize {
         let has = |parts: &[&str]| parts.iter().any(|part| self.name.contains(part));
@@ -100,9 +115,18 @@ impl Instruction {
             Class::Load(_) => usize::from(!self.loads_to_lds()),
             Class::Lds(_) => usize::from(has(&["read", "permute", "swizzle", "_rtn_"])),
             Class::Scalar => usize::from(!has(&["s_cmp", "s_bitcmp", "s_nop", "s_setprio"])),
-            _ => 1 + usize::from(has(&["_co_", "div_scale", "mad_u64", "mad_i64", "swap"])),
+            _ => 1 + usize::from(has(&["_co_", "div_scale", "mad_u64", "mad_i64", "_swap_"])),
         };
         count.min(self.operands.len())
+    }
+
+    /// The registers that it reads, but for the condition and the mask of active lanes.
+    pub fn reads(&self) -> Vec<Register> {
+        let updates =
+            ["_swap_", "fmac", "addk", "mulk", "bitset"].iter().any(|part| self.name.contains(part));
+        let named =
+            self.operands[if updates { 0 } else { self.results() }..].iter().flat_map(Operand::registers);
+        named.chain(self.loads_to_lds().then_some(Register::M0)).collect()
     }
 
     /// The registers that it writes, named or not.

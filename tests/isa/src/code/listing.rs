@@ -7,6 +7,14 @@ use std::process::Command;
 
 const DISASSEMBLER: &str = "llvm-objdump-22";
 
+/// What `llvm-objdump -d` prints for a code object.
+pub fn disassemble(path: &Path) -> Result<String> {
+    let output = Command::new(DISASSEMBLER).args(["-d", "--mcpu=gfx950"]).arg(path).output();
+    let output = output.with_context(|| format!("cannot run {DISASSEMBLER}"))?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8(output.stdout)?)
+}
+
 /// The instructions of a code object with one kernel, in the order of their addresses.
 #[derive(Clone, Debug)]
 pub struct Listing {
@@ -30,14 +38,13 @@ impl Listing {
 
     /// Reads a code object, or its disassembly.
     pub fn read(path: &Path) -> Result<Self> {
-        let mut bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        if bytes.starts_with(b"\x7fELF") {
-            let output = Command::new(DISASSEMBLER).args(["-d", "--mcpu=gfx950"]).arg(path).output();
-            let output = output.with_context(|| format!("cannot run {DISASSEMBLER}"))?;
-            ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-            bytes = output.stdout;
-        }
-        Self::parse(&String::from_utf8_lossy(&bytes)).with_context(|| format!("in {}", path.display()))
+        let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let text = if bytes.starts_with(b"\x7fELF") {
+            disassemble(path)?
+        } else {
+            String::from_utf8_lossy(&bytes).into()
+        };
+        Self::parse(&text).with_context(|| format!("in {}", path.display()))
     }
 
     /// The index of the instruction at an address.

@@ -7,5 +7,5 @@ mod operand;
 
 pub use class::Class;
 pub use instruction::Instruction;
-pub use listing::Listing;
+pub use listing::{Listing, disassemble};
 pub use operand::{Operand, Register, Value};

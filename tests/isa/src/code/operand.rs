@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 /// A 32-bit register, numbered as in the encoding: scalar registers, then vector, then accumulation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Register(pub usize);
 
 impl Register {
@@ -25,6 +25,17 @@ impl Register {
     /// Whether each lane has its own.
     pub fn is_vector(self) -> bool {
         self >= Self::V0
+    }
+}
+
+impl std::fmt::Display for Register {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Self::VCC => f.write_str("vcc"),
+            Self::M0 => f.write_str("m0"),
+            Self::EXEC => f.write_str("exec"),
+            Self(number) => write!(f, "{}{}", ["s", "v", "a"][number / 256], number % 256),
+        }
     }
 }
 
@@ -78,7 +89,9 @@ fn registers(text: &str) -> Option<(Register, usize)> {
 
 pub fn integer(text: &str) -> Option<i64> {
     let (sign, digits) = text.strip_prefix('-').map_or((1, text), |digits| (-1, digits));
-    let number = digits.strip_prefix("0x").map_or(digits.parse(), |hex| i64::from_str_radix(hex, 16));
+    let number = digits
+        .strip_prefix("0x")
+        .map_or(digits.parse(), |hex| u64::from_str_radix(hex, 16).map(u64::cast_signed));
     number.ok().map(|number| sign * number)
 }
 

@@ -30,20 +30,12 @@ pub struct Cost {
     pub lds: u64,
 }
 
-/// An MFMA's time follows from its shape, its operands' width and whether it is one of gfx950's deeper ones.
-fn matrix(instruction: &Instruction) -> u64 {
-    let has = |part| instruction.name.contains(part);
-    let is_narrow = |format| instruction.number(format).is_some_and(|code| code >= 2);
-    let is_slow = has("f8f6f4") && !(is_narrow("cbsz") && is_narrow("blgp"));
-    (if has("_32x32x") { 32 } else { 16 }) << u32::from(is_slow)
-}
-
 impl Cost {
     pub fn of(instruction: &Instruction) -> Self {
         let nops = instruction.immediate_of("s_nop").unwrap_or(0) as u64;
         let plain = Self { wave: ISSUE * (1 + nops), ..Self::default() };
         match instruction.class {
-            Class::Matrix => Self { vector: 8, matrix: matrix(instruction), ..plain },
+            Class::Matrix => Self { vector: 8, matrix: ISSUE * instruction.passes(), ..plain },
             Class::Transcendental => Self { vector: 8, ..plain },
             Class::Vector if instruction.name.starts_with("v_permlane") => Self { vector: 8, ..plain },
             Class::Vector | Class::Packed => Self { vector: ISSUE, ..plain },
