@@ -205,37 +205,28 @@ fn bad_tables() {
     insta::assert_snapshot!(messages.concat());
 }
 
-fn candidates_are_right(on: On) {
+fn candidates_are_right(on: On, q_len: usize) {
     let gpu = on.open_with(|device| device.multiprocessors = 2);
-    for q_len in [2, 40] {
-        let case = generate::plain(
-            Config::new(DType::BF16, 4, 1, 128).with_causal(true).with_page_size(16),
-            q_len,
-            900,
-        );
-        let (Operation::Attend { config, batch, operands }, expected) =
-            (&case.operation, case.reference().unwrap())
-        else {
-            unreachable!()
-        };
-        let candidates = Shape::new(gpu.target(), config, batch).candidates(gpu.device());
-        for choice in candidates.into_iter().rev().step_by(if is_full_run() { 1 } else { 6 }) {
-            let buffers = case.upload(&gpu).unwrap();
-            let (batch, operands) = (batch.map(|id| &buffers[*id]), operands.map(|id| &buffers[*id]));
-            let attention = Attention::new(&gpu, config.clone()).unwrap().with_choice(Some(choice));
-            let mut workspace = gpu.allocate(attention.workspace_bytes(&batch).unwrap()).unwrap();
-            attention.run(&attention.plan(&batch, &mut workspace).unwrap(), &operands).unwrap();
-            assert_matches(
-                &choice.to_string(),
-                &case,
-                &[gpu.download(operands.out.buffer).unwrap()],
-                &expected,
-            );
-        }
+    let case =
+        generate::plain(Config::new(DType::BF16, 4, 1, 128).with_causal(true).with_page_size(16), q_len, 900);
+    let (Operation::Attend { config, batch, operands }, expected) =
+        (&case.operation, case.reference().unwrap())
+    else {
+        unreachable!()
+    };
+    let candidates = Shape::new(gpu.target(), config, batch).candidates(gpu.device());
+    for choice in candidates.into_iter().rev().step_by(if is_full_run() { 1 } else { 6 }) {
+        let buffers = case.upload(&gpu).unwrap();
+        let (batch, operands) = (batch.map(|id| &buffers[*id]), operands.map(|id| &buffers[*id]));
+        let attention = Attention::new(&gpu, config.clone()).unwrap().with_choice(Some(choice));
+        let mut workspace = gpu.allocate(attention.workspace_bytes(&batch).unwrap()).unwrap();
+        attention.run(&attention.plan(&batch, &mut workspace).unwrap(), &operands).unwrap();
+        assert_matches(&choice.to_string(), &case, &[gpu.download(operands.out.buffer).unwrap()], &expected);
     }
 }
 
 on_every_target! {
     [gpus]
-    candidates = candidates_are_right;
+    decode_candidates = |on| candidates_are_right(on, 2);
+    prefill_candidates = |on| candidates_are_right(on, 40);
 }

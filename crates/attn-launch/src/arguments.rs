@@ -32,36 +32,34 @@ impl<'a, E: Executor> Work<'a, E> {
             .find(|aux| aux.0 == Aux::Tree && bp.problem.tree_window && self.tree_outreaches_items());
         // A run that needs other items lists them in its own workspace, since other streams may be reading the plan's.
         let list = if tree.is_some() { self.workspace } else { self.list };
-        let launch = |kernel, grid| {
-            let (buffers, scalars) = self.attend_arguments(operands, &bp.problem, list)?;
-            let mut launch = Launch { grid, ..Launch::new(kernel, 0, buffers, scalars) };
-            if let (Kernel::Attend(_), Some(keys)) = (kernel, bp.problem.tma_keys) {
-                launch.maps.extend(caches(operands).map(|cache| tensor_map(cache, keys)));
-            }
-            let extras = operands.extras.iter().map(|extra| ("extras", extra));
-            for (name, tensor) in given.iter().map(|aux| (aux.1, &aux.2)).chain(extras) {
-                let (binding, layout) = self.binder().bind_view(name, tensor)?;
-                launch.push(binding, layout);
-            }
-            Ok(launch)
-        };
+        let (buffers, scalars) = self.attend_arguments(operands, &bp.problem, list)?;
+        let mut attend = Launch::new(Kernel::Attend(bp), self.strategy.room.blocks, buffers, scalars);
+        let extras = operands.extras.iter().map(|extra| ("extras", extra));
+        for (name, tensor) in given.iter().map(|aux| (aux.1, &aux.2)).chain(extras) {
+            let (binding, layout) = self.binder().bind_view(name, tensor)?;
+            attend.push(binding, layout);
+        }
         let listing = tree.map(|tree| self.listing(tree.2.shape[3].saturating_mul(32), list)).transpose()?;
         let (blocks, unmapped) = (self.strategy.room.blocks, Problem { tma_keys: None, ..bp.problem });
         let surveys = bp.problem.skips_tiles && self.strategy.room.coverage.stretches > 0;
         let survey = surveys.then(|| {
-            launch(Kernel::Survey(Blueprint { problem: unmapped, ..bp }), self.strategy.survey_grid())
+            attend.again(Kernel::Survey(Blueprint { problem: unmapped, ..bp }), self.strategy.survey_grid())
         });
-        let attend = launch(Kernel::Attend(bp), [blocks, 1]);
         let merge = self
             .strategy
             .merges_apart
-            .then(|| launch(Kernel::MergeSplits(unmapped, bp.arch), [blocks, MERGERS]));
+            .then(|| attend.again(Kernel::MergeSplits(unmapped, bp.arch), [blocks, MERGERS]));
+        attend.maps.extend(
+            bp.problem
+                .tma_keys
+                .iter()
+                .flat_map(|keys| caches(operands).map(|cache| tensor_map(cache, *keys))),
+        );
         // Other items would change the bits of the plan's other runs.
         let restoring =
             tree.filter(|_| std::ptr::eq(list, self.list)).map(|_| self.listing(0, list)).transpose()?;
-        let [listing, restoring] =
-            [listing, restoring].map(|launches| launches.into_iter().flatten().map(Ok));
-        listing.chain(survey).chain([attend]).chain(merge).chain(restoring).collect()
+        let [listing, restoring] = [listing, restoring].map(|launches| launches.into_iter().flatten());
+        Ok(listing.chain(survey).chain([attend]).chain(merge).chain(restoring).collect())
     }
 
     /// Whether a tree mask could bring keys into a row's window that its item lacks. An item with all of a request's
@@ -270,7 +268,9 @@ fn tma_keys<B>(bp: &Blueprint, cache: [&Tensor<B>; 2]) -> Option<u32> {
     };
     let mappable = |tensor: &&Tensor<B>| {
         let steps = |(len, stride): (&usize, &usize)| *len == 1 || (*stride > 0 && *len <= i32::MAX as usize);
-        !tensor.is_empty() && tensor.shape.iter().zip(&tensor.strides).all(steps)
+        // Rows that start inside a sector make TMA ask so much of the L2 cache that threads are quicker.
+        let has_whole_sectors = (tensor.shape[3] * tensor.dtype.bytes()).is_multiple_of(32);
+        !tensor.is_empty() && has_whole_sectors && tensor.shape.iter().zip(&tensor.strides).all(steps)
     };
     let usable = bp.block().suits_tma() && cache.iter().all(mappable);
     // A box is whole periods of the swizzle, inside one page.

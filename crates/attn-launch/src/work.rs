@@ -61,8 +61,7 @@ impl<'a, E: Executor> Work<'a, E> {
         if let Some(room) = self.strategy.room.prefixes {
             let (table, layout) =
                 self.binder().bind_indices("page ids", self.page_ids().map(|(_, ids)| ids))?;
-            let mut search =
-                Launch::new(Kernel::FindPrefixes(arch), 1, self.arguments(drafts, list)?.0, scalars);
+            let mut search = Launch::new(Kernel::FindPrefixes(arch), 1, buffers.clone(), scalars);
             search.push([table.binding], PrefixScalars { wide: layout.wide, ..room });
             launches.push(search);
             scalars.records = room.records;

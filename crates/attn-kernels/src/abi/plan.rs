@@ -98,6 +98,8 @@ scalars! {
         split: f32,
         /// What each split adds to the merge.
         merge: f32,
+        /// What a second launch's merge of many splits adds, if no idle half of the device lets it start early.
+        late_merge: f32,
     }
 }
 

@@ -185,7 +185,7 @@ impl Problem {
     /// than rounding the probabilities does. Batch-invariant segments are also the grain of splits, and so are short.
     pub fn segment_keys(&self) -> u32 {
         match self.value_type() {
-            DType::BF16 if !self.batch_invariant => 32768,
+            DType::BF16 | DType::E4M3 if !self.batch_invariant => 32768,
             DType::F16 if !self.batch_invariant => 8192,
             _ => 2048,
         }

@@ -37,6 +37,16 @@ pub fn chunk(a: u32, b: u32, c: u32, d: u32) -> Chunk {
     chunk_of(&words, 0usize)
 }
 
+#[cube]
+pub fn float_chunk(a: f32, b: f32, c: f32, d: f32) -> Chunk {
+    chunk(u32::reinterpret(a), u32::reinterpret(b), u32::reinterpret(c), u32::reinterpret(d))
+}
+
+#[cube]
+pub fn float_of(four: Chunk, #[comptime] i: usize) -> f32 {
+    f32::reinterpret(four.extract(i))
+}
+
 /// Two numbers of a partial result.
 pub type Two = Vector<f32, Const<2>>;
 

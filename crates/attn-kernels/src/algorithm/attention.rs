@@ -8,7 +8,7 @@
 //! | `rescale` | `acc *= exp(old row_max - row_max)` |
 //! | `pv` | `acc += probs V` |
 
-use super::{epilogue, score, segments, softmax::Softmax, splits};
+use super::{bank, epilogue, score, segments, softmax::Softmax, splits};
 use crate::abi::{Args, Item, Scoring};
 use crate::chip::{self, Block};
 use crate::kv::{Cursor, split_pair};
@@ -56,14 +56,8 @@ impl Attention {
         let terms = comptime![k.ty.terms()];
         #[unroll]
         for term in 0..terms {
-            chip::qk(
-                &mut self.scores,
-                &q.part(term + 3 == terms),
-                &k.part(term + 2 == terms),
-                smem,
-                term > 0,
-                self.block,
-            );
+            let (q, k) = (q.part(term + 3 == terms), k.part(term + 2 == terms));
+            chip::qk(&mut self.scores, &q, &k, smem, term > 0, self.block);
         }
     }
 
@@ -72,6 +66,12 @@ impl Attention {
         let block = comptime![self.block];
         score::apply(&mut self.scores, item, &Cursor::at(item, n, block), args, smem, block);
         let factor = args.to_base_2();
+        if block.bank.is_some() {
+            if bank::ends_run(n, block) {
+                bank::close(&mut self.softmax, factor, n, smem, block);
+                self.softmax.reset();
+            }
+        }
         // A decode fills few of its rows, and the time that the others would take is the expanders'.
         let skips_rows = block.keys.ty.widens_late() && block.has_spare_registers();
         let is_full = if skips_rows { epilogue::has_rows(1usize, item, block) } else { true.runtime() };
@@ -103,7 +103,13 @@ impl Attention {
         }
     }
 
-    pub fn rescale(&mut self) {
+    /// Makes `acc` ready for the item's `n`th tile.
+    pub fn rescale(&mut self, n: u32, smem: &mut Smem) {
+        if comptime![self.block.bank.is_some()] {
+            if bank::ends_run(n, self.block) {
+                bank::settle(&mut self.acc, n, smem, true, self.block);
+            }
+        }
         self.softmax.rescale(&mut self.acc);
     }
 
@@ -121,6 +127,12 @@ impl Attention {
         let outgrown = score::is_outgrown(item, args);
         let spoilt = item.spoilt | item.read_mark(smem.chunks.as_slice()) | outgrown;
         let scale = if problem.scoring == Scoring::Raw { args.scalars.scale } else { 1.0f32.runtime() };
+        if block.bank.is_some() {
+            if bank::is_used(item.tiles, block) {
+                bank::close(&mut self.softmax, args.to_base_2(), item.tiles, smem, block);
+                bank::settle(&mut self.acc, item.tiles, smem, false, block);
+            }
+        }
         let mut stats = self.softmax.normalise(&mut self.acc, scale, spoilt, smem, problem.cache.dtype);
 
         // Batch-invariant segments fold one by one, so where blocks share them each leaves its own result.

@@ -1,6 +1,7 @@
 //! The algorithm, written once for every chip and case.
 
 mod attention;
+mod bank;
 mod epilogue;
 mod regroup;
 mod score;

@@ -4,7 +4,7 @@
 
 use super::epilogue;
 use super::stats::{RowStats, Shares, Stats};
-use crate::abi::{Args, Chunk, Item, chunk};
+use crate::abi::{Args, Item, float_chunk, float_of};
 use crate::chip::Block;
 use crate::layout::{RegisterTile, Smem, Warps};
 use cubecl::prelude::*;
@@ -41,7 +41,7 @@ pub fn carry(
     for row in 0..block.warps.fragment.rows {
         let both = stats.get(row);
         args.slices.carry[place(2 * fours + row, block.warps)] =
-            chunk(u32::reinterpret(both.row_max), u32::reinterpret(both.row_sum), 0u32, 0u32);
+            float_chunk(both.row_max, both.row_sum, 0.0f32, 0.0f32);
     }
 }
 
@@ -49,18 +49,9 @@ pub fn carry(
 fn keep(means: &Array<f32>, first: usize, args: &mut Args, #[comptime] warps: Warps) {
     #[unroll]
     for n in 0..means.len().comptime() / 4 {
-        args.slices.carry[place(first + n, warps)] = chunk(
-            u32::reinterpret(means[4 * n]),
-            u32::reinterpret(means[4 * n + 1]),
-            u32::reinterpret(means[4 * n + 2]),
-            u32::reinterpret(means[4 * n + 3]),
-        );
+        args.slices.carry[place(first + n, warps)] =
+            float_chunk(means[4 * n], means[4 * n + 1], means[4 * n + 2], means[4 * n + 3]);
     }
-}
-
-#[cube]
-fn float(four: Chunk, #[comptime] i: usize) -> f32 {
-    f32::reinterpret(four.extract(i))
 }
 
 /// This takes both results from memory, eight columns of each row at a time. Folding into `acc`, or in
@@ -79,7 +70,7 @@ fn fold(
     #[unroll]
     for row in 0..fragment.rows {
         let (latest, kept) = (stats.get(row), args.slices.carry[place(2 * fours + row, block.warps)]);
-        stats.set(row, &Stats { row_max: float(kept, 0usize), row_sum: float(kept, 1usize) });
+        stats.set(row, &Stats { row_max: float_of(kept, 0usize), row_sum: float_of(kept, 1usize) });
         shares.push(stats.add(row, &latest, LOG2_E));
     }
     let step = 2 * fragment.rows;
@@ -93,7 +84,7 @@ fn fold(
             #[unroll]
             for i in 4 * n..4 * n + 4 {
                 means.data[i] =
-                    shares.index(fragment.row_of(i)).mix(float(kept, i % 4), float(latest, i % 4));
+                    shares.index(fragment.row_of(i)).mix(float_of(kept, i % 4), float_of(latest, i % 4));
             }
         }
         if item.later_tiles > 0 {

@@ -37,7 +37,7 @@ pub struct Arch {
     pub(crate) looks_ahead: bool,
     pub(super) has_tma: bool,
     /// Whether the attention kernel may start while the kernel before it ends.
-    pub(crate) has_pdl: bool,
+    pub has_pdl: bool,
     /// The threads of a block that only copy. A chip with any runs the specialised pipeline.
     pub(crate) producers: u32,
     /// The threads that a multiprocessor holds when each has 256 registers.

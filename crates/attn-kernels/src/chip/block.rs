@@ -27,6 +27,8 @@ pub struct Block {
     pub(crate) keys: Stages,
     /// The keys' stages again, if values are in the keys.
     pub(crate) values: Stages,
+    /// Where products in fp8 keep their second level of sums.
+    pub(crate) bank: Option<u32>,
     /// Where shared probabilities pass, where items are posted, and where the chip's own chunks start.
     pub(crate) relay: u32,
     pub(crate) mailbox: u32,
@@ -111,6 +113,9 @@ impl Block {
             queries,
             keys,
             values: if problem.values_in_keys { keys } else { room.stages(v, tiles.stages) },
+            bank: (problem.fp8_products && !problem.batch_invariant).then(|| {
+                room.chunks(tiles.rows * warps.columns / 8 + warps.fragment.rows as u32 * warps.threads())
+            }),
             relay: room.chunks(if shares_probs { relayed } else { 0 }),
             mailbox: room.chunks(MAILBOX_SLOTS * (SLOT_CHUNKS + u32::from(problem.skips_tiles))),
             scratch: room.chunks(scratch_chunks),

@@ -18,6 +18,6 @@ pub use hopper::{
     expanded_together, pdl::*, ring::*, roles::*, wgmma::WARPGROUP_ROWS, wgmma::await_products, wgmma::pin,
 };
 // For chips that `multiplies_fp8`.
-pub use hopper::fp8::*;
+pub use hopper::{f16_to_f32, fp8::*};
 // For chips that `copies_anywhere`, `looks_ahead` or `compares_three_integers`.
 pub use nvidia::{broadcast, copy_word, max_by_bits, peek, prefetch, sync_warp, uniform};

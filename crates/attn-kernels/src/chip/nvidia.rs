@@ -94,7 +94,7 @@ native! {
         format!("{{ .reg .b16 h0, h1; mov.b32 {{h0, h1}}, $word; cvt.rn.f16x2.{from}x2 $out, h{half}; }}")
     }
 
-    PurePtx fn f16_to_f32(word: u32) -> f32 { "{ .reg .b16 h; cvt.u16.u32 h, $word; cvt.f32.f16 $out, h; }" }
+    pub PurePtx fn f16_to_f32(word: u32) -> f32 { "{ .reg .b16 h; cvt.u16.u32 h, $word; cvt.f32.f16 $out, h; }" }
 }
 
 /// Without a second launch bound, which CubeCL does not print, ptxas spills to fit more blocks and ignores

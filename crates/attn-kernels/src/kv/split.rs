@@ -3,7 +3,7 @@
 //! A product is then three: high by high, and each low part by the other's high one.
 
 use crate::abi::number::element;
-use crate::abi::{Chunk, chunk_of};
+use crate::abi::{Chunk, chunk_of, float_of};
 use crate::chip::{self, Arch, Block};
 use crate::layout::{Smem, Tile};
 use attn_spec::DType;
@@ -66,8 +66,8 @@ pub fn split_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
                 for i in 0..4usize {
                     let four = if i < 2 { select(swaps, other, one) } else { select(swaps, one, other) };
                     let both = split_pair(
-                        f32::reinterpret(four.extract(2 * i % 4)),
-                        f32::reinterpret(four.extract(2 * i % 4 + 1)),
+                        float_of(four, 2 * i % 4),
+                        float_of(four, 2 * i % 4 + 1),
                         true,
                         block.arch,
                     );

@@ -85,7 +85,7 @@ impl Blueprint {
 
         let block = self.block();
         require(
-            block.threads() <= 512 || block.expanders() == 0,
+            block.threads() <= 640 || block.expanders() == 0,
             "fewer rows beside warpgroups that expand",
         )?;
         let first_chunks = block.queries.ty.chunks(head_size.saturating_sub(rope_size));

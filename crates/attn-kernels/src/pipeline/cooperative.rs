@@ -78,7 +78,7 @@ fn walk(
         if busy {
             attention.update_softmax(&queue::item(turn, smem, block), n, args, smem);
             attention.round_probs();
-            attention.rescale();
+            attention.rescale(n, smem);
             attention.pv(&Tile::staged(n, values), smem);
         }
         if !block.has_values() {

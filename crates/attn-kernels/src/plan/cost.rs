@@ -4,14 +4,14 @@
 //! For that there is a bound at each length: if more than `k` items a block are at least so long, some block runs `k + 1`.
 //! Each team of threads takes a way, and each of its threads a length.
 
-use super::reduce::{Reduce, TEAM, by_team};
+use super::reduce::{Reduce, TEAM, by_team, list};
 use super::request::Request;
 use super::work::Work;
-use crate::abi::{MAX_SPLITS, PLAN_THREADS, PlanScalars, PlanSlices};
+use crate::abi::{MAX_SPLITS, MERGE_BATCH, PLAN_THREADS, PlanScalars, PlanSlices};
 use cubecl::prelude::*;
 
 /// The part of the last block's time that counts even if the mean is longer, since a block goes slower among busy ones.
-const CAUTION: f32 = 0.6;
+const CAUTION: f32 = 0.2;
 /// Where blocks take several items, the last ends about this part of a short one after the mean.
 const GRAIN: f32 = 0.4;
 /// How much quicker a way must seem than one with fewer splits.
@@ -79,20 +79,17 @@ impl Tally {
         let mean = busy.max(work.streaming + self.splits * costs.streamed_split) / blocks
             + select(self.items > blocks, GRAIN * short, 0.0f32);
         let earlier_waves = round_up(self.long / blocks).max(1.0) - 1.0;
-        let last_wave = (self.long - earlier_waves * blocks).max(1.0);
-        let is_tail = self.splits == 0.0 && self.long == self.items && earlier_waves > 0.0;
+        let last_wave = (self.items - earlier_waves * blocks).max(1.0);
+        let is_tail = self.splits == 0.0 && last_wave < blocks && earlier_waves > 0.0;
         let least = select(self.long > 0.0, self.least, 0.0f32);
         let last = share_out(select(is_tail, (blocks / last_wave) as u32, 1u32), least, scalars).1;
         let span = earlier_waves * (least + costs.item) + last + costs.item;
         let caution = CAUTION * (work.streaming / work.time.max(1.0)).max(1.0);
-        let merge = select(longest_splits > 1.0, longest_splits * costs.merge, 0.0f32);
+        let is_late = longest_splits > MERGE_BATCH as f32 && 2.0 * self.items > blocks;
+        let merge = select(longest_splits > 1.0, longest_splits * costs.merge, 0.0f32)
+            + select(is_late, costs.late_merge, 0.0f32);
         select(self.splits > scalars.split_capacity as f32, NEVER, mean.max(span) + caution * span + merge)
     }
-}
-
-#[cube]
-fn list() -> Shared<[f32]> {
-    Shared::<[f32]>::new_aligned_slice(PLAN_THREADS as usize, 16usize)
 }
 
 /// For all threads together.
@@ -102,7 +99,7 @@ pub fn best_density(work: &Work, slices: &PlanSlices, scalars: &PlanScalars) -> 
     let length = round_up(round_up(work.longest / own_splits) * (UNIT_POS_X % TEAM + 1) as f32 / TEAM as f32);
     let has_choice = longest_splits(TEAM - 1, work, scalars) > 1.0;
     let mut tally = Tally { items: 0.0f32, splits: 0.0f32, long: 0.0f32, least: NEVER };
-    let (mut units, mut shortest, mut longest) = (list(), list(), list());
+    let (mut units, mut shortest, mut longest) = (list::<f32>(), list::<f32>(), list::<f32>());
     for first in range_stepped(0u32, scalars.requests, PLAN_THREADS) {
         let (me, count) = (UNIT_POS_X as usize, (scalars.requests - first).min(PLAN_THREADS));
         let request = Request::read(first + UNIT_POS_X.min(count - 1), false, slices, scalars);

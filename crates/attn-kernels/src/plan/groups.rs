@@ -1,10 +1,11 @@
-//! Groups of up to [`PLAN_THREADS`] requests, a thread for each, whose next keys are the same.
+//! Groups of requests, a thread for each, whose next keys are the same.
 //!
 //! Equal page ids at equal places of two tables are equal keys. Requests are grouped by one such id, and each is compared
 //! with its group's leader: the one whose window starts first. Where they part, the group is divided again.
 
+use super::reduce::list;
 use super::request::Request;
-use crate::abi::{NOWHERE, PLAN_THREADS, PlanScalars, div_ceil, index_at};
+use crate::abi::{NOWHERE, PlanScalars, div_ceil, index_at};
 use cubecl::prelude::*;
 
 /// The requests that a thread looks at together, and the page ids that it has in flight together.
@@ -42,11 +43,6 @@ pub struct Member {
 }
 
 #[cube]
-pub fn list() -> Shared<[u32]> {
-    Shared::<[u32]>::new_aligned_slice(PLAN_THREADS as usize, 16usize)
-}
-
-#[cube]
 fn first_page(request: &Request, scalars: &PlanScalars) -> u32 {
     scalars.window.first_key(request.position) / scalars.page_size
 }
@@ -60,15 +56,15 @@ fn page_at(entry: u32, table: &[u32], wide: u32) -> u32 {
 impl Board {
     pub fn new() -> Board {
         Board {
-            pages: list(),
-            kinds: list(),
-            rows: list(),
-            key_offsets: list(),
-            positions: list(),
-            first_entries: list(),
-            limits: list(),
-            matches: list(),
-            leaders: list(),
+            pages: list::<u32>(),
+            kinds: list::<u32>(),
+            rows: list::<u32>(),
+            key_offsets: list::<u32>(),
+            positions: list::<u32>(),
+            first_entries: list::<u32>(),
+            limits: list::<u32>(),
+            matches: list::<u32>(),
+            leaders: list::<u32>(),
         }
     }
 

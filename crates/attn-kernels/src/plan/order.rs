@@ -4,6 +4,7 @@
 //! and tensor cores are busy together. In each class long items come first, and short ones fill the last gaps.
 
 use super::divide::count_splits;
+use super::reduce::list;
 use super::request::Request;
 use super::work::Work;
 use crate::abi::{PLAN_THREADS, PlanScalars, div_ceil};
@@ -37,23 +38,17 @@ pub struct Order {
     first_partials: Shared<[u32]>,
 }
 
-/// Aligned, so that one load reads several words.
-#[cube]
-fn list() -> Shared<[u32]> {
-    Shared::<[u32]>::new_aligned_slice(PLAN_THREADS as usize + 1, 16usize)
-}
-
 #[cube]
 impl Order {
     pub fn new() -> Order {
         Order {
-            priorities: list(),
-            splits: list(),
-            row_partials: list(),
-            computes: list(),
-            requests: list(),
-            first_items: list(),
-            first_partials: list(),
+            priorities: list::<u32>(),
+            splits: list::<u32>(),
+            row_partials: list::<u32>(),
+            computes: list::<u32>(),
+            requests: list::<u32>(),
+            first_items: list::<u32>(),
+            first_partials: list::<u32>(),
         }
     }
 

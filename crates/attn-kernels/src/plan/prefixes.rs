@@ -2,8 +2,8 @@
 
 use super::cost::{round_up, share_out};
 use super::divide::{Share, Unit};
-use super::groups::{Board, Member, list};
-use super::reduce::{Reduce, holds_for_any, over_block};
+use super::groups::{Board, Member};
+use super::reduce::{Reduce, holds_for_any, list, over_block};
 use super::request::{Request, TileRange};
 use super::work::offsets_fall;
 use crate::abi::{
@@ -80,7 +80,7 @@ impl Prefix {
 pub fn list_prefixes(slices: &mut PlanSlices, scalars: &PlanScalars, table: &[u32], room: &PrefixScalars) {
     let (me, fall) = (UNIT_POS_X, offsets_fall(slices, scalars));
     let mut board = Board::new();
-    let mut demands = list();
+    let mut demands = list::<u32>();
     let mut items = 0u32;
     let mut partials = 0.0f32;
     for first in range_stepped(0u32, scalars.requests, PLAN_THREADS) {

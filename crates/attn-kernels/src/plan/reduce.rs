@@ -12,10 +12,16 @@ pub enum Reduce {
     Max,
 }
 
+/// Room for a number from each thread, and one more. It is aligned, so that one load reads several.
+#[cube]
+pub fn list<T: CubePrimitive>() -> Shared<[T]> {
+    Shared::<[T]>::new_aligned_slice(PLAN_THREADS as usize + 1, 16usize)
+}
+
 /// The result of each team, for numbers that are not negative.
 #[cube]
 pub fn by_team(own: f32, #[comptime] how: Reduce) -> Shared<[f32]> {
-    let mut numbers = Shared::<[f32]>::new_aligned_slice(PLAN_THREADS as usize, 16usize);
+    let mut numbers = list::<f32>();
     let mut results = Shared::<[f32]>::new_aligned_slice(TEAM as usize, 16usize);
     // An earlier reduction's numbers may lie in the same place.
     sync_cube();

@@ -36,6 +36,11 @@ impl<'a, B> Launch<'a, B> {
         self.scalars.extend(bytemuck::cast_slice(&[scalars]));
     }
 
+    /// Another kernel with the same buffers and scalars.
+    pub fn again(&self, kernel: Kernel, grid: [u32; 2]) -> Self {
+        Self { kernel, grid, maps: Vec::new(), buffers: self.buffers.clone(), scalars: self.scalars.clone() }
+    }
+
     /// A launch with a thread for each of the `pieces` of `argument`. With none it only compiles the kernel.
     pub fn flat(
         kernel: Kernel,
@@ -78,6 +83,12 @@ pub struct TensorMap<'a, B> {
     pub shape: [usize; 4],
     pub strides: [usize; 4],
     pub box_keys: usize,
+}
+
+impl<B> Clone for Binding<'_, B> {
+    fn clone(&self) -> Self {
+        Self { ..*self }
+    }
 }
 
 impl<'a, B> Binding<'a, B> {

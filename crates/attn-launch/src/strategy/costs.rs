@@ -17,6 +17,8 @@ const OWN_BYTES_PER_US: f32 = 50e3;
 const TRIP_US: f32 = 0.7;
 /// A second launch takes about as long as so many.
 const LAUNCH_TRIPS: usize = 3;
+/// What it adds by starting only when the attention kernel ends, and holding up the next.
+const LATE_START_US: f32 = 6.0;
 /// Blocks that have so few key tiles each are seldom worth splitting.
 const FEW_TILES: usize = 16;
 /// What a wave of splits adds, as a part of the time of a unit.
@@ -48,15 +50,16 @@ pub fn of_parts(outline: &Outline, bp: &Blueprint) -> Costs {
 
     let partial_us = share * (4 * outline.rows * problem.value_size as usize) as f32 / OWN_BYTES_PER_US;
     let merge_us = 2.0 * partial_us + TRIP_US / MERGE_BATCH as f32;
-    let spread =
-        if merges_apart(outline, bp) { (outline.units as f32 / outline.wave as f32).min(1.0) } else { 1.0 };
-    // The small factors were fitted to the times of each way of splitting 57 steps.
+    let is_apart = merges_apart(outline, bp);
+    let spread = if is_apart { (outline.units as f32 / outline.wave as f32).min(1.0) } else { 1.0 };
+    // The small factors were fitted to the times of each way of splitting 126 steps.
     Costs {
         streamed_tile: (bytes / STREAMED_BYTES_PER_US / tile_us).max(1.0),
         streamed_split: 3.0 * partial_us * OWN_BYTES_PER_US / STREAMED_BYTES_PER_US / tile_us,
         item: (TRIP_US + partial_us / 2.0) / tile_us,
-        split: 2.0 * (TRIP_US + partial_us) / tile_us,
+        split: 3.0 * (TRIP_US + partial_us) / tile_us,
         merge: merge_us * spread / tile_us,
+        late_merge: if is_apart && bp.arch.has_pdl { LATE_START_US / tile_us } else { 0.0 },
     }
 }
 

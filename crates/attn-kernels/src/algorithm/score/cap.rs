@@ -7,6 +7,8 @@ use crate::layout::RegisterTile;
 use cubecl::prelude::*;
 use std::f32::consts::LOG2_E;
 
+/// Independent chains of comparisons.
+const CHAINS: usize = 4;
 /// The sizes of `x` below which [`SERIES`] serves.
 const NEAR: f32 = 0.4;
 /// `tanh(x) / x` in powers of `x^2` from the highest, interpolated at Chebyshev's nodes: within 4e-7 of it.
@@ -17,11 +19,12 @@ const SERIES: [f32; 4] = [-0.049_079, 0.133_046, -0.333_331, 1.0];
 #[cube]
 pub fn apply(scores: &mut RegisterTile, scale: f32, args: &Args, #[comptime] arch: Arch) {
     let per_product = scale * args.scalars.per_cap;
-    let mut size = 0.0f32;
+    let mut sizes = Array::<f32>::new(CHAINS);
     #[unroll]
     for i in 0..scores.data.len() {
-        size = size.max(scores.data[i].abs());
+        sizes[i % CHAINS] = sizes[i % CHAINS].max(scores.data[i].abs());
     }
+    let size = sizes[0].max(sizes[1]).max(sizes[2].max(sizes[3]));
     let are_near = (size * per_product).abs() < NEAR;
     if chip::may_hold_in_warp(!are_near, arch) {
         #[unroll]

@@ -1,6 +1,5 @@
 //! The tiles of Hopper, and the budget of registers that sets their limits.
 
-use super::fp8::FP8_KEYS;
 use crate::abi::{Aux, Problem, Tiles};
 use crate::chip::arch::{Tiling, suits_fp8_products};
 use crate::chip::block::Block;
@@ -34,6 +33,7 @@ pub fn register_shares(block: Block) -> Option<[u32; 3]> {
         // Only a producer that never gathers keys fits in 40.
         (2, _) if !block.gathers => [232, 0, 40],
         (2, _) => [224, 0, 56],
+        (_, 1) => [136, 32, 40],
         _ if operands < 128 => [152, 0, 56],
         _ => [160, 0, 32],
     })
@@ -67,9 +67,12 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
     let base = Tiles { query_stages: 2, ..Tiles::LEAST };
     let widest = config.head_size.max(config.value_size);
     if suits_fp8_products(config) {
-        let keys = FP8_KEYS[usize::from(widest <= 128)];
-        let (rows, stages) = if rows > 64 { (128, 4) } else { (64, 3) };
-        return Tiles { rows, keys, stages, overlapped: true, ..base };
+        let base = Tiles { keys: if widest <= 128 { 128 } else { 64 }, stages: 4, overlapped: true, ..base };
+        return match rows {
+            ..=64 => Tiles { rows: 64, stages: 3, ..base },
+            4097.. if widest <= 128 => Tiles { rows: 192, keys: 64, stages: 6, ..base },
+            _ => Tiles { rows: 128, ..base },
+        };
     }
     let tiles = match (rows, config.value_size) {
         _ if config.query_type == DType::F32 => {
@@ -80,24 +83,28 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
         (..=64, ..=128) if narrow => Tiles { rows: 64, keys: 128, stages: 4, ..base },
         (..=64, _) if narrow => Tiles { rows: 64, keys: 64, stages: 6, ..base },
         (..=64, _) => decode(config, Tiles { rows: 64, ..base }),
+        (4097.., _) if narrow && widest <= 64 => Tiles { rows: 192, keys: 128, stages: 4, ..base },
+        (4097.., _) if narrow && widest <= 128 => Tiles { rows: 192, keys: 64, stages: 4, ..base },
         (_, ..=64) if narrow => Tiles { rows: 128, keys: 128, stages: 4, ..base },
         (_, ..=128) if narrow => Tiles { rows: 128, keys: 96, stages: 3, ..base },
         _ if narrow => Tiles { rows: 128, keys: 48, stages: 3, ..base },
         (..=4096, ..=64) => Tiles { rows: 128, keys: 128, stages: 4, ..base },
         (_, ..=64) => Tiles { rows: 192, keys: 128, stages: 4, ..base },
-        (4097.., ..=96) if config.head_size <= 128 => Tiles { rows: 192, keys: 128, stages: 2, ..base },
+        (4097.., ..=96) if config.head_size <= 128 => Tiles { rows: 192, keys: 96, stages: 3, ..base },
         (4097.., ..=128) if config.head_size <= 128 => Tiles { rows: 192, keys: 80, stages: 3, ..base },
         (_, ..=128) => Tiles { rows: 128, keys: 128, stages: 2, ..base },
         (_, ..=192) => Tiles { rows: 128, keys: 96, stages: 2, ..base },
         _ => Tiles { rows: 128, keys: 80, stages: 2, ..base },
     };
     // With values in the keys, overlapping would hold two stages at once and starve the copies. With small
-    // heads it would take the registers of a producer that mixes TMA and gathers. f32 has too few stages for it.
+    // heads it would take the registers of a producer that mixes TMA and gathers. f32 has too few stages for it,
+    // and three warpgroups beside one that expands too few registers.
     let mixes_copies = config.page_size.is_multiple_of(8) || config.window_left.is_some();
     let in_order = config.values_in_keys
         || config.query_type == DType::F32
         || tiles.column_warps > 1
-        || ((mixes_copies || config.value_size > 64) && tiles.rows * tiles.keys > 128 * 128);
+        || (narrow && tiles.rows > 128)
+        || (mixes_copies && tiles.rows * tiles.keys > 128 * 128);
     Tiles { overlapped: !in_order, ..tiles }
 }
 

@@ -93,6 +93,8 @@ pub fn qk(
 pub fn pv(acc: &mut RegisterTile, probs: &Array<u32>, v: &Tile, smem: &Smem, #[comptime] block: Block) {
     let (values, columns) = comptime![(v.ty, block.warps.columns)];
     let start = v.start + warpgroup(block.warps).1 * values.ahead(columns / PANEL_COLUMNS, 0);
+    // Columns that are only padding stay zero.
+    let columns = comptime![if block.has_values() { columns.min(values.columns) } else { columns }];
     // In fp8 the tile has been transposed: a row of it is a column's keys.
     let is_fp8 = values.dtype.is_fp8();
     let v = descriptor(smem, start, comptime![if is_fp8 { 1 } else { values.panel_size() }]);

@@ -3,7 +3,7 @@
 //! If two warpgroups divide the columns of the same rows, the first computes the probabilities for both.
 
 use super::rings::Rings;
-use crate::abi::{Args, chunk, chunk_of};
+use crate::abi::{Args, chunk_of, float_chunk, float_of};
 use crate::chip::{self, Block, Relay, WARPGROUP, await_products, pass_turn, take_turn, uniform};
 use crate::{algorithm::Attention, layout::Smem, pipeline::queue};
 use cubecl::prelude::*;
@@ -37,7 +37,7 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] block: B
                     send(&mut attention, step, smem, block);
                 }
             }
-            attention.rescale();
+            attention.rescale(n, smem);
             if block.has_values() {
                 rings.await_values(step, &item, n);
             }
@@ -62,12 +62,7 @@ fn send(attention: &mut Attention, step: u32, smem: &mut Smem, #[comptime] block
     let (row_max, row_sum) = (&attention.softmax.row_max, &attention.softmax.row_sum);
     let relay = Relay::new(smem, block);
     relay.begin_sending(step);
-    smem.chunks[place(0usize, block)] = chunk(
-        u32::reinterpret(row_max[0]),
-        u32::reinterpret(row_max[1]),
-        u32::reinterpret(row_sum[0]),
-        u32::reinterpret(row_sum[1]),
-    );
+    smem.chunks[place(0usize, block)] = float_chunk(row_max[0], row_max[1], row_sum[0], row_sum[1]);
     #[unroll]
     for n in 0..attention.probs.len().comptime() / 4 {
         smem.chunks[place(n + 1, block)] = chunk_of(&attention.probs, 4 * n);
@@ -82,8 +77,8 @@ fn receive(attention: &mut Attention, step: u32, args: &Args, smem: &mut Smem, #
     let state = smem.chunks[place(0usize, block)];
     #[unroll]
     for row in 0..2usize {
-        attention.softmax.move_max(row, f32::reinterpret(state.extract(row)), args.to_base_2());
-        attention.softmax.row_sum[row] = f32::reinterpret(state.extract(2 + row));
+        attention.softmax.move_max(row, float_of(state, row), args.to_base_2());
+        attention.softmax.row_sum[row] = float_of(state, 2 + row);
     }
     #[unroll]
     for i in 0..attention.probs.len() {

@@ -97,7 +97,7 @@ fn walk(
         await_products(&mut attention.acc, 0u32);
         rings.v.release(step - 1);
         attention.round_probs();
-        attention.rescale();
+        attention.rescale(n, smem);
     }
 }
 

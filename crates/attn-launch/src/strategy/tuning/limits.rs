@@ -34,7 +34,7 @@ const LIMITS: [Limits; 4] = [
             Grid { rows: &[64, 128], warp_rows: 16, column_warps: 1, values: 193..=256, keys: 32..=80 },
             Grid { rows: &[64], warp_rows: 16, column_warps: 2, values: 257..=512, keys: 32..=64 },
         ],
-        narrow_rows: 128,
+        narrow_rows: 192,
         key_counts: &[32, 48, 64, 80, 96, 112, 128],
         stages: 2..=16,
         query_stages: 1..=2,

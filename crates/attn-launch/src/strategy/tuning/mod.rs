@@ -19,6 +19,8 @@ const EMBEDDED: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/tuning.rs"));
 pub(crate) struct Tuned {
     shape: Shape,
     pub choice: Choice,
+    /// Whether it beat the heuristics.
+    gains: bool,
 }
 
 /// The choices for one kind of GPU.
@@ -32,7 +34,13 @@ impl Table {
     /// Reads a table, which must have been made on a GPU like `device`.
     pub fn parse(bytes: &[u8], device: &DeviceInfo) -> Result<Self> {
         let stored = TableFile::<IgnoredAny>::parse(bytes, device)?.entries.into_iter();
-        let entries = stored.map(|entry| Tuned { shape: entry.shape, choice: entry.choice.into() }).collect();
+        let entries = stored
+            .map(|entry| Tuned {
+                shape: entry.shape,
+                choice: entry.choice.into(),
+                gains: entry.us < entry.heuristic_us,
+            })
+            .collect();
         Ok(Self { gpu: device.clone(), entries })
     }
 
@@ -46,7 +54,7 @@ impl Table {
     /// Removes what the kernels do not accept, and gives a warning for each such entry.
     pub fn remove_stale(&mut self) -> Vec<String> {
         let stale = self.entries.extract_if(.., |entry| !entry.shape.accepts(&self.gpu, entry.choice));
-        let warning = |Tuned { shape, choice }| {
+        let warning = |Tuned { shape, choice, .. }| {
             format!("{shape} fall back on the heuristics: the kernels do not accept {choice}")
         };
         stale.map(warning).collect()
@@ -57,12 +65,15 @@ impl Table {
         self.entries.iter().filter(move |entry| entry.shape.has_model_of(&shape))
     }
 
-    /// The nearest entry in the same class of rows. Its waves hold for its own size only.
+    /// The nearest entry in the same class of rows. Its waves hold for its own size only, and so do tiles that the
+    /// heuristics chose, since those weigh each batch.
     pub fn choose(&self, shape: Shape) -> Option<Choice> {
         let class = |shape: &Shape| tiles::row_class(shape.class_rows());
         let in_class = |entry: &&Tuned| class(&entry.shape) == class(&shape);
         let nearest =
             self.entries_like(shape).filter(in_class).min_by_key(|entry| entry.shape.distance(&shape))?;
-        Some(Choice { waves: nearest.choice.waves.filter(|_| nearest.shape == shape), ..nearest.choice })
+        let is_own = nearest.shape == shape;
+        (is_own || nearest.gains)
+            .then_some(Choice { waves: nearest.choice.waves.filter(|_| is_own), ..nearest.choice })
     }
 }
