@@ -2,9 +2,9 @@
 
 use crate::devices::On;
 use crate::generate;
-use crate::support::{assert_within_bound, is_full_run, reference};
+use crate::support::{assert_within_bound, described, is_full_run, reference};
 use attn_cases::{Buffers, Case, Operation};
-use attn_launch::{Batch, Config, DType, Error, Mistake, Operands};
+use attn_launch::{Batch, Config, DType, Error, Mistake, Operands, Tensor};
 use attn_ref::number::decode;
 
 fn model(heads: usize, size: usize) -> Config {
@@ -65,6 +65,19 @@ fn a_needle_and_its_noise_keep_their_shares(on: On) {
     }
 }
 
+/// Rows end before, at and after the end of a run, in tiles of each height.
+#[test]
+#[ignore = "needs an H100: cargo xtask pack"]
+fn cuda_runs_add_up() {
+    for (size, q_len, kv_len) in [(128, 96, 4140), (256, 40, 2070), (64, 2, 35_000)] {
+        let case = generate::plain(model(8, size).with_causal(true).with_page_size(16), q_len, kv_len);
+        let results = On::Cuda(attn_launch::Target::Hopper).runner_with(Some(1)).run(&case);
+        assert_within_bound(&format!("heads of {size}"), &case, &results);
+        let error = relative_error(&case, &results[0]);
+        assert!(error < 0.04, "heads of {size} are off by {error}");
+    }
+}
+
 #[test]
 fn they_are_off_by_default_and_take_only_e4m3() {
     assert!(!Config::new(DType::E4M3, 1, 1, 64).fp8_products);
@@ -75,6 +88,17 @@ fn they_are_off_by_default_and_take_only_e4m3() {
             "{config:?}"
         );
     }
+}
+
+#[test]
+fn rows_that_are_not_aligned_are_refused() {
+    let tensor = |dtype, shape: [usize; 4]| Tensor::new(&usize::MAX, dtype, shape);
+    let (q, out) = (tensor(DType::E4M3, [1, 1, 2, 64]), tensor(DType::BF16, [1, 1, 2, 64]));
+    let mut cache = tensor(DType::E4M3, [1, 100, 1, 64]);
+    cache.offset = 8;
+    let operands = Operands::new(q, cache.clone(), cache, out);
+    let error = described("H100").attend(&model(2, 64), &Batch::dense(1, 1, 100), &operands).unwrap_err();
+    assert!(error.to_string().contains("aligned to 16 bytes"), "{error}");
 }
 
 on_every_target! {

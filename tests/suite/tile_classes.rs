@@ -34,9 +34,11 @@ fn run(cache_type: DType, on: On) {
 #[ignore = "needs an H100: cargo xtask pack"]
 fn cuda_three_warpgroups() {
     let model = Config::new(DType::BF16, 7, 1, 128).with_causal(true);
-    for config in [model.clone(), model.with_page_size(16).with_window_left(150)] {
+    let paged = |size| Config::new(DType::BF16, 7, 1, size).with_causal(true).with_page_size(16);
+    let narrow = [64, 128].map(|size| paged(size).with_cache_type(DType::E4M3));
+    for config in [model, paged(128).with_window_left(150), paged(72), paged(80)].into_iter().chain(narrow) {
         let gpu = On::Cuda(attn_launch::Target::Hopper).open_with(|device| device.multiprocessors = 5);
-        check("4200 rows", &generate::plain(config, 600, 700), &gpu);
+        check(&format!("{config:?}"), &generate::plain(config, 600, 700), &gpu);
     }
 }
 

@@ -447,6 +447,7 @@ pub fn with_prefixes(config: Config, lens: &[(usize, usize)], copied: &[(usize, 
 /// Two paged requests under `config`, with no other option.
 pub fn plain(config: Config, q_len: usize, kv_len: usize) -> Case {
     case(0, |generator| {
+        generator.in_fp8 = config.fp8_products;
         let (keys, pages, slots) = generator.pages(config.page_size, "table", &[kv_len, kv_len / 3], &[0, 0]);
         let batch = Batch::new(2, Queries::Uniform { len: q_len }, keys);
         let operands = generator.operands(&config, &[2 * q_len], 0, [pages, config.page_size], &slots);

@@ -70,7 +70,7 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
     keys.row_loaders = match stored.shuffled {
         Some(_) if arch.copies_anywhere => 1,
         None if keys.widens_late() && panels > 1 => 8,
-        _ => 8 / keys.piece_chunks(),
+        _ => 8 / keys.piece_chunks().max(1),
     };
     let (dtype, columns) = (problem.value_type(), problem.value_size);
     let landing = if problem.fp8_products { Landing::Transposed } else { landing };
