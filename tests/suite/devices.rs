@@ -109,6 +109,7 @@ macro_rules! on_every_target {
     ([gpus] $($name:ident = $body:expr;)*) => {
         on_every_target!(@ hip_portable, Hip(attn_launch::Target::Portable), [ignore = "needs the emulator: cargo xtask test"], $($name = $body;)*);
         on_every_target!(@ hip_gfx950, Hip(attn_launch::Target::Gfx950), [ignore = "needs the emulator: cargo xtask test"], $($name = $body;)*);
+        on_every_target!(@ hip_gfx942, Hip(attn_launch::Target::Gfx942), [ignore = "needs the emulator: cargo xtask test"], $($name = $body;)*);
         on_every_target!(@ cuda_hopper, Cuda(attn_launch::Target::Hopper), [ignore = "needs an H100: cargo xtask pack"], $($name = $body;)*);
         on_every_target!(@ cuda_sm80, Cuda(attn_launch::Target::Sm80), [ignore = "needs an NVIDIA GPU: cargo xtask pack"], $($name = $body;)*);
     };
@@ -155,5 +156,6 @@ macro_rules! on_every_stream {
         on_every_stream!(@ cuda_sm80, Sm80, "needs an NVIDIA GPU: cargo xtask pack", $($tests)*);
         on_every_stream!(@ cuda_portable, Portable, "needs an NVIDIA GPU: cargo xtask pack", $($tests)*);
         on_every_stream!(@ hip_gfx950, Gfx950, "needs the emulator: cargo xtask test", $($tests)*);
+        on_every_stream!(@ hip_gfx942, Gfx942, "needs the emulator: cargo xtask test", $($tests)*);
     };
 }

@@ -2,7 +2,7 @@
 //! an allocation of its own, so a sanitizer sees any access outside one.
 
 use crate::generate;
-use crate::stream::Stream;
+use crate::stream::{Stream, is_amd};
 use crate::support::{assert_matches, assert_reproduces, is_full_run, reference, vectors};
 use attn_cases::{Case, Operation};
 use attn_launch::{Append, Attention, Config, DType, DeviceBuffer, Driver, Gpu, Operands, Target, Tensor};
@@ -56,7 +56,7 @@ fn each_launch_sees_the_one_before(target: Target) {
     let (gpu, Operation::Attend { config, batch, operands }) = (stream.open(target), &case.operation) else {
         unreachable!()
     };
-    let steps = if target == Target::Gfx950 { 2 } else { 60 };
+    let steps = if is_amd(target) { 2 } else { 60 };
     let run = |waits: bool| {
         let buffers = case.upload(&gpu).unwrap();
         let (batch, operands) = (batch.map(|id| &buffers[*id]), operands.map(|id| &buffers[*id]));

@@ -2,7 +2,7 @@
 
 use crate::devices::On;
 use crate::generate;
-use crate::support::check;
+use crate::support::{check, is_full_run};
 use attn_launch::{Config, DType, Target};
 use std::process::Command;
 
@@ -10,7 +10,8 @@ use std::process::Command;
 #[test]
 #[ignore = "needs the emulator: cargo xtask test"]
 fn emulator_runs_the_intact_kernel() {
-    let gpu = On::Hip(Target::Gfx950).open_with(|device| device.multiprocessors = 1);
+    let target = std::env::var("ATTN_EMULATOR_CHIP").map_or(Target::Gfx950, |chip| chip.parse().unwrap());
+    let gpu = On::Hip(target).open_with(|device| device.multiprocessors = 1);
     let config = Config::new(DType::BF16, 64, 8, 128).with_page_size(16);
     check("the kernel", &generate::plain(config, 8, 600), &gpu);
 }
@@ -18,9 +19,15 @@ fn emulator_runs_the_intact_kernel() {
 /// Runs that test in a process of its own, with the `nth` occurrence of `old` replaced.
 #[track_caller]
 fn assert_caught(nth: usize, old: &str, new: &str, symptoms: &[&str]) {
+    assert_caught_on(Target::Gfx950, nth, old, new, symptoms);
+}
+
+#[track_caller]
+fn assert_caught_on(chip: Target, nth: usize, old: &str, new: &str, symptoms: &[&str]) {
     let output = Command::new(std::env::current_exe().unwrap())
         .args(["--ignored", "--exact", "emulator::emulator_runs_the_intact_kernel"])
         .env("ATTN_EMULATOR_SABOTAGE", format!("{nth}|{old}|{new}"))
+        .env("ATTN_EMULATOR_CHIP", chip.to_string())
         .output()
         .unwrap();
     let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
@@ -55,4 +62,21 @@ fn emulator_catches_accesses_out_of_range() {
     assert_caught(0, "scalars_u32[0]", "scalars_u32[0] * 100", &["outside a buffer"]);
     assert_caught(0, "(unsigned)(size_t)(", "160 * 1024 + (unsigned)(size_t)(", &["outside LDS"]);
     assert_caught(0, ")[v", ")[1 << 20 | v", &["outside LDS"]);
+}
+
+#[test]
+#[ignore = "needs the emulator: cargo xtask test"]
+fn emulator_of_a_gfx942_refuses_what_the_chip_lacks() {
+    let load = r#"asm volatile("global_load_lds_dwordx4" :: "s"(0), "v"(0) : "memory");"#;
+    assert_caught_on(Target::Gfx942, 0, "__syncthreads();", load, &["no member named 'load_to_lds'"]);
+    let lacking = ["mfma_f32_16x16x32_bf16", "ds_read_tr16_b64_v4i16", "cvt_scalef32_pk_f16_fp8"];
+    for name in lacking.into_iter().take(if is_full_run() { 3 } else { 1 }) {
+        assert_caught_on(
+            Target::Gfx942,
+            0,
+            "mfma_f32_16x16x16bf16_1k",
+            name,
+            &[&format!("'__builtin_amdgcn_{name}'")],
+        );
+    }
 }

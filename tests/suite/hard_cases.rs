@@ -152,6 +152,23 @@ fn e4m3_is_not_fnuz(on: On) {
     }
 }
 
+/// That chip widens them by their bits: to f16, and by way of that to bf16 where values are in the keys.
+#[test]
+#[ignore = "needs the emulator: cargo xtask test --full"]
+fn hip_gfx942_reads_every_fp8_code() {
+    for (dtype, is_latent) in itertools::iproduct!([DType::E4M3, DType::E5M2], [false, true]) {
+        let config = one_head().with_cache_type(dtype);
+        let mut case =
+            Simple::dense(if is_latent { config.with_values_in_keys(64) } else { config }, 256, 1, 1);
+        let values = &mut case.buffers.0[case.operands.v.as_ref().unwrap_or(&case.operands.k).buffer];
+        values.chunks_mut(64).zip(0..=255).for_each(|(row, code)| row.fill(code));
+        case.expect_within(&*On::Hip(Target::Gfx942).runner(), [0.0, 1e-4], |code| {
+            let value = decode(dtype, &[code as u8]);
+            (!value.is_infinite()).then_some((value, if is_latent && value.is_nan() { NAN } else { 0.0 }))
+        });
+    }
+}
+
 fn a_negative_slot_is_skipped(on: On) {
     let mut buffers = Buffers::default();
     let tokens = buffers.tabulate(DType::BF16, &[3, 1, 32], |i| [1.0, NAN, 2.0][i / 32]);

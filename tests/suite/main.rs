@@ -1,7 +1,7 @@
 //! The tests that cross crates.
 //!
-//! Those that need more than Rust are ignored by default, and their names say what they need: `hip_` a gfx950
-//! or its emulator, `emulator_` the latter, `toolkit_` the vendors' compilers, `wgpu_` a Vulkan driver,
+//! Those that need more than Rust are ignored by default, and their names say what they need: `hip_` that AMD
+//! chip or its emulator, `emulator_` the latter, `toolkit_` the vendors' compilers, `wgpu_` a Vulkan driver,
 //! `cuda_` an H100, and `cpu_avx512` a processor that has it.
 
 #[macro_use]

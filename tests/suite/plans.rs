@@ -9,7 +9,7 @@ use attn_launch::{
 use std::collections::HashSet;
 use std::fmt::Write;
 
-const GPUS: [&str; 4] = ["A100", "H100", "RTX 4090", "MI355X"];
+const GPUS: [&str; 5] = ["A100", "H100", "RTX 4090", "MI355X", "MI300X"];
 
 fn table(name: &str) -> String {
     let gpu = described(name);

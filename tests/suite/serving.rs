@@ -138,7 +138,7 @@ on_every_target! {
 
 #[test]
 fn after_warming_up_no_batch_needs_another_kernel() {
-    for gpu in ["A100", "H100", "MI355X"].map(described) {
+    for gpu in ["A100", "H100", "MI355X", "MI300X"].map(described) {
         let config = Config::new(DType::BF16, 32, 8, 128).with_page_size(16);
         let call = |requests: usize, tokens: usize| {
             let tensor = |dtype, shape: &[usize]| Tensor::new(&usize::MAX, dtype, shape);

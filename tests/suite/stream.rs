@@ -6,6 +6,10 @@ use cudarc::driver::{CudaContext, CudaStream, sys as cuda};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+pub fn is_amd(target: Target) -> bool {
+    matches!(target, Target::Gfx950 | Target::Gfx942)
+}
+
 pub enum Stream {
     Cuda(Arc<CudaStream>),
     Hip(hip::hipStream_t),
@@ -13,7 +17,7 @@ pub enum Stream {
 
 impl Stream {
     pub fn new(target: Target) -> Self {
-        if target != Target::Gfx950 {
+        if !is_amd(target) {
             return Self::Cuda(CudaContext::new(0).unwrap().new_stream().unwrap());
         }
         let mut stream = null_mut();

@@ -3,7 +3,7 @@
 use crate::errors::mistake;
 use crate::handles::numbers;
 use crate::simple::{Simple, one_head};
-use crate::stream::Stream;
+use crate::stream::{Stream, is_amd};
 use attn_launch::{Attention, Batch, Driver, Gpu, Mistake, Plan, Target};
 
 const KEYS: usize = 3000;
@@ -37,7 +37,7 @@ fn streams_share_a_plan(target: Target) {
             let (attention, case, plan) = (attention.on(&stream.beside(&gpu)), layer(value), plan.clone());
             let (inputs, gpu) = (case.clone().into_case().upload(&gpu).unwrap(), &gpu);
             move || {
-                let runs = if target == Target::Gfx950 { 2 } else { 300 };
+                let runs = if is_amd(target) { 2 } else { 300 };
                 let outputs = Vec::from_iter((0..runs).map(|_| gpu.allocate(128).unwrap()));
                 for out in &outputs {
                     let mut operands = case.operands.map(|id| &inputs[*id]);

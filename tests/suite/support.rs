@@ -173,6 +173,7 @@ pub fn described(name: &str) -> Gpu<DryRun> {
         "H100" => (Chip::Nvidia(90), 132, 227),
         "RTX 5090" => (Chip::Nvidia(120), 170, 99),
         "MI355X" => (Chip::Amd("gfx950".into()), 256, 160),
+        "MI300X" => (Chip::Amd("gfx942".into()), 304, 64),
         "integrated" => (Chip::Other, 8, 32),
         _ => panic!("no description of {name}"),
     };

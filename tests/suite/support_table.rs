@@ -86,11 +86,13 @@ fn the_docs_have_the_table() {
         described("A100"),
         described("RTX 4090"),
         described("MI355X"),
+        described("MI300X"),
         portable,
         described("integrated"),
     ];
     let mut table =
-        "| Feature | Hopper | sm_80 | sm_89, sm_120 | gfx950 | Portable | Portable, 32 KiB |\n".to_owned();
+        "| Feature | Hopper | sm_80 | sm_89, sm_120 | gfx950 | gfx942 | Portable | Portable, 32 KiB |\n"
+            .to_owned();
     table += &format!("|{}\n", " --- |".repeat(gpus.len() + 1));
     for (name, case) in features() {
         table += &format!("| {name} | {} |\n", gpus.each_ref().map(|gpu| cell(gpu, &case)).join(" | "));

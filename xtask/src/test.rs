@@ -3,10 +3,10 @@
 use crate::tools::{self, CARGO_GFX950};
 use crate::{TESTED, install, packages, target_dir};
 use anyhow::Result;
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 /// What the name of an ignored test may say that it needs.
-const NEEDS: [&str; 10] = [
+const NEEDS: [&str; 11] = [
     "cuda_",
     "cpu_avx512f",
     "cpu_avx512_bf16",
@@ -15,11 +15,14 @@ const NEEDS: [&str; 10] = [
     "emulator_",
     "hip_portable",
     "hip_gfx950",
+    "hip_gfx942",
     "wgpu_",
     "hub_",
 ];
 /// Software Vulkan takes minutes to compile the kernels of these.
 const SLOW_ON_VULKAN: [&str; 3] = ["random::wgpu_portable::attention", "invariance::wgpu", "shards::wgpu"];
+/// All that a default run has time for on a third emulated target.
+const GFX942_SAMPLE: [&str; 2] = ["vectors::hip_gfx942::paged_prefill", "vectors::hip_gfx942::token_decode"];
 
 /// A way to run ignored tests.
 #[derive(Clone)]
@@ -33,24 +36,34 @@ pub struct Ignored<'a> {
 impl Ignored<'_> {
     /// Runs those that need no more than `available`.
     pub fn run(&self, sh: &Shell, available: &[&str], skipped: &[&str]) -> Result<()> {
+        Ok(self.command(sh, available, skipped).quiet().run()?)
+    }
+
+    pub fn command<'s>(&self, sh: &'s Shell, available: &[&str], skipped: &[&str]) -> Cmd<'s> {
         let Self { cargo, build, filters, .. } = *self;
         let missing = NEEDS.iter().filter(|need| !available.contains(need));
         let skips = missing.chain(skipped).flat_map(|name| ["--skip", name]);
         let runner = tools::runner(&self.environment);
-        let tests = cmd!(
+        cmd!(
             sh,
             "{cargo} test {build...} --tests --no-fail-fast --config {runner} -- --ignored {skips...} {filters...}"
-        );
-        Ok(tests.quiet().run()?)
+        )
     }
 
-    /// A CubeCL runtime has one thread, so the two emulated targets get a process each.
-    fn emulate(&self, sh: &Shell) -> Result<()> {
+    /// A CubeCL runtime has one thread, and an emulator one chip, so each emulated target gets a process.
+    fn emulate(&self, sh: &Shell, full: bool) -> Result<()> {
+        let (mut gfx942, sample) = (self.clone(), GFX942_SAMPLE.map(String::from));
+        gfx942.environment.push("ATTN_EMULATOR_CHIP=gfx942".into());
+        if !full && self.filters.is_empty() {
+            gfx942.filters = &sample;
+        }
         std::thread::scope(|scope| {
-            let runs = ["hip_portable", "hip_gfx950"].map(|target| {
-                let sh = sh.clone();
-                scope.spawn(move || self.run(&sh, &[target], &[]))
-            });
+            let runs = [("hip_portable", self), ("hip_gfx950", self), ("hip_gfx942", &gfx942)].map(
+                |(target, tests)| {
+                    let sh = sh.clone();
+                    scope.spawn(move || tests.run(&sh, &[target], &[]))
+                },
+            );
             runs.into_iter().try_for_each(|run| run.join().expect("running a command does not panic"))
         })
     }
@@ -85,14 +98,14 @@ pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
     }
     let (present, missing) = avx512_tests(sh);
     tests.run(sh, &[&["toolkit_", "emulator_"], &present[..]].concat(), &[])?;
-    tests.emulate(sh)?;
+    tests.emulate(sh, full)?;
     if filters.is_empty() {
         let example = target_dir().join("debug/examples/documents");
         cmd!(sh, "env").args(&tests.environment).arg(example).quiet().run()?;
     }
     if full {
         tests.environment.push("ATTN_EMULATOR_REVERSE=1".into());
-        tests.emulate(sh)?;
+        tests.emulate(sh, full)?;
         let unfused = ["--locked", "-p", "attn-burn", "--no-default-features", "--features", "wgpu"];
         Ignored { build: &unfused, ..tests.clone() }.run(sh, &["wgpu_"], &[])?;
         install::all(sh, &tools::runner(&tests.environment))?;

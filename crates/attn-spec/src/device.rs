@@ -27,12 +27,14 @@ pub enum Target {
     Sm80,
     /// AMD gfx950: MFMA on waves of 64.
     Gfx950,
+    /// AMD gfx942: MFMA of half the depth.
+    Gfx942,
     /// Plain CubeCL, for any chip.
     Portable,
 }
 
 fn unknown_target(name: &str) -> Error {
-    Error::invalid("target", name, "hopper, sm80, gfx950 or portable")
+    Error::invalid("target", name, "hopper, sm80, gfx950, gfx942 or portable")
 }
 
 /// A GPU's family.
@@ -91,7 +93,7 @@ impl DeviceInfo {
         match target {
             Target::Hopper => self.chip == Chip::Nvidia(90),
             Target::Sm80 => matches!(self.chip, Chip::Nvidia(80..)),
-            Target::Gfx950 => matches!(&self.chip, Chip::Amd(name) if name == "gfx950"),
+            Target::Gfx950 | Target::Gfx942 => self.chip == Chip::Amd(target.to_string()),
             Target::Portable => true,
         }
     }

@@ -1,6 +1,6 @@
 //! Two devices, their memory, the streams that have nothing to order, and events that read the host's clock.
 
-use crate::SUCCESS;
+use crate::{SUCCESS, chip::chip};
 use cubecl_hip_sys::hipDeviceProp_tR0600;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -29,7 +29,6 @@ pub fn set_text(field: &mut [c_char], text: &str) {
     field.iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
 }
 
-/// An MI355X.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hipGetDevicePropertiesR0600(out: *mut hipDeviceProp_tR0600, _device: i32) -> i32 {
     // SAFETY: the caller passes room for the struct, which is plain C data that zeros are valid for.
@@ -38,10 +37,10 @@ pub unsafe extern "C" fn hipGetDevicePropertiesR0600(out: *mut hipDeviceProp_tR0
         &mut *out
     };
     set_text(&mut properties.name, "attn emulator");
-    set_text(&mut properties.gcnArchName, "gfx950:sramecc+:xnack-");
+    set_text(&mut properties.gcnArchName, &format!("{}:sramecc+:xnack-", chip().name));
     properties.warpSize = 64;
-    properties.multiProcessorCount = 256;
-    properties.sharedMemPerBlock = 160 << 10;
+    properties.multiProcessorCount = chip().compute_units;
+    properties.sharedMemPerBlock = chip().lds_bytes;
     properties.maxThreadsPerBlock = 1024;
     properties.maxThreadsDim = [1024; 3];
     properties.maxGridSize = [i32::MAX, 65535, 65535];

@@ -14,6 +14,7 @@ macro_rules! export {
     )*)*};
 }
 
+mod chip;
 mod cuda;
 mod device;
 mod launch;

@@ -1,13 +1,21 @@
 //! From a kernel's HIP source to C++ for the host. It relies on how CubeCL and `attn-kernels` print code, and
 //! refuses what it does not recognise.
 
-const HEADERS: [&str; 4] = [
-    include_str!("host/lanes.h"),
-    include_str!("host/gfx950.h"),
-    include_str!("host/memory.h"),
-    include_str!("host/hip.h"),
-];
+use crate::chip::chip;
+
 const SIGNATURE: &str = "extern \"C\" __global__";
+
+fn headers() -> String {
+    [
+        &format!("#define EMULATOR_LDS_BYTES {}\n", chip().lds_bytes),
+        include_str!("host/lanes.h"),
+        include_str!("host/amd.h"),
+        chip().header,
+        include_str!("host/memory.h"),
+        include_str!("host/hip.h"),
+    ]
+    .concat()
+}
 
 /// Makes each `T* const __restrict__ name` but the last a checked slice, and gives the kernel's name.
 fn signature(line: &str) -> Option<(String, &str)> {
@@ -61,7 +69,7 @@ fn sabotage(source: &str) -> Option<String> {
 
 pub fn to_host(source: &str) -> Result<String, String> {
     let source = sabotage(source).ok_or("ATTN_EMULATOR_SABOTAGE matches nothing")?;
-    let (mut text, mut kernel) = (HEADERS.concat(), "");
+    let (mut text, mut kernel) = (headers(), "");
     // The preprocessor lines include HIP's headers and set launch bounds.
     for line in source.lines().filter(|line| !line.starts_with('#')) {
         let unknown = || format!("the emulator cannot translate: {line}");

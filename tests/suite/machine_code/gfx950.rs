@@ -12,23 +12,29 @@ const SIMDS: u32 = 4;
 const SIMD_REGISTERS: u32 = 512;
 const PAGE: &str = "../docs/gfx950.md";
 
-struct CodeObject {
+pub struct CodeObject {
     notes: String,
-    assembly: String,
-    lds_bytes: u32,
+    pub assembly: String,
+    pub lds_bytes: u32,
 }
 
 impl CodeObject {
     fn compile(name: &str, kernel: &Kernel, dialect: Dialect) -> Self {
+        Self::compile_for("gfx950", name, kernel, dialect)
+    }
+
+    pub fn compile_for(chip: &str, name: &str, kernel: &Kernel, dialect: Dialect) -> Self {
         let scratch = tempfile::tempdir().unwrap();
         let path = |extension| {
-            format!("{}/{}.gfx950.{extension}", folder(&scratch).display(), name.replace([' ', '/'], "_"))
+            format!("{}/{}.{chip}.{extension}", folder(&scratch).display(), name.replace([' ', '/'], "_"))
         };
         let source = kernel.source(dialect).unwrap();
         std::fs::write(path("hip"), &source.text).unwrap();
         let lines: Vec<_> = source.text.lines().filter(|line| !line.starts_with("#include")).collect();
         std::fs::write(path("cpp"), [include_str!("hip_prelude.h"), &lines.join("\n")].concat()).unwrap();
-        let flags = "-x hip --offload-arch=gfx950 --offload-device-only --no-gpu-bundle-output -nogpuinc -nogpulib -std=c++17 -O3";
+        let flags = format!(
+            "-x hip --offload-arch={chip} --offload-device-only --no-gpu-bundle-output -nogpuinc -nogpulib -std=c++17 -O3"
+        );
         let (input, object) = (path("cpp"), path("hsaco"));
         run("clang++-22", &flags.split(' ').chain([input.as_str(), "-o", &object]).collect::<Vec<_>>());
         let assembly = run("llvm-objdump-22", &["-d", &object]);
@@ -40,7 +46,7 @@ impl CodeObject {
         }
     }
 
-    fn note(&self, key: &str) -> u32 {
+    pub fn note(&self, key: &str) -> u32 {
         self.notes.lines().find_map(|line| line.trim().strip_prefix(key)).unwrap().trim().parse().unwrap()
     }
 

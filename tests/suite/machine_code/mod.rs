@@ -1,5 +1,6 @@
 //! The kernels through each vendor's compiler, with no GPU: are the right instructions there, and no spills?
 
+mod gfx942;
 mod gfx950;
 mod nvidia;
 

@@ -104,3 +104,10 @@ pub fn pair(low: f32, high: f32, #[comptime] dtype: DType) -> u32 {
     let format = comptime![Narrow::of(dtype)];
     encode(low, format) | (encode(high, format) << (format.sign_bit() + 1))
 }
+
+/// The same in bf16, but NaN may become anything.
+#[cube]
+pub fn finite_bf16_pair(low: f32, high: f32) -> u32 {
+    let (low, high) = (u32::reinterpret(low), u32::reinterpret(high));
+    ((low + ((low >> 16) & 1) + 0x7fff) >> 16) | ((high + ((high >> 16) & 1) + 0x7fff) & 0xffff_0000u32)
+}

@@ -23,6 +23,8 @@ pub struct Arch {
     pub(crate) multiplies_f32: bool,
     pub(crate) multiplies_fp8: bool,
     pub(super) converts_fp8: bool,
+    /// Whether rounding to bf16 takes fewer instructions where NaN need not be kept.
+    pub(crate) rounds_bf16_slowly: bool,
     /// Whether one instruction gives the greatest of three integers, but only of two floats.
     pub(crate) compares_three_integers: bool,
     /// Whether a warp can skip work that the others do. Otherwise its lanes meet at the block's barriers, and only
@@ -32,6 +34,10 @@ pub struct Arch {
     pub(super) may_cut_loops: bool,
     /// Whether an asynchronous copy can put any lane's piece anywhere in shared memory.
     pub(super) copies_anywhere: bool,
+    /// Whether each lane keeps its part of the queries in registers, so that they take no shared memory.
+    pub(super) holds_queries: bool,
+    /// Whether the next tile's pieces are loaded into registers, and wait there while this one is used.
+    pub(super) holds_copies: bool,
     /// Whether page ids are loaded a tile ahead, and shared among lanes. A load returns only after the copies
     /// that were issued before it, so one that is needed at once would leave no copy in flight.
     pub(crate) looks_ahead: bool,
@@ -46,6 +52,9 @@ pub struct Arch {
     pub(super) column_step: u32,
     pub(super) swizzle: Swizzle,
     pub(super) fragment: fn(Tiles) -> Fragment,
+    /// Where `pv` keeps each register of `acc`, if not in the fragment's order. It then interleaves blocks of columns
+    /// in twos or fours.
+    pub(crate) acc_order: Option<fn(Warps, usize) -> usize>,
     /// The (chunks, words) of shared memory that it needs for itself, given the keys' tile.
     pub(super) scratch: fn(Tiles, Warps, TileType) -> (u32, u32),
 }
@@ -83,8 +92,12 @@ pub struct Tiling {
     pub product_warps: u32,
     /// What a tile's keys are a multiple of.
     pub key_step: u32,
+    /// The fewest keys, which may be less than that.
+    pub least_keys: u32,
     /// The fewest stages.
     pub least_stages: u32,
+    /// The most stages.
+    pub most_stages: u32,
     /// The most stages of queries.
     pub most_query_stages: u32,
     /// The widest values that leave registers for more keys than the ideal has.
@@ -102,7 +115,9 @@ impl Tiling {
         warp_rows: &[16],
         product_warps: 1,
         key_step: 32,
+        least_keys: 32,
         least_stages: 1,
+        most_stages: 16,
         most_query_stages: 1,
         widest_with_more_keys: usize::MAX,
     };

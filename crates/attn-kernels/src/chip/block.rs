@@ -2,7 +2,7 @@
 
 use super::arch::Arch;
 use crate::abi::{Aux, Format, MAILBOX_SLOTS, Problem, SLOT_CHUNKS, Tiles, shares_prefixes};
-use crate::layout::{Allocator, Landing, Operand, Stages, TileType, Warps};
+use crate::layout::{Allocator, Landing, Operand, Stages, ThreadMap, TileType, Warps};
 use attn_spec::DType;
 
 /// A block's threads are its workers, then any expanders, then any producers.
@@ -57,13 +57,15 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
         landing: landing(problem.query_format(), false),
         loaders: if arch.producers > 0 { arch.producers } else { warps.threads() },
         row_loaders: 8,
+        is_held: arch.holds_queries,
     }
     .with_columns(problem.head_size);
 
     let (stored, landing) = (problem.cache, landing(problem.cache, arch.copies_anywhere));
     let value_panels = queries.with_columns(warps.across * warps.columns).panels;
     let panels = queries.panels.max(if problem.values_in_keys { value_panels } else { 0 });
-    let mut keys = TileType { operand: Operand::Keys, rows: tiles.keys, panels, stored, landing, ..queries };
+    let (rows, is_held) = (tiles.keys, arch.holds_copies);
+    let mut keys = TileType { operand: Operand::Keys, rows, panels, stored, landing, is_held, ..queries };
     // Eight neighbours read 128 bytes in a row, where the copy can put them anywhere.
     keys.row_loaders = match stored.shuffled {
         Some(_) if arch.copies_anywhere => 1,
@@ -82,7 +84,8 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
 impl Block {
     pub(crate) fn new(arch: Arch, problem: &Problem, tiles: Tiles) -> Self {
         // A lane needs whole eights of a row.
-        let column_step = if tiles.column_warps > 1 { arch.column_step } else { 32 };
+        let least_step = if arch.acc_order.is_some() { 2 * tiles.warp_rows } else { 32 };
+        let column_step = if tiles.column_warps > 1 { arch.column_step } else { least_step };
         let warps = Warps {
             fragment: (arch.fragment)(tiles),
             down: tiles.rows / tiles.warp_rows,
@@ -97,7 +100,9 @@ impl Block {
         let (scratch_chunks, scratch_words) = (arch.scratch)(tiles, warps, k);
 
         let mut room = Allocator::default();
-        let (queries, keys) = (room.stages(q, tiles.query_stages), room.stages(k, tiles.stages));
+        let queries =
+            if q.is_held { Allocator::default().stages(q, 1) } else { room.stages(q, tiles.query_stages) };
+        let keys = room.stages(k, tiles.stages);
         Self {
             arch,
             tiles,
@@ -144,6 +149,13 @@ impl Block {
     /// The threads that compute.
     pub fn workers(&self) -> u32 {
         self.warps.threads()
+    }
+
+    /// The words that a lane holds of the queries, and of pieces on their way.
+    pub(crate) fn held_words(&self) -> (u32, u32) {
+        let queries = self.queries.ty.panels * 32 / self.warps.fragment.partners;
+        let pieces = |stages: Stages| ThreadMap::copying(stages.ty).held_words();
+        (queries, pieces(self.keys).max(pieces(self.values)))
     }
 
     /// The chunks from one slot of the mailbox to the next.

@@ -1,8 +1,10 @@
 //! All chip-specific code: a folder for each chip, with its description, instructions and table of tiles.
 
+mod amd;
 mod arch;
 mod block;
 mod dispatch;
+mod gfx942;
 mod gfx950;
 mod hopper;
 pub mod ieee;

@@ -55,7 +55,7 @@ pub fn locate(start: usize, slot: u32, piece: u32, #[comptime] format: Format) -
     }
 }
 
-/// The words of one `chunk` of those that a narrow piece fills in a tile.
+/// The words of one `chunk` of those that a piece fills in a tile.
 #[cube]
 pub fn decode_chunk<N: Size>(
     piece: Vector<u32, N>,
@@ -67,7 +67,9 @@ pub fn decode_chunk<N: Size>(
     let mut words = Array::<u32>::new(4usize);
     #[unroll]
     for i in 0..4usize {
-        words[i] = if ty.stored.dtype == DType::Nvfp4 {
+        words[i] = if !ty.stored.is_narrow() {
+            piece.extract(i)
+        } else if ty.stored.dtype == DType::Nvfp4 {
             let scale = (scales >> (chunk as u32 / 2 * 8)) & 0xff;
             chip::widen_fp4(piece.extract(chunk), i as u32, scale, ty.dtype, arch)
         } else {

@@ -6,6 +6,7 @@ mod format;
 mod loader;
 mod owner;
 mod piece;
+mod queries;
 mod split;
 
 pub use address::{Pages, are_readable, gathered_key, peek_page, slot_of};
@@ -13,5 +14,6 @@ pub use cursor::{Cursor, skip_hidden};
 pub use format::{encode_piece, locate};
 pub use loader::{copy_queries, gather};
 pub use owner::{Owner, is_prefix, split_of};
-pub use piece::expand_tile;
+pub use piece::{expand_tile, land_tile};
+pub use queries::hold_queries;
 pub use split::split_pair;

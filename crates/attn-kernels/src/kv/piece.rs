@@ -1,7 +1,7 @@
 //! From a stored row to a tile in shared memory, a piece to a thread.
 //!
 //! A narrow piece is expanded on its way, or where the chip allows it after it has landed in the tile, so
-//! that many can be in flight.
+//! that many can be in flight. A held piece is loaded into registers, and lands when the tile is free.
 
 use super::format::{decode_chunk, locate};
 use super::split::split_tile;
@@ -10,6 +10,11 @@ use crate::chip::{self, Arch, Block};
 use crate::layout::{Landing, Operand, Place, Smem, ThreadMap, Tile, TileType};
 use attn_spec::DType;
 use cubecl::prelude::*;
+
+/// Where the notes on a held piece lie, after its words.
+const LIVE: usize = 4;
+const SCALES: usize = 5;
+const SCALE_SHIFT: usize = 6;
 
 /// A row in global memory. One that is not `live` arrives as zeros, and must still have a `start` in range.
 #[derive(CubeType)]
@@ -51,7 +56,19 @@ fn copy_pieces<N: Size>(
                 locate(from.start, from.slot, select(filled, to.piece(access), 0u32), format);
             let live = from.live && filled;
             let scale_shift = scales_at as u32 % 2 * 16;
-            if ty.landing == Landing::Expanded {
+            if ty.is_held {
+                // Nothing is computed from a piece until it lands, since that would wait for its load.
+                let (stored, held) = (source[at], to.held(access));
+                #[unroll]
+                for i in 0..N::value() {
+                    smem.pieces[held + i] = stored.extract(i);
+                }
+                smem.pieces[held + LIVE] = live as u32;
+                if has_scales {
+                    smem.pieces[held + SCALES] = args.slices.k_words[scales_at / 2];
+                    smem.pieces[held + SCALE_SHIFT] = scale_shift;
+                }
+            } else if ty.landing == Landing::Expanded {
                 let scales = if has_scales {
                     args.slices.k_words[scales_at / 2] >> scale_shift
                 } else {
@@ -74,6 +91,27 @@ fn copy_pieces<N: Size>(
                     }
                 }
             }
+        }
+    }
+}
+
+/// Writes the pieces that this thread holds of a tile.
+#[cube]
+pub fn land_tile(tile: &Tile, smem: &mut Smem, #[comptime] arch: Arch) {
+    let map = comptime![ThreadMap::copying(tile.ty)];
+    #[unroll]
+    for n in 0..map.passes() * map.accesses() {
+        let (to, access) = (Place::copying(tile, n / map.accesses()), n % map.accesses());
+        if to.is_in_tile(access) {
+            let held = to.held(access);
+            let live = smem.pieces[held + LIVE] == 1;
+            let mut words = Array::<u32>::new(4usize);
+            #[unroll]
+            for i in 0..4usize {
+                words[i] = select(live, smem.pieces[held + i], 0u32);
+            }
+            let scales = select(live, smem.pieces[held + SCALES] >> smem.pieces[held + SCALE_SHIFT], 0u32);
+            expand::<Const<4>>(chunk_of(&words, 0usize), scales, &to, access, smem, arch);
         }
     }
 }

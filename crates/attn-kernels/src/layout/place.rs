@@ -1,7 +1,10 @@
 //! Which pieces of a tile each loader moves, and where they lie in shared memory.
 
-use super::tile::{Landing, Tile, TileType, chunk_at, swizzle};
+use super::tile::{Landing, Operand, Tile, TileType, chunk_at, swizzle};
 use cubecl::prelude::*;
+
+/// A held piece of the keys and one of the values, each with room for four words of notes.
+const HELD_WORDS: u32 = 16;
 
 /// How the loaders cover a tile: in passes over its rows, and in each pass in accesses along them.
 #[derive(Clone, Copy, Debug)]
@@ -16,7 +19,8 @@ pub struct ThreadMap {
 
 impl ThreadMap {
     fn new(ty: TileType, across: u32) -> Self {
-        let spare = if ty.widens_late() || across == 1 { ty.loaders / across / ty.rows } else { 0 };
+        let spare =
+            if ty.widens_late() || ty.is_held || across == 1 { ty.loaders / across / ty.rows } else { 0 };
         let folds = 1 << spare.max(1).ilog2();
         Self { ty, across, folds, pass_rows: ty.loaders / across / folds }
     }
@@ -38,6 +42,10 @@ impl ThreadMap {
         self.row_pieces().div_ceil(self.access_pieces())
     }
 
+    pub fn held_words(self) -> u32 {
+        self.passes() * self.accesses() * HELD_WORDS
+    }
+
     fn access_pieces(self) -> u32 {
         self.across * self.folds
     }
@@ -57,6 +65,7 @@ pub fn copied_row(pass: u32, #[comptime] ty: TileType) -> u32 {
 #[derive(CubeType)]
 pub struct Place {
     pub row: u32,
+    pass: u32,
     /// A row that is whole periods of the swizzle before that, and how many chunks.
     like_row: u32,
     ahead: u32,
@@ -92,7 +101,7 @@ impl Place {
             if chunks == 1 && map.across == 8 { lane ^ swizzle(like_row, map.ty.swizzle) } else { lane };
         let first_piece = run / map.pass_rows * map.across + lane;
         let first_chunk = chunk_at(0u32, like_row, first_piece * chunks, map.ty);
-        Place { row, like_row, ahead, tile_start, first_piece, first_chunk, ty: map.ty, map }
+        Place { row, pass, like_row, ahead, tile_start, first_piece, first_chunk, ty: map.ty, map }
     }
 
     pub fn piece(&self, #[comptime] access: u32) -> u32 {
@@ -124,6 +133,13 @@ impl Place {
         } else {
             self.index(self.first_chunk ^ (i ^ (ahead % 8)), ahead / 8)
         }
+    }
+
+    /// Where a held piece waits, before its notes.
+    pub fn held(&self, #[comptime] access: u32) -> usize {
+        let (accesses, side) =
+            comptime![(self.map.accesses(), u32::from(self.ty.operand == Operand::Values))];
+        ((self.pass * accesses + access) * HELD_WORDS + 8 * side) as usize
     }
 
     /// Where a piece's copy lands. The two halves of a 32-byte sector are fetched apart unless they land side by

@@ -1,6 +1,6 @@
 //! A lane's part of a tile of f32.
 
-use super::fragment::Fragment;
+use super::fragment::{Fragment, Warps};
 use crate::abi::declare::reborrow;
 use cubecl::prelude::*;
 
@@ -35,6 +35,19 @@ impl RegisterTile {
         #[unroll]
         for i in 0..self.data.len() {
             self.data[i] = 0.0;
+        }
+    }
+
+    /// Gives each register the value of the one that `source` names.
+    pub fn reorder(&mut self, #[comptime] source: fn(Warps, usize) -> usize, #[comptime] warps: Warps) {
+        let mut old = Array::<f32>::new(self.data.len().comptime());
+        #[unroll]
+        for i in 0..old.len() {
+            old[i] = self.data[i];
+        }
+        #[unroll]
+        for i in 0..old.len() {
+            self.data[i] = old[comptime![source(warps, i)]];
         }
     }
 

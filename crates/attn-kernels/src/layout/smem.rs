@@ -1,4 +1,4 @@
-//! A block's shared memory.
+//! A block's shared memory, and the registers that extend it.
 
 use super::tile::{Stages, TileType};
 use crate::abi::{Chunk, declare::reborrow};
@@ -25,15 +25,23 @@ impl Allocator {
 pub struct Smem {
     pub chunks: Shared<[Chunk]>,
     pub words: Shared<[u32]>,
+    /// A lane's own part of the tiles that are held. Only constants may index these.
+    pub queries: Array<u32>,
+    pub pieces: Array<u32>,
 }
 
 reborrow!(SmemExpand);
 
 #[cube]
 impl Smem {
-    pub fn new(#[comptime] chunks: u32, #[comptime] words: u32) -> Smem {
+    pub fn new(#[comptime] chunks: u32, #[comptime] words: u32, #[comptime] held: (u32, u32)) -> Smem {
         // The swizzle repeats every 1024 bytes, and hardware may derive it from the address.
         let chunks = Shared::<[Chunk]>::new_aligned_slice(chunks as usize, 1024usize);
-        Smem { chunks, words: Shared::<[u32]>::new_slice(words as usize) }
+        Smem {
+            chunks,
+            words: Shared::<[u32]>::new_slice(words as usize),
+            queries: Array::<u32>::new(comptime![held.0 as usize]),
+            pieces: Array::<u32>::new(comptime![held.1 as usize]),
+        }
     }
 }

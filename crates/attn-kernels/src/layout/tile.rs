@@ -54,6 +54,8 @@ pub struct TileType {
     /// The threads that fill it, and how many neighbours copy one row.
     pub loaders: u32,
     pub row_loaders: u32,
+    /// Whether lanes hold it in registers: queries for good, and keys and values on their way.
+    pub is_held: bool,
 }
 
 impl TileType {
@@ -144,6 +146,12 @@ impl Tile {
     /// Where a row's `chunk`th chunk lies.
     pub fn chunk(&self, row: u32, chunk: u32) -> u32 {
         chunk_at(self.start, row, chunk, self.ty)
+    }
+
+    /// The word from which a lane holds its `n`th chunk of a row that so many `partners` share.
+    pub fn held_chunk(&self, #[comptime] n: u32, #[comptime] partners: u32) -> usize {
+        let (ty, in_panel) = comptime![(self.ty, 8 / partners)];
+        ((self.start + ty.ahead(n / in_panel, 0)) / (ty.rows * partners) + n % in_panel) as usize * 4
     }
 }
 

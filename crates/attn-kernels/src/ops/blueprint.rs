@@ -74,10 +74,12 @@ impl Blueprint {
             && (1..=256).contains(&tiles.rows)
             && (1..=4).contains(&tiles.column_warps);
         require(has_whole_warps, "tiles of whole warps")?;
-        let is_whole =
-            tiles.keys.is_multiple_of(tiling.key_step) || (arch.multiplies_f32 && tiles.keys % 8 == 0);
+        let is_least = tiles.keys == tiling.least_keys && tiles.keys >= tiles.warp_rows;
+        let is_whole = tiles.keys.is_multiple_of(tiling.key_step)
+            || is_least
+            || (arch.multiplies_f32 && tiles.keys % 8 == 0);
         require(is_whole && (1..=256).contains(&tiles.keys), "tiles of whole steps of keys")?;
-        let has_stages = (tiling.least_stages..=16).contains(&tiles.stages)
+        let has_stages = (tiling.least_stages..=tiling.most_stages).contains(&tiles.stages)
             && (1..=tiling.most_query_stages).contains(&tiles.query_stages);
         require(has_stages, "another number of stages")?;
         let may_overlap = arch.producers > 0 && !values_in_keys && tiles.column_warps == 1;

@@ -4,7 +4,7 @@ use super::queue;
 use crate::abi::{Args, Item};
 use crate::algorithm::Attention;
 use crate::chip::{self, Block};
-use crate::kv::{Cursor, Pages, copy_queries, expand_tile, gather, gathered_key};
+use crate::kv::{Cursor, Pages, copy_queries, expand_tile, gather, gathered_key, hold_queries, land_tile};
 use crate::layout::{Operand, Smem, Stages, Tile, warp_row};
 use cubecl::prelude::*;
 
@@ -40,11 +40,15 @@ fn walk(
     let (keys, values, stages) = (block.keys, block.values, block.tiles.stages);
     let q = Tile::staged(0u32, block.queries);
     let mut copies = Copies::start(item, turn, args, block);
-    copy_queries(item, &q, args, smem, block);
+    if block.queries.ty.is_held {
+        hold_queries(item, &q, args, smem, block);
+    } else {
+        copy_queries(item, &q, args, smem, block);
+    }
     for n in 0..stages {
         copies.fetch(keys, n, args, smem);
         if block.has_values() {
-            if n + 1 < stages {
+            if n + comptime![u32::from(!keys.ty.is_held)] < stages {
                 copies.fetch(values, n, args, smem);
             }
         }
@@ -58,22 +62,22 @@ fn walk(
         true.runtime()
     };
     for n in 0..item.tiles {
-        copies.receive(keys, n, item, smem);
-        if block.queries.ty.expands_late() {
+        copies.receive(keys, n, item, args, smem);
+        if block.queries.ty.expands_late() && !block.queries.ty.is_held {
             if n == 0 {
                 expand_tile(&q, smem, block);
                 sync_cube();
             }
         }
         if block.has_values() {
-            copies.fetch(values, n + (stages - 1), args, smem);
+            copies.refill(values, n + (stages - 1), args, smem);
         }
         if busy {
             attention.qk(&q, &Tile::staged(n, keys), smem);
         }
         if block.has_values() {
-            copies.receive(values, n, item, smem);
-            copies.fetch(keys, n + stages, args, smem);
+            copies.receive(values, n, item, args, smem);
+            copies.refill(keys, n + stages, args, smem);
         }
         if busy {
             attention.update_softmax(&queue::item(turn, smem, block), n, args, smem);
@@ -83,7 +87,7 @@ fn walk(
         }
         if !block.has_values() {
             sync_cube();
-            copies.fetch(keys, n + stages, args, smem);
+            copies.refill(keys, n + stages, args, smem);
         }
     }
 }
@@ -111,7 +115,10 @@ impl Copies {
     fn fetch(&mut self, #[comptime] stages: Stages, n: u32, args: &Args, smem: &mut Smem) {
         let block = comptime![self.block];
         let item = queue::item(self.turn, smem, block);
-        if n < item.tiles {
+        // The compiler counts held loads, and can leave them in flight only if none is skipped. So the last tile repeats.
+        let n = if stages.ty.is_held { n.min(item.tiles - 1) } else { n };
+        let exists = if stages.ty.is_held { true.runtime() } else { n < item.tiles };
+        if exists {
             let tile = Cursor::at(&item, n, block);
             if !block.arch.looks_ahead {
                 self.latest.set(&Pages::look_up(&item, gathered_key(&tile, args, block), args, block));
@@ -129,8 +136,19 @@ impl Copies {
         chip::commit_copies(block.arch);
     }
 
+    /// The same, into a stage that has become free. Held pieces have not waited for that.
+    fn refill(&mut self, #[comptime] stages: Stages, n: u32, args: &Args, smem: &mut Smem) {
+        if !stages.ty.is_held {
+            self.fetch(stages, n, args, smem);
+        }
+    }
+
     /// Waits until every thread can read the `n`th tile.
-    fn receive(&self, #[comptime] stages: Stages, n: u32, item: &Item, smem: &mut Smem) {
+    fn receive(&mut self, #[comptime] stages: Stages, n: u32, item: &Item, args: &Args, smem: &mut Smem) {
+        if stages.ty.is_held {
+            land_tile(&Tile::staged(n, stages), smem, comptime![self.block.arch]);
+            self.fetch(stages, n + 1, args, smem);
+        }
         chip::await_copies(n + stages.count <= item.tiles, self.block);
         if stages.ty.expands_late() {
             sync_cube();

@@ -20,8 +20,8 @@ fn fit(device: &DeviceInfo, arch: Arch, config: &Config, ideal: Tiles) -> Result
     let least_rows = ideal.warp_rows * arch.tiling.product_warps;
     let mut smaller = Vec::new();
     for rows in (least_rows..=ideal.rows).rev().step_by(least_rows as usize) {
-        for keys in (32..=ideal.keys).rev().step_by(arch.tiling.key_step as usize) {
-            for stages in (arch.tiling.least_stages..=ideal.stages).rev() {
+        for keys in (ideal.keys.min(32)..=ideal.keys).rev().step_by(arch.tiling.key_step as usize) {
+            for stages in (arch.tiling.least_stages..=ideal.stages.min(arch.tiling.most_stages)).rev() {
                 let query_stages = (1..=ideal.query_stages).rev();
                 smaller.extend(query_stages.map(|query_stages| Tiles {
                     rows,

@@ -11,7 +11,7 @@ extern "C" char *getenv(const char *);
 
 namespace emulator {
 
-constexpr unsigned WAVE = 64, MAX_THREADS = 1024, STACK_BYTES = 256 << 10, SHARED_BYTES = 160 << 10;
+constexpr unsigned WAVE = 64, MAX_THREADS = 1024, STACK_BYTES = 256 << 10, SHARED_BYTES = EMULATOR_LDS_BYTES;
 
 struct Dim3 {
   unsigned x, y, z;

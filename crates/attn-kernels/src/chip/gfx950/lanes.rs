@@ -1,21 +1,6 @@
-//! Which element of a tile each lane reads for an MFMA of `size` x `size` x `512 / size`.
-//!
-//! Both products are computed transposed, so a lane's scores are already the operand that the second needs.
+//! Which element of V each lane reads for an MFMA of `size` x `size` x `512 / size`.
 
-use crate::abi::Tiles;
-use crate::layout::Fragment;
 use cubecl::prelude::*;
-
-/// A lane holds one row, in runs of four columns.
-pub fn fragment(tiles: Tiles) -> Fragment {
-    Fragment { lanes: 64, rows: 1, run: 4, partners: 64 / tiles.warp_rows, partner_stride: tiles.warp_rows }
-}
-
-/// The (row, chunk) of Q or K that a lane reads whole, at a `step` along the head.
-#[cube]
-pub fn row_read(lane: u32, #[comptime] step: u32, #[comptime] size: u32) -> (u32, u32) {
-    (lane % size, lane / size + step * (64 / size))
-}
 
 /// The (key, column) of V from which a lane names four elements, in a transposed read of a `block` of columns.
 ///
@@ -34,42 +19,14 @@ pub fn transposed_read(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::abi::Format;
-    use crate::layout::{Landing, Operand, Swizzle, Tile, TileType};
-    use attn_spec::DType;
-    use std::collections::HashSet;
+    use crate::chip::amd::{row_read, tests::*};
+    use crate::layout::{Swizzle, Tile};
 
     /// The lanes that LDS serves in one cycle of a 16-byte read. Lanes from 32 repeat the pattern.
     const WIDE_GROUPS: [[u32; 16]; 2] = [
         [0, 1, 2, 3, 12, 13, 14, 15, 20, 21, 22, 23, 24, 25, 26, 27],
         [4, 5, 6, 7, 8, 9, 10, 11, 16, 17, 18, 19, 28, 29, 30, 31],
     ];
-
-    fn tile(swizzle: Swizzle) -> Tile {
-        let ty = TileType {
-            operand: Operand::Keys,
-            dtype: DType::BF16,
-            rows: 256,
-            columns: 576,
-            panels: 9,
-            spread: 1,
-            swizzle,
-            stored: Format::new(DType::BF16),
-            landing: Landing::Ready,
-            loaders: 256,
-            row_loaders: 8,
-        };
-        Tile { start: 0, ty }
-    }
-
-    /// Whether reads of `width` bytes at these places touch each of the 64 banks exactly once.
-    fn fill_all_banks(bytes: impl Iterator<Item = u32>, width: u32) -> bool {
-        bytes
-            .flat_map(|byte| (0..width / 4).map(move |word| (byte / 4 + word) % 64))
-            .collect::<HashSet<_>>()
-            .len()
-            == 64
-    }
 
     fn row_reads_are_free(tile: Tile, size: u32) -> bool {
         let places = (0..256)
@@ -81,7 +38,9 @@ mod tests {
                 16 * tile.chunk(first + row, chunk)
             };
             [0, 32].iter().all(|half| {
-                WIDE_GROUPS.iter().all(|group| fill_all_banks(group.iter().map(|lane| byte(half + lane)), 16))
+                WIDE_GROUPS
+                    .iter()
+                    .all(|group| fill_all_banks(group.iter().map(|lane| byte(half + lane)), 16, 64))
             })
         })
     }
@@ -93,7 +52,7 @@ mod tests {
                 let (key, column) = transposed_read(lane, read, block, size);
                 16 * tile.chunk(key, column / 8) + 2 * (column % 8)
             };
-            fill_all_banks((0..32).map(byte), 8) && fill_all_banks((32..64).map(byte), 8)
+            fill_all_banks((0..32).map(byte), 8, 64) && fill_all_banks((32..64).map(byte), 8, 64)
         })
     }
 

@@ -5,12 +5,13 @@ mod mfma;
 mod tiles;
 
 use super::native::{native, preamble};
-use super::{arch::Arch, block::Block, portable};
+use super::{amd, arch::Arch, block::Block, portable};
 use crate::abi::{Chunk, number};
 use crate::layout::{Landing, Smem, Swizzle, TileType};
+use amd::round_pair;
+pub use amd::{exchange, exp2, uniform};
 use attn_spec::{DType, Target};
 use cubecl::{intrinsic, prelude::*};
-use mfma::element_type;
 pub use mfma::{pv, qk};
 pub use portable::{allow_all_registers, commit_copies, increment, load_words, log2, may_hold_in_warp};
 pub use portable::{reciprocal, store_half, sync_workers};
@@ -19,22 +20,12 @@ pub const ARCHS: &[Arch] = &[Arch {
     name: "gfx950",
     target: Target::Gfx950,
     tiling: &tiles::TILING,
-    has_wide_addresses: true,
-    is_ieee: true,
-    shares_writes_among_blocks: true,
-    multiplies_f32: false,
     converts_fp8: true,
-    has_independent_warps: true,
-    may_cut_loops: false,
-    resident_threads: 512,
     swizzle: Swizzle::Banks64,
-    fragment: lanes::fragment,
-    scratch: |_, _, _| (0, 0),
-    ..portable::ARCHS[0]
+    ..amd::AMD
 }];
 
 const LDS_BYTES: u32 = 160 << 10;
-const SIMDS: u32 = 4;
 /// The largest count that `s_waitcnt` can name.
 const MAX_VMCNT: u32 = 63;
 
@@ -51,25 +42,13 @@ native! {
 
     Cpp fn await_loads(; pending: u32) { format!("asm volatile(\"s_waitcnt vmcnt({pending})\" ::: \"memory\");") }
 
-    Cpp fn permute(byte: u32, word: u32) -> u32 { "$out = __builtin_amdgcn_ds_bpermute($byte, $word);" }
-
-    /// The first lane's `x`, in a scalar register. A load at such an index does not wait for the copies ahead of it.
-    pub Cpp fn uniform(x: u32) -> u32 { "$out = __builtin_amdgcn_readfirstlane($x);" }
-
-    pub PureCpp fn exp2(x: f32) -> f32 { "$out = __builtin_amdgcn_exp2f($x);" }
-
-    PureCpp fn round_pair(low: f32, high: f32; dtype: DType) -> u32 {
-        if dtype == DType::E4M3 {
-            // The instruction turns overflow into NaN, and the clamp turns NaN into -448.
-            let [low, high] = ["$low", "$high"].map(|x| format!("__builtin_amdgcn_fmed3f({x}, 448.0f, -448.0f)"));
-            format!(
-                "{{ unsigned nans = ($low != $low ? 0xffu : 0) | ($high != $high ? 0xff00u : 0); \
-                 $out = (__builtin_amdgcn_cvt_pk_fp8_f32({low}, {high}, 0, false) & ~nans) | (nans & 0x7f7f); }}"
-            )
-        } else {
-            let element = element_type(dtype);
-            format!("{{ {element} __attribute__((ext_vector_type(2))) two = {{({element})$low, ({element})$high}}; __builtin_memcpy(&$out, &two, 4); }}")
-        }
+    PureCpp fn e4m3_pair(low: f32, high: f32) -> u32 {
+        // The instruction turns overflow into NaN, and the clamp turns NaN into -448.
+        let [low, high] = ["$low", "$high"].map(|x| format!("__builtin_amdgcn_fmed3f({x}, 448.0f, -448.0f)"));
+        format!(
+            "{{ unsigned nans = ($low != $low ? 0xffu : 0) | ($high != $high ? 0xff00u : 0); \
+             $out = (__builtin_amdgcn_cvt_pk_fp8_f32({low}, {high}, 0, false) & ~nans) | (nans & 0x7f7f); }}"
+        )
     }
 
     /// The e2m1 code numbered `index` in a word.
@@ -88,13 +67,8 @@ native! {
 #[allow(unused_variables)]
 pub fn declare_attention(#[comptime] block: Block) {
     intrinsic!(|scope| {
-        let waves_per_simd = (block.resident_blocks(LDS_BYTES) * block.threads()).div_ceil(SIMDS * 64);
-        let bounds = format!("amdgpu_flat_work_group_size(1, n), amdgpu_waves_per_eu({waves_per_simd})");
         preamble(scope, "alignas(16) static __device__ const unsigned attn_zeros[4] = {};");
-        preamble(
-            scope,
-            &format!("#undef __launch_bounds__\n#define __launch_bounds__(n) __attribute__(({bounds}))"),
-        );
+        amd::declare_occupancy(scope, block, LDS_BYTES);
     })
 }
 
@@ -123,13 +97,12 @@ pub fn await_copies(all_stages_in_flight: bool, #[comptime] block: Block) {
 }
 
 #[cube]
-pub fn exchange(word: u32, #[comptime] mask: u32, _smem: &Smem) -> u32 {
-    permute(((UNIT_POS_X % 64) ^ mask) * 4, word)
-}
-
-#[cube]
 pub fn pair(low: f32, high: f32, #[comptime] dtype: DType, #[comptime] _arch: Arch) -> u32 {
-    if dtype == DType::E5M2 { number::pair(low, high, dtype) } else { round_pair(low, high, dtype) }
+    match dtype {
+        DType::E5M2 => number::pair(low, high, dtype),
+        DType::E4M3 => e4m3_pair(low, high),
+        _ => round_pair(low, high, dtype),
+    }
 }
 
 #[cube]

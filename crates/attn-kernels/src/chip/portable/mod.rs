@@ -23,10 +23,13 @@ pub const ARCHS: &[Arch] = &[Arch {
     multiplies_f32: true,
     multiplies_fp8: false,
     converts_fp8: false,
+    rounds_bf16_slowly: false,
     compares_three_integers: false,
     has_independent_warps: false,
     may_cut_loops: true,
     copies_anywhere: false,
+    holds_queries: false,
+    holds_copies: false,
     looks_ahead: false,
     has_tma: false,
     has_pdl: false,
@@ -35,6 +38,7 @@ pub const ARCHS: &[Arch] = &[Arch {
     column_step: 32,
     swizzle: Swizzle::Banks32,
     fragment,
+    acc_order: None,
     // Partners share their probabilities in the chunks, and exchange through the words.
     scratch: |tiles, warps, keys| (tiles.rows * warps.across * keys.chunks(tiles.keys), warps.threads()),
 }];

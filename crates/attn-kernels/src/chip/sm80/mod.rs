@@ -21,10 +21,13 @@ pub const SM80: Arch = Arch {
     multiplies_f32: false,
     multiplies_fp8: false,
     converts_fp8: false,
+    rounds_bf16_slowly: false,
     compares_three_integers: false,
     has_independent_warps: true,
     may_cut_loops: false,
     copies_anywhere: true,
+    holds_queries: false,
+    holds_copies: false,
     looks_ahead: true,
     has_tma: false,
     has_pdl: false,
@@ -33,6 +36,7 @@ pub const SM80: Arch = Arch {
     column_step: 32,
     swizzle: Swizzle::Banks32,
     fragment,
+    acc_order: None,
     scratch: |_, _, _| (0, 0),
 };
 

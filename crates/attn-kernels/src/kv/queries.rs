@@ -1,0 +1,56 @@
+//! Queries that stay in registers. The partners of a row take turns at its chunks.
+
+use super::format::decode_chunk;
+use super::owner::Owner;
+use super::split::split_pair;
+use crate::abi::{Args, Item, QueryWords};
+use crate::chip::Block;
+use crate::layout::{Landing, Operand, Smem, Tile, lane_row, part};
+use cubecl::prelude::*;
+
+#[cube]
+pub fn hold_queries(item: &Item, tile: &Tile, args: &Args, smem: &mut Smem, #[comptime] block: Block) {
+    let problem = comptime![args.problem];
+    let (first, rope) = tile.split(problem.head_size - problem.rope_size, Operand::QueryRope);
+    let owner = Owner::of(item, lane_row(0usize, block.warps), args, block);
+    hold_row(&args.slices.q, owner.offset(&args.scalars.q), &first, smem, block);
+    if problem.rope_size > 0 {
+        hold_row(&args.slices.q_rope, owner.offset(&args.scalars.q_rope), &rope, smem, block);
+    }
+}
+
+#[cube]
+fn hold_row(
+    source: &[Vector<u32, QueryWords>],
+    start: usize,
+    tile: &Tile,
+    smem: &mut Smem,
+    #[comptime] block: Block,
+) {
+    let (ty, partners) = comptime![(tile.ty, block.warps.fragment.partners)];
+    #[unroll]
+    for step in 0..ty.columns.div_ceil(8 * partners) {
+        let eight = part(block.warps) + step * partners;
+        let exists =
+            if (step + 1) * partners <= ty.columns / 8 { true.runtime() } else { eight < ty.columns / 8 };
+        let at = start + (select(exists, eight, 0u32) * ty.chunks(8)) as usize;
+        let (high, low) =
+            (tile.part(false).held_chunk(step, partners), tile.part(true).held_chunk(step, partners));
+        if ty.landing == Landing::Split {
+            #[unroll]
+            for i in 0..4usize {
+                let four = source[at + i / 2];
+                let (one, other) = (four.extract(2 * i % 4), four.extract(2 * i % 4 + 1));
+                let parts = split_pair(f32::reinterpret(one), f32::reinterpret(other), true, block.arch);
+                smem.queries[high + i] = select(exists, parts.0, 0u32);
+                smem.queries[low + i] = select(exists, parts.1, 0u32);
+            }
+        } else {
+            let words = decode_chunk::<QueryWords>(source[at], 0u32, 0usize, ty, block.arch);
+            #[unroll]
+            for i in 0..4usize {
+                smem.queries[high + i] = select(exists, words[i], 0u32);
+            }
+        }
+    }
+}
