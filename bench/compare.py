@@ -128,6 +128,8 @@ def main() -> None:
     parser.add_argument("--attn", default="attn", help="the attn binary")
     parser.add_argument("--earlier", help="an earlier attn binary, to time beside it")
     parser.add_argument("--target", help="force this target of attn")
+    parser.add_argument("--device", help="force this device of attn")
+    parser.add_argument("--tuning", help="a table that attn tune wrote")
     parser.add_argument("--peers", nargs="*", default=["fa3_vllm"], choices=PEERS)
     parser.add_argument("--workloads", nargs="+", default=[], help="by default, all that have peers")
     parser.add_argument("--draw", help="take so many random steps of real models")
@@ -136,8 +138,8 @@ def main() -> None:
     parser.add_argument("--prefill-rounds", type=int, default=9, help="rounds of P1 to P7, which vary more")
     parser.add_argument("--json", type=Path, help="also write the results, which report.py reads")
     args = parser.parse_args()
-    target = ["--target", args.target] if args.target else []
-    commands = [[binary, "bench", *target] for binary in (args.attn, args.earlier) if binary]
+    options = [f"--{name}={value}" for name in ("target", "device", "tuning") if (value := vars(args)[name])]
+    commands = [[binary, "bench", *options] for binary in (args.attn, args.earlier) if binary]
     names = args.workloads + (["--draw", args.draw, "--seed", args.seed] if args.draw else [])
     method, chosen = workloads.read(args.attn, names, {"main", "models", "edges", "draws", "custom"})
 

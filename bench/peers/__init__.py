@@ -9,10 +9,10 @@ from collections.abc import Callable
 from inputs import Batch, Call
 from workloads import Workload
 
-from . import flash, infer, vendor
+from . import flash, infer, rocm, vendor
 
 PEERS: dict[str, Callable[[Batch], Call | None]] = {
-    "fa2": functools.partial(vendor.pytorch, "FLASH_ATTENTION"),
+    "fa2": functools.partial(vendor.pytorch, ["FLASH_ATTENTION"]),
     "fa3_fwd": flash.fa3_fwd,
     "fa3_vllm": flash.fa3_vllm,
     "fa4": flash.fa4,
@@ -22,6 +22,8 @@ PEERS: dict[str, Callable[[Batch], Call | None]] = {
     "flashinfer_fa3": infer.wgmma,
     "flashinfer_batch": infer.persistent,
     "flashinfer_xqa": infer.xqa,
+    "sdpa": functools.partial(vendor.pytorch, ["FLASH_ATTENTION", "EFFICIENT_ATTENTION"]),
+    "aiter": rocm.attention,
 }
 
 
@@ -29,4 +31,4 @@ def passes_options(peer: str, work: Workload) -> bool:
     """Whether our call of this peer passes on all the workload's options."""
     if work.window_left >= 0 or work.sinks or work.soft_cap:
         return peer == "fa3_vllm"
-    return peer == "cudnn" or not work.bias
+    return peer in ("cudnn", "sdpa") or not work.bias

@@ -6,15 +6,15 @@ from torch import Tensor
 from inputs import Batch, Call, Inputs, indices
 
 
-def pytorch(backend: str, batch: Batch) -> Call | None:
-    """One back end of `scaled_dot_product_attention`, which takes only contiguous keys."""
+def pytorch(backends: list[str], batch: Batch) -> Call | None:
+    """`scaled_dot_product_attention` on its choice of these back ends. It takes only contiguous keys."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     work = batch.work
 
     def call(x: Inputs) -> Tensor:
         q, k, v = (batch.by_request(tokens).transpose(1, 2) for tokens in (x.q, x.k, x.v))
-        with sdpa_kernel(getattr(SDPBackend, backend)):
+        with sdpa_kernel([getattr(SDPBackend, backend) for backend in backends]):
             attend = torch.nn.functional.scaled_dot_product_attention
             return attend(q, k, v, x.bias, is_causal=work.causal, enable_gqa=True).transpose(1, 2)
 
@@ -23,7 +23,7 @@ def pytorch(backend: str, batch: Batch) -> Call | None:
 
 def cudnn_attention(batch: Batch) -> Call | None:
     if not batch.work.page:
-        return pytorch("CUDNN_ATTENTION", batch)
+        return pytorch(["CUDNN_ATTENTION"], batch)
     return cudnn_paged(batch) if batch.work.plain and batch.work.uniform else None
 
 

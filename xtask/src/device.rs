@@ -1,8 +1,6 @@
-//! The tasks that run `attn` on a device: `gfx950`, `amd-card` and `autotune`.
+//! The tasks that run `attn` on a device: `gfx950` and `autotune`.
 
-use crate::test::Ignored;
-use crate::tools::{self, CARGO_GFX950};
-use crate::{RELEASE, packages, root, target_dir};
+use crate::{RELEASE, packages, root, target_dir, tools};
 use anyhow::Result;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -25,19 +23,6 @@ pub fn emulate(sh: &Shell, arguments: &[OsString]) -> Result<()> {
         .args(arguments)
         .exec()
         .into())
-}
-
-pub fn card(sh: &Shell) -> Result<()> {
-    build(sh)?;
-    let (attn, results) = (target_dir().join("release/attn"), target_dir().join("amd-card.json"));
-    cmd!(sh, "{attn} run --device hip --target gfx950 tests/vectors/paged_prefill_ragged.safetensors")
-        .run()?;
-    let environment = vec!["ATTN_TEST_FULL=1".into()];
-    let tests = Ignored { cargo: CARGO_GFX950, build: RELEASE, environment, filters: &[] };
-    tests.run(sh, &["hip_portable", "hip_gfx950"], &[])?;
-    let table = target_dir().join("amd-card-tuning.json");
-    cmd!(sh, "{attn} tune --device hip --table {table}").run()?;
-    Ok(cmd!(sh, "{attn} bench --device hip --tuning {table} --rounds 3 --json {results}").run()?)
 }
 
 /// `attn tune`, into the folder of embedded tables unless the arguments name another.

@@ -1,5 +1,6 @@
 //! The workspace's chores: `cargo xtask --help`.
 
+mod card;
 mod device;
 mod imports;
 mod install;
@@ -7,6 +8,7 @@ mod lint;
 mod pack;
 mod packages;
 mod qemu;
+mod record;
 mod test;
 mod tools;
 
@@ -43,13 +45,13 @@ enum Task {
         #[arg(long)]
         burn: bool,
     },
-    /// Run `attn ARGS` on an emulated gfx950.
+    /// Run `attn ARGS` on an emulated gfx950, or the chip that ATTN_EMULATOR_CHIP names.
     Gfx950 {
         #[arg(last = true, required = true, value_name = "ARGS")]
         arguments: Vec<std::ffi::OsString>,
     },
-    /// On a machine with a real gfx950: test it, tune it, then time every workload.
-    AmdCard,
+    /// On a machine with a real AMD card: test it, tune it and time it, beside any peers, into one file.
+    AmdCard(card::Args),
     /// Tune for the GPU at hand, into the tables that the library embeds. It takes the arguments of `attn tune`.
     #[command(disable_help_flag = true)]
     Autotune {
@@ -76,7 +78,7 @@ fn main() -> Result<()> {
         Task::Lint => lint::lint(&sh),
         Task::Imports => imports::check(&sh),
         Task::Gfx950 { arguments } => device::emulate(&sh, &arguments),
-        Task::AmdCard => device::card(&sh),
+        Task::AmdCard(args) => card::card(&sh, &args),
         Task::Autotune { arguments } => device::autotune(&sh, &arguments),
         Task::Pack { burn } => pack::pack(&sh, burn),
     }
