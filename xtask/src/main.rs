@@ -1,6 +1,7 @@
 //! The workspace's chores: `cargo xtask --help`.
 
 mod card;
+mod cycles;
 mod device;
 mod imports;
 mod install;
@@ -50,6 +51,8 @@ enum Task {
         #[arg(last = true, required = true, value_name = "ARGS")]
         arguments: Vec<std::ffi::OsString>,
     },
+    /// Model the cycles of each gfx950 tile config's main loop, from its machine code.
+    Gfx950Cycles(cycles::Options),
     /// On a machine with a real AMD card: test it, tune it and time it, beside any peers, into one file.
     AmdCard(card::Args),
     /// Tune for the GPU at hand, into the tables that the library embeds. It takes the arguments of `attn tune`.
@@ -78,6 +81,7 @@ fn main() -> Result<()> {
         Task::Lint => lint::lint(&sh),
         Task::Imports => imports::check(&sh),
         Task::Gfx950 { arguments } => device::emulate(&sh, &arguments),
+        Task::Gfx950Cycles(options) => cycles::cycles(&sh, &options),
         Task::AmdCard(args) => card::card(&sh, &args),
         Task::Autotune { arguments } => device::autotune(&sh, &arguments),
         Task::Pack { burn } => pack::pack(&sh, burn),

@@ -18,6 +18,7 @@ mod chip;
 mod cuda;
 mod device;
 mod launch;
+mod machine_code;
 #[path = "../../../crates/attn-launch/src/executor/driver/names.rs"]
 mod names;
 mod program;
