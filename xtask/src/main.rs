@@ -1,5 +1,6 @@
 //! The workspace's chores: `cargo xtask --help`.
 
+mod card;
 mod cycles;
 mod device;
 mod imports;
@@ -8,6 +9,7 @@ mod lint;
 mod pack;
 mod packages;
 mod qemu;
+mod record;
 mod test;
 mod tools;
 
@@ -44,15 +46,15 @@ enum Task {
         #[arg(long)]
         burn: bool,
     },
-    /// Run `attn ARGS` on an emulated gfx950.
+    /// Run `attn ARGS` on an emulated gfx950, or the chip that ATTN_EMULATOR_CHIP names.
     Gfx950 {
         #[arg(last = true, required = true, value_name = "ARGS")]
         arguments: Vec<std::ffi::OsString>,
     },
     /// Model the cycles of each gfx950 tile config's main loop, from its machine code.
     Gfx950Cycles(cycles::Options),
-    /// On a machine with a real gfx950: test it, tune it, then time every workload.
-    AmdCard,
+    /// On a machine with a real AMD card: test it, tune it and time it, beside any peers, into one file.
+    AmdCard(card::Args),
     /// Tune for the GPU at hand, into the tables that the library embeds. It takes the arguments of `attn tune`.
     #[command(disable_help_flag = true)]
     Autotune {
@@ -80,7 +82,7 @@ fn main() -> Result<()> {
         Task::Imports => imports::check(&sh),
         Task::Gfx950 { arguments } => device::emulate(&sh, &arguments),
         Task::Gfx950Cycles(options) => cycles::cycles(&sh, &options),
-        Task::AmdCard => device::card(&sh),
+        Task::AmdCard(args) => card::card(&sh, &args),
         Task::Autotune { arguments } => device::autotune(&sh, &arguments),
         Task::Pack { burn } => pack::pack(&sh, burn),
     }
