@@ -28,7 +28,7 @@ const RELEASE: &[&str] = &["--release", "--locked"];
 enum Task {
     /// Run every test that needs no GPU, installing the tools that they need. At a terminal it asks first.
     Test {
-        /// Add every tile config and random problem, the other wave order, and the installs.
+        /// Add every tile config and random problem, the other wave order, more machine code, and the installs.
         #[arg(long)]
         full: bool,
         /// Run only the tests whose names contain one of these.

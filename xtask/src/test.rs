@@ -24,6 +24,9 @@ const SLOW_ON_VULKAN: [&str; 3] = ["random::wgpu_portable::attention", "invarian
 /// All that a default run has time for on a third emulated target.
 const GFX942_SAMPLE: [&str; 2] = ["vectors::hip_gfx942::paged_prefill", "vectors::hip_gfx942::token_decode"];
 
+/// What a full run also runs from gfx950 machine code, unless it is given filters.
+const INTERPRETED: [&str; 2] = ["vectors::", "tile_classes::"];
+
 /// A way to run ignored tests.
 #[derive(Clone)]
 pub struct Ignored<'a> {
@@ -67,6 +70,14 @@ impl Ignored<'_> {
             runs.into_iter().try_for_each(|run| run.join().expect("running a command does not panic"))
         })
     }
+
+    fn interpret(&self, sh: &Shell) -> Result<()> {
+        let chosen = INTERPRETED.map(String::from);
+        let mut tests =
+            Ignored { filters: if self.filters.is_empty() { &chosen } else { self.filters }, ..self.clone() };
+        tests.environment.push("ATTN_EMULATOR_MACHINE_CODE=1".into());
+        tests.run(sh, &["hip_gfx950"], &[])
+    }
 }
 
 /// The names of those that this processor can run, and of the others.
@@ -104,6 +115,7 @@ pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
         cmd!(sh, "env").args(&tests.environment).arg(example).quiet().run()?;
     }
     if full {
+        tests.interpret(sh)?;
         tests.environment.push("ATTN_EMULATOR_REVERSE=1".into());
         tests.emulate(sh, full)?;
         let unfused = ["--locked", "-p", "attn-burn", "--no-default-features", "--features", "wgpu"];

@@ -80,7 +80,6 @@ pub fn decode(it: &Decoder) -> Option<Action> {
         _ => return None,
     };
     let ([to, a, b, sums], scales) = (it.places(0), it.places::<2>(4));
-    // The scales' `op_sel_hi` is printed unless it is all ones.
     let (low, high) = (it.list("op_sel", 0), it.list("op_sel_hi", 1));
     let factors = [0, 1].map(|n| {
         let scale = is_scaled.then_some((scales[n], low[n] + 2 * high[n]));

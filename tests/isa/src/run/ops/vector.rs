@@ -2,7 +2,7 @@
 
 use super::decoder::{Action, Decoder};
 use super::lanewise;
-use super::selectors::{Dpp, Source};
+use super::selectors::{Dpp, Field, Source};
 use crate::run::wave::lanes;
 
 fn i24(x: u32) -> i64 {
@@ -181,7 +181,6 @@ fn with_carry(it: &Decoder, function: fn(i128, i128, i128) -> i128) -> Option<Ac
 }
 
 fn select(it: &Decoder) -> Option<Action> {
-    use super::selectors::Field;
     let ([to, _, _, mask], [a, b, _], dpp) = (it.places(0), Source::all(it, 1)?, Dpp::of(it));
     let field =
         Field::named(it, "dst_sel").filter(|_| matches!(it.text("dst_unused"), None | Some("UNUSED_PAD")))?;
