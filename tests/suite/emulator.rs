@@ -67,7 +67,7 @@ fn emulator_catches_accesses_out_of_range() {
 #[test]
 #[ignore = "needs the emulator: cargo xtask test"]
 fn emulator_of_a_gfx942_refuses_what_the_chip_lacks() {
-    let load = r#"asm volatile("global_load_lds_dwordx4" :: "s"(0), "v"(0) : "memory");"#;
+    let load = r#"asm volatile("global_load_lds_dwordx4" :: "{m0}"(0), "v"(0) : "memory");"#;
     assert_caught_on(Target::Gfx942, 0, "__syncthreads();", load, &["no member named 'load_to_lds'"]);
     let lacking = ["mfma_f32_16x16x32_bf16", "ds_read_tr16_b64_v4i16", "cvt_scalef32_pk_f16_fp8"];
     for name in lacking.into_iter().take(if is_full_run() { 3 } else { 1 }) {

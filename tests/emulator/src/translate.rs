@@ -36,14 +36,18 @@ fn assembly(before: &str, statement: &str) -> Option<String> {
         Some(count) => format!("await_loads({})", count.split_once(')')?.0),
         None if statement.contains("global_load_lds_dwordx4") => {
             let operand = |constraint| Some(statement.split_once(constraint)?.1.split_once(')')?.0);
-            format!("load_to_lds({}, {})", operand("\"s\"(")?, operand("\"v\"(")?)
+            format!("load_to_lds({}, {})", operand("\"{m0}\"(")?, operand("\"v\"(")?)
         }
         None => return None,
     };
     Some(format!("{before}emulator::{call};{after}"))
 }
 
+/// Assembly with no instruction, which only hides something from the compiler.
+const HINTS: [&str; 2] = [r#"asm volatile("");"#, r#"asm volatile("" : "+s"("#];
+
 fn statement(line: &str) -> Option<String> {
+    let line = &line.replace(HINTS[0], "").replace(HINTS[1], "((void)(");
     if let Some((before, statement)) = line.split_once("asm volatile(") {
         assembly(before, statement)
     } else if let Some((before, declaration)) = line.split_once("extern __shared__ ") {

@@ -14,7 +14,8 @@ pub const MAILBOX_SLOTS: u32 = 6;
 pub const SLOT_CHUNKS: u32 = ITEM_CHUNKS + 1;
 
 /// A request's rows are its (token, head in the group) pairs, so a key tile is read once for a whole group.
-#[derive(CubeType)]
+#[derive(CubeType, Clone)]
+#[expand(derive(Clone))]
 pub struct Item {
     /// Which part of its rows' keys this item covers, out of `splits`. No splits means no more work.
     pub split: u32,
@@ -40,9 +41,9 @@ pub struct Item {
     pub first_tile: u32,
     /// At least one.
     pub tiles: u32,
-    /// Every row sees every key of the tiles in `first_clear .. end_clear`.
+    /// Every row sees every key of so many tiles from `first_clear`.
     pub first_clear: u32,
-    pub end_clear: u32,
+    pub clear_tiles: u32,
 
     /// The position of the request's first key in its sequence.
     pub key_offset: u32,
@@ -103,7 +104,7 @@ impl Item {
             first_tile: d.extract(0usize),
             tiles: d.extract(1usize),
             first_clear: d.extract(2usize),
-            end_clear: d.extract(3usize),
+            clear_tiles: d.extract(3usize),
             key_offset: e.extract(0usize),
             q_len: e.extract(1usize),
             later_tiles: e.extract(2usize),
@@ -122,7 +123,7 @@ impl Item {
         chunks[at] = chunk(self.split, self.splits, self.counter, self.partial_row);
         chunks[at + 1] = chunk(self.request, self.kv_head, self.first_row, self.rows);
         chunks[at + 2] = chunk(self.first_token, self.position as u32, self.kv_len, self.first_entry);
-        chunks[at + 3] = chunk(self.first_tile, self.tiles, self.first_clear, self.end_clear);
+        chunks[at + 3] = chunk(self.first_tile, self.tiles, self.first_clear, self.clear_tiles);
         let flags = self.streams
             | (self.whole << 1)
             | (self.resumes << 2)
@@ -142,7 +143,7 @@ impl Item {
         let tiles = coverage.extract(0usize).count_ones() + coverage.extract(1usize).count_ones();
         let mut last = mailbox[self.at + 4];
         last.insert(2usize, later_tiles);
-        mailbox[self.at + 3] = chunk(first_tile, tiles, self.first_clear, self.end_clear);
+        mailbox[self.at + 3] = chunk(first_tile, tiles, self.first_clear, self.clear_tiles);
         mailbox[self.at + 4] = last;
         mailbox[self.at + SLOT_CHUNKS as usize] = coverage;
     }

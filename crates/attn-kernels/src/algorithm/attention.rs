@@ -8,7 +8,7 @@
 //! | `rescale` | `acc *= exp(old row_max - row_max)` |
 //! | `pv` | `acc += probs V` |
 
-use super::{bank, epilogue, score, segments, softmax::Softmax, splits};
+use super::{bank, epilogue, relay, score, segments, softmax::Softmax, splits};
 use crate::abi::{Args, Item, Scoring, number::finite_bf16_pair};
 use crate::chip::{self, Block};
 use crate::kv::{Cursor, split_pair};
@@ -51,19 +51,24 @@ impl Attention {
         self.acc.clear();
     }
 
-    pub fn qk(&mut self, q: &Tile, k: &Tile, smem: &Smem) {
-        // The small terms come first.
-        let terms = comptime![k.ty.terms()];
-        #[unroll]
-        for term in 0..terms {
-            let (q, k) = (q.part(term + 3 == terms), k.part(term + 2 == terms));
-            chip::qk(&mut self.scores, &q, &k, smem, term > 0, self.block);
+    pub fn qk(&mut self, q: &Tile, k: &Tile, smem: &mut Smem) {
+        let block = comptime![self.block];
+        if block.shares_scores {
+            let per_row = comptime![self.scores.per_row / block.warps.across as usize];
+            let mut own = RegisterTile::zeros(block.warps.fragment, per_row);
+            multiply_keys(&mut own, q, &k.after_rows(relay::first_key(block)), smem, block);
+            relay::send(&own, smem, block);
+        } else {
+            multiply_keys(&mut self.scores, q, k, smem, block);
         }
     }
 
     /// For the item's `n`th tile. It leaves `probs` and `acc` alone, so the previous tile's `pv` may still be running.
     pub fn update_softmax(&mut self, item: &Item, n: u32, args: &Args, smem: &mut Smem) {
         let block = comptime![self.block];
+        if block.shares_scores {
+            relay::receive(&mut self.scores, smem, block);
+        }
         score::apply(&mut self.scores, item, &Cursor::at(item, n, block), args, smem, block);
         let factor = args.to_base_2();
         if block.bank.is_some() {
@@ -153,5 +158,15 @@ impl Attention {
                 splits::merge_if_last(item, args, smem, block);
             }
         }
+    }
+}
+
+/// Where f32 is split, the small terms come first.
+#[cube]
+fn multiply_keys(scores: &mut RegisterTile, q: &Tile, k: &Tile, smem: &Smem, #[comptime] block: Block) {
+    let terms = comptime![k.ty.terms()];
+    #[unroll]
+    for term in 0..terms {
+        chip::qk(scores, &q.part(term + 3 == terms), &k.part(term + 2 == terms), smem, term > 0, block);
     }
 }

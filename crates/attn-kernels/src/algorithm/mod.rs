@@ -4,6 +4,7 @@ mod attention;
 mod bank;
 mod epilogue;
 mod regroup;
+mod relay;
 mod score;
 mod segments;
 mod softmax;

@@ -1,14 +1,12 @@
 //! The online softmax over the key tiles of one segment.
 
 use super::stats::{LOWEST, RowStats, Stats, partner, quarter_gap, weight};
-use crate::abi::Problem;
+use crate::abi::{HIDDEN, Problem};
 use crate::chip::{self, Arch};
 use crate::layout::{RegisterTile, Smem};
 use attn_spec::DType;
 use cubecl::prelude::*;
 
-/// Independent chains of comparisons, to hide each one's latency.
-const CHAINS: usize = 4;
 /// Up to here in base 2, a maximum is rounded too little to matter, and one `fma` both scales a score and subtracts it.
 const NEAR: f32 = 256.0;
 
@@ -161,7 +159,7 @@ impl Softmax {
         let mut has_news = self.has_far_max;
         #[unroll]
         for row in 0..rows {
-            highs[row] = highest(scores, row);
+            highs[row] = highest(scores, row, arch.comparison_chains);
             has_news |= self.is_news(row, highs[row], factor);
         }
         // Partners compare only when some lane has news, which after the first tile is seldom.
@@ -223,6 +221,9 @@ impl Softmax {
         for row in 0..self.decay.len() {
             moved = moved || self.decay[row] != 1.0;
         }
+        if comptime![self.arch.has_scalar_registers] {
+            moved = chip::may_hold_in_warp(moved, self.arch);
+        }
         if moved {
             acc.scale_rows(&self.decay);
         }
@@ -265,16 +266,18 @@ impl Softmax {
 
 /// The greatest of a lane's scores in one row.
 #[cube]
-fn highest(scores: &RegisterTile, #[comptime] row: usize) -> f32 {
-    let mut highs = Array::<f32>::new(CHAINS);
+fn highest(scores: &RegisterTile, #[comptime] row: usize, #[comptime] chains: usize) -> f32 {
+    let mut highs = Array::<f32>::new(chains);
     #[unroll]
     for n in 0..scores.per_row {
         let score = scores.get(row, n);
-        highs[n % CHAINS] = if n < CHAINS { score } else { highs[n % CHAINS].max(score) };
+        // A lone chain starts from a constant, so that its numbers go by twos.
+        let first = if chains == 1 { score.max(HIDDEN) } else { score };
+        highs[n % chains] = if n < chains { first } else { highs[n % chains].max(score) };
     }
     let mut high = highs[0];
     #[unroll]
-    for chain in 1..comptime![CHAINS.min(scores.per_row)] {
+    for chain in 1..comptime![chains.min(scores.per_row)] {
         high = high.max(highs[chain]);
     }
     high

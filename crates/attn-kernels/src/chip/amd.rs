@@ -4,12 +4,16 @@
 
 use super::native::{native, preamble};
 use super::{arch::Arch, block::Block, portable};
-use crate::abi::Tiles;
-use crate::layout::{Fragment, RegisterTile, Smem, Tile, lane, warp_row};
+use crate::abi::{Chunk, Tiles};
+use crate::layout::{Fragment, RegisterTile, Smem, Tile, lane};
 use attn_spec::DType;
 use cubecl::prelude::*;
 
 const SIMDS: u32 = 4;
+/// The MFMAs by which operands are read ahead, to cover the latency of LDS. Those of 16 rows are half as long.
+pub fn lead(size: u32) -> u32 {
+    if size == 32 { 3 } else { 5 }
+}
 
 pub const AMD: Arch = Arch {
     has_wide_addresses: true,
@@ -17,6 +21,9 @@ pub const AMD: Arch = Arch {
     shares_writes_among_blocks: true,
     multiplies_f32: false,
     has_independent_warps: true,
+    has_scalar_registers: true,
+    holds_queries: true,
+    comparison_chains: 1,
     may_cut_loops: false,
     resident_threads: 512,
     fragment,
@@ -59,10 +66,26 @@ native! {
         )
     }
 
+    /// Reads the chunk that lies so many `ahead` of a `byte` of a `tile` into `to[at..]`.
+    Cpp fn read(to: &mut Array<u32>, chunks: &Shared<[Chunk]>, tile: u32, byte: u32; ahead: u32, at: u32) {
+        format!("__builtin_memcpy(&$to[{at}], __builtin_assume_aligned((char*)$chunks + $tile + $byte + {}, 16), 16);", 16 * ahead)
+    }
+
     Cpp fn permute(byte: u32, word: u32) -> u32 { "$out = __builtin_amdgcn_ds_bpermute($byte, $word);" }
 
     /// The first lane's `x`, in a scalar register. A load at such an index does not wait for the copies ahead of it.
     pub Cpp fn uniform(x: u32) -> u32 { "$out = __builtin_amdgcn_readfirstlane($x);" }
+
+    Cpp fn any(flag: u32) -> u32 { "$out = __builtin_amdgcn_ballot_w64($flag != 0) != 0;" }
+
+    /// The same scalar, of which the compiler then knows nothing.
+    pub Cpp fn opaque(x: u32) -> u32 { "$out = __builtin_amdgcn_readfirstlane($x); asm volatile(\"\" : \"+s\"($out));" }
+
+    /// A branch of its own is how the hint survives being stored in a variable.
+    pub Cpp fn expect_zero(flag: u32) -> u32 { "$out = 0; if (__builtin_expect($flag != 0, 0)) { $out = 1; asm volatile(\"\"); }" }
+
+    /// The compiler moves no instruction across this, or only MFMAs. Left to itself, it reads each operand only when it is needed.
+    pub Cpp fn keep_order(; but_for_mfmas: bool) { format!("__builtin_amdgcn_sched_barrier({});", 8 * u32::from(but_for_mfmas)) }
 
     pub PureCpp fn exp2(x: f32) -> f32 { "$out = __builtin_amdgcn_exp2f($x);" }
 
@@ -84,6 +107,11 @@ pub fn declare_occupancy(scope: &Scope, block: Block, lds_bytes: u32) {
 }
 
 #[cube]
+pub fn may_hold_in_warp(condition: bool) -> bool {
+    expect_zero(any(condition as u32)) != 0
+}
+
+#[cube]
 pub fn exchange(word: u32, #[comptime] mask: u32, _smem: &Smem) -> u32 {
     permute(((UNIT_POS_X % 64) ^ mask) * 4, word)
 }
@@ -92,15 +120,6 @@ pub fn exchange(word: u32, #[comptime] mask: u32, _smem: &Smem) -> u32 {
 #[cube]
 pub fn row_read(lane: u32, #[comptime] step: u32, #[comptime] size: u32) -> (u32, u32) {
     (lane % size, lane / size + step * (64 / size))
-}
-
-#[cube]
-fn read(to: &mut Array<u32>, smem: &Smem, at: u32) {
-    let chunk = smem.chunks[at as usize];
-    #[unroll]
-    for i in 0..4usize {
-        to[i] = chunk.extract(i);
-    }
 }
 
 /// `qk` with instructions that take `words` of a chunk each. Any order along the head will do, if Q and K share it.
@@ -116,33 +135,49 @@ pub fn qk(
 ) {
     let (queries, keys, size) = comptime![(q.ty, k.ty, block.warps.rows)];
     let op = comptime![Mfma { size, words, dtype: keys.dtype }];
-    let mut a = Array::<u32>::new(4usize);
-    let mut b = Array::<u32>::new(4usize);
+    let blocks = comptime![scores.per_row as u32 * 64 / (size * size)];
+    let (count, lead) = comptime![(queries.columns.div_ceil(512 / size) * blocks, lead(size))];
+    let (tile, relative) = located(k);
+    let mut operands = Array::<u32>::new(4 * count as usize);
     if !adds {
         scores.clear();
     }
     #[unroll]
-    for step in 0..queries.columns.div_ceil(512 / size) {
-        let (row, chunk) = row_read(lane(block.warps), step % (size / 8), size);
-        let panel = step / (size / 8);
-        if queries.is_held {
+    for n in 0..count + lead {
+        if n < count {
+            let (row, chunk) = row_read(lane(block.warps), n / blocks % (size / 8), size);
+            let ahead = keys.ahead(n / blocks / (size / 8), n % blocks * size);
+            read(&mut operands, &smem.chunks, tile, 16 * relative.chunk(row, chunk), ahead, 4 * n);
+            keep_order(n < lead);
+        }
+        if n >= lead {
+            let held = comptime![(n - lead) / blocks];
+            let mut b = Array::<u32>::new(4usize);
             #[unroll]
             for i in 0..4usize {
-                b[i] = smem.queries[q.held_chunk(step, 64 / size) + i];
+                b[i] = smem.queries[q.held_chunk(held, 64 / size) + i];
             }
-        } else {
-            read(&mut b, smem, q.chunk(warp_row(block.warps) + row, chunk) + queries.ahead(panel, 0));
-        }
-        let first = k.chunk(row, chunk);
-        #[unroll]
-        for nth in 0..keys.rows / size {
-            read(&mut a, smem, first + keys.ahead(panel, nth * size));
             #[unroll]
             for part in 0..4 / words {
-                mfma(&mut scores.data, &a, &b, nth, part * words, part * words, op);
+                mfma(
+                    &mut scores.data,
+                    &operands,
+                    &b,
+                    (n - lead) % blocks,
+                    4 * (n - lead) + part * words,
+                    part * words,
+                    op,
+                );
             }
         }
     }
+}
+
+/// A tile's first byte as a scalar, and the tile as if it started at 0. A lane's places in it then need no more
+/// than a sum to follow it from stage to stage.
+#[cube]
+pub fn located(tile: &Tile) -> (u32, Tile) {
+    (uniform(16 * tile.start), Tile { start: 0u32, ty: comptime![tile.ty] })
 }
 
 #[cfg(test)]

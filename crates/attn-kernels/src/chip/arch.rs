@@ -1,7 +1,7 @@
 //! What a chip can do, as data. Shared code asks this, and never which chip it is on.
 
 use crate::abi::{Problem, Tiles, declare::identified_by};
-use crate::layout::{Fragment, Swizzle, TileType, Warps};
+use crate::layout::{Fragment, Landing, Swizzle, TileType, Warps};
 use attn_spec::{Chip, Config, Target};
 
 /// An instruction set.
@@ -25,11 +25,19 @@ pub struct Arch {
     pub(super) converts_fp8: bool,
     /// Whether rounding to bf16 takes fewer instructions where NaN need not be kept.
     pub(crate) rounds_bf16_slowly: bool,
+    /// The independent chains of comparisons that hide the latency of one.
+    pub(crate) comparison_chains: usize,
     /// Whether one instruction gives the greatest of three integers, but only of two floats.
     pub(crate) compares_three_integers: bool,
     /// Whether a warp can skip work that the others do. Otherwise its lanes meet at the block's barriers, and only
     /// what all threads have read together may decide which of those they reach.
     pub(crate) has_independent_warps: bool,
+    /// Whether a warp has registers of its own, with room for an item.
+    pub(crate) has_scalar_registers: bool,
+    /// Whether warps that divide the value columns also divide the keys of the first product, and pass on their scores.
+    pub(super) divides_scores: bool,
+    /// Whether overlapped tiles run on the cooperative pipeline, with half the warps a phase behind.
+    pub(crate) staggers: bool,
     /// Whether the driver may end long loops early.
     pub(super) may_cut_loops: bool,
     /// Whether an asynchronous copy can put any lane's piece anywhere in shared memory.
@@ -37,7 +45,7 @@ pub struct Arch {
     /// Whether each lane keeps its part of the queries in registers, so that they take no shared memory.
     pub(super) holds_queries: bool,
     /// Whether the next tile's pieces are loaded into registers, and wait there while this one is used.
-    pub(super) holds_copies: bool,
+    pub(super) holds_copies: fn(Landing) -> bool,
     /// Whether page ids are loaded a tile ahead, and shared among lanes. A load returns only after the copies
     /// that were issued before it, so one that is needed at once would leave no copy in flight.
     pub(crate) looks_ahead: bool,

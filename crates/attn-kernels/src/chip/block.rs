@@ -22,6 +22,8 @@ pub struct Block {
     pub(crate) shares_prefixes: bool,
     /// Whether one warpgroup computes the probabilities for another that has the same rows.
     pub(crate) shares_probs: bool,
+    /// Whether warps that have the same rows each compute a part of the scores.
+    pub(crate) shares_scores: bool,
 
     pub(crate) queries: Stages,
     pub(crate) keys: Stages,
@@ -29,7 +31,7 @@ pub struct Block {
     pub(crate) values: Stages,
     /// Where products in fp8 keep their second level of sums.
     pub(crate) bank: Option<u32>,
-    /// Where shared probabilities pass, where items are posted, and where the chip's own chunks start.
+    /// Where shared probabilities or scores pass, where items are posted, and where the chip's own chunks start.
     pub(crate) relay: u32,
     pub(crate) mailbox: u32,
     pub(crate) scratch: u32,
@@ -66,7 +68,7 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
     let (stored, landing) = (problem.cache, landing(problem.cache, arch.copies_anywhere));
     let value_panels = queries.with_columns(warps.across * warps.columns).panels;
     let panels = queries.panels.max(if problem.values_in_keys { value_panels } else { 0 });
-    let (rows, is_held) = (tiles.keys, arch.holds_copies);
+    let (rows, is_held) = (tiles.keys, (arch.holds_copies)(landing));
     let mut keys = TileType { operand: Operand::Keys, rows, panels, stored, landing, is_held, ..queries };
     // Eight neighbours read 128 bytes in a row, where the copy can put them anywhere.
     keys.row_loaders = match stored.shuffled {
@@ -96,8 +98,14 @@ impl Block {
             columns: problem.value_size.div_ceil(tiles.column_warps).next_multiple_of(column_step),
         };
         let shares_probs = arch.producers > 0 && !tiles.overlapped && tiles.column_warps == 2;
-        // Each lane's probabilities, and one chunk for its softmax.
-        let relayed = (warps.fragment.registers(tiles.keys) as u32 / 8 + 1) * warps.threads() / 2;
+        let shares_scores =
+            arch.divides_scores && warps.across > 1 && tiles.keys.is_multiple_of(warps.across * warps.rows);
+        let relayed = match (shares_probs, shares_scores) {
+            // Each lane's probabilities, and one chunk for its softmax.
+            (true, _) => (warps.fragment.registers(tiles.keys) as u32 / 8 + 1) * warps.threads() / 2,
+            (_, true) => tiles.rows * tiles.keys / 4,
+            _ => 0,
+        };
         let [q, k, v] = tile_types(arch, problem, tiles, warps);
         let (scratch_chunks, scratch_words) = (arch.scratch)(tiles, warps, k);
 
@@ -115,13 +123,14 @@ impl Block {
             goes_backwards: problem.has(Aux::Slopes),
             shares_prefixes: shares_prefixes(problem.paging.is_some(), problem.batch_invariant, tiles),
             shares_probs,
+            shares_scores,
             queries,
             keys,
             values: if problem.values_in_keys { keys } else { room.stages(v, tiles.stages) },
             bank: (problem.fp8_products && !problem.batch_invariant).then(|| {
                 room.chunks(tiles.rows * warps.columns / 8 + warps.fragment.rows as u32 * warps.threads())
             }),
-            relay: room.chunks(if shares_probs { relayed } else { 0 }),
+            relay: room.chunks(relayed),
             mailbox: room.chunks(MAILBOX_SLOTS * (SLOT_CHUNKS + u32::from(problem.skips_tiles))),
             scratch: room.chunks(scratch_chunks),
             chunks: room.end,

@@ -4,7 +4,7 @@
 
 use super::arch::Arch;
 use super::block::Block;
-use super::{gfx942, gfx950, hopper, portable, sm80};
+use super::{amd, gfx942, gfx950, hopper, portable, sm80};
 use crate::abi::{Chunk, report};
 use crate::layout::{RegisterTile, Smem, Tile};
 use attn_spec::{Chip, DType, Status, Target};
@@ -52,7 +52,7 @@ pub fn pv(acc: &mut RegisterTile, probs: &Array<u32>, v: &Tile, smem: &mut Smem,
 }
 
 /// Starts a copy of `source[at]`, or of zeros, to shared memory. `at` must be in range either way,
-/// and neighbouring lanes must copy to neighbouring chunks.
+/// and neighbouring lanes must copy to neighbouring chunks. With scalar registers, `to` is the first lane's.
 #[cube]
 pub fn start_copy<T: CubePrimitive>(
     smem: &mut Smem,
@@ -182,10 +182,33 @@ pub fn widen_fp4(
     intrinsic!(|scope| on!(arch, widen_fp4(scope, word, byte, scale, to, arch)))
 }
 
+/// `condition`, which seldom holds. Where the warp decides such branches, one that is not taken is quicker.
+#[cube]
+pub fn seldom(condition: bool, #[comptime] arch: Arch) -> bool {
+    if arch.has_scalar_registers { amd::expect_zero(condition as u32) != 0 } else { condition }
+}
+
+/// A chunk that a whole warp has, in scalar registers if there are any.
+#[cube]
+pub fn in_scalars(four: Chunk, #[comptime] arch: Arch) -> Chunk {
+    let mut scalars = four;
+    if arch.has_scalar_registers {
+        #[unroll]
+        for i in 0..4usize {
+            scalars.insert(i, same_for_warp(four.extract(i), arch));
+        }
+    }
+    scalars
+}
+
 /// A chunk that all threads read together.
 #[cube]
 pub fn read_together(smem: &Smem, at: usize, #[comptime] arch: Arch) -> Chunk {
-    if arch.has_independent_warps { smem.chunks[at] } else { workgroup_uniform_load(&smem.chunks[at]) }
+    if arch.has_independent_warps {
+        in_scalars(smem.chunks[at], arch)
+    } else {
+        workgroup_uniform_load(&smem.chunks[at])
+    }
 }
 
 /// For the end of a kernel whose loops may be long.

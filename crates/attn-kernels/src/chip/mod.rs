@@ -19,6 +19,8 @@ pub use {arch::*, block::*, dispatch::*};
 pub use hopper::{
     expanded_together, pdl::*, ring::*, roles::*, wgmma::WARPGROUP_ROWS, wgmma::await_products, wgmma::pin,
 };
+// For chips that `staggers`.
+pub use {amd::opaque, gfx950::take_precedence};
 // For chips that `multiplies_fp8`.
 pub use hopper::{f16_to_f32, fp8::*};
 // For chips that `copies_anywhere`, `looks_ahead` or `compares_three_integers`.

@@ -44,6 +44,8 @@ pub struct Lookups {
     /// Those of one loader, and the keys from one to the next.
     pub count: u32,
     stride: u32,
+    /// Whether a warp's rows of a pass lie in one page, whose id is then a scalar.
+    pub are_scalar: bool,
 }
 
 impl Lookups {
@@ -51,21 +53,34 @@ impl Lookups {
         let map = ThreadMap::copying(block.keys.ty);
         let sharers =
             if block.arch.looks_ahead && problem.paging.is_some() { block.keys.ty.row_loaders } else { 1 };
-        Self { sharers, count: map.passes().div_ceil(sharers), stride: sharers * map.pass_rows }
+        let warp_rows = block.warps.fragment.lanes.div_ceil(block.keys.ty.row_loaders);
+        let are_scalar = block.arch.has_scalar_registers
+            && problem.paging.is_some_and(|paging| paging.page_size % warp_rows == 0);
+        Self { sharers, count: map.passes().div_ceil(sharers), stride: sharers * map.pass_rows, are_scalar }
     }
 }
 
 /// The first key of a tile whose page this loader looks up in order to gather it.
 #[cube]
 pub fn gathered_key(tile: &Cursor, args: &Args, #[comptime] block: Block) -> u32 {
-    let sharers = comptime![Lookups::new(&args.problem, block).sharers];
-    tile.first_key() + copied_row(UNIT_POS_X % sharers, block.keys.ty)
+    let lookups = comptime![Lookups::new(&args.problem, block)];
+    tile.first_key() + copied_row(UNIT_POS_X, UNIT_POS_X % lookups.sharers, block.keys.ty)
+}
+
+/// The same, or where they all lie in one page, that of its warp's first lane.
+#[cube]
+pub fn looked_up_key(tile: &Cursor, args: &Args, smem: &Smem, #[comptime] block: Block) -> u32 {
+    if comptime![Lookups::new(&args.problem, block).are_scalar] {
+        tile.first_key() + copied_row(smem.first_lane, 0u32, block.keys.ty)
+    } else {
+        gathered_key(tile, args, block)
+    }
 }
 
 /// One loader's page ids for one key tile. Nothing waits for their loads until they are used.
 #[derive(CubeType)]
 pub struct Pages {
-    ids: Array<u32>,
+    pub ids: Array<u32>,
     #[cube(comptime)]
     pub lookups: Lookups,
 }
@@ -86,9 +101,6 @@ impl Pages {
             pages.ids[i as usize] = if let Some(paging) = comptime![args.problem.paging] {
                 let key = (first_key + i * lookups.stride).min(item.kv_len.max(1) - 1);
                 let entry = item.first_entry + key / paging.page_size;
-                let warp_rows = block.warps.fragment.lanes.div_ceil(block.keys.ty.row_loaders);
-                let is_shared = !block.arch.looks_ahead && paging.page_size % warp_rows == 0;
-                let entry = if is_shared { chip::same_for_warp(entry, block.arch) } else { entry };
                 index_at(&args.slices.table, entry as usize * (1 + paging.wide as usize), paging.wide)
             } else {
                 item.request
@@ -102,6 +114,15 @@ impl Pages {
         for i in 0..self.ids.len() {
             self.ids[i] = other.ids[i];
         }
+    }
+
+    pub fn highest(&self) -> u32 {
+        let mut highest = 0u32;
+        #[unroll]
+        for i in 0..self.ids.len() {
+            highest = highest.max(self.ids[i]);
+        }
+        highest
     }
 
     /// The first `count` ids, with [`NOWHERE`] for a key that must not be read. A bad one spoils the item.

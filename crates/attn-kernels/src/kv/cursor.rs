@@ -10,7 +10,7 @@ use cubecl::prelude::*;
 pub struct Cursor {
     tile: u32,
     first_clear: u32,
-    end_clear: u32,
+    clear_tiles: u32,
     /// Whether the mask, the bias or the user's function may change any of its scores.
     pub is_touched: bool,
     #[cube(comptime)]
@@ -29,7 +29,7 @@ impl Cursor {
         Cursor {
             tile: item.first_tile + ahead,
             first_clear: item.first_clear,
-            end_clear: item.end_clear,
+            clear_tiles: item.clear_tiles,
             is_touched: if block.stretch.is_some() { touched & 1 == 1 } else { true.runtime() },
             tile_keys: block.tiles.keys,
         }
@@ -41,7 +41,7 @@ impl Cursor {
 
     /// Whether a window or the request's end may hide any of its keys from any row.
     pub fn needs_mask(&self) -> bool {
-        !(self.tile >= self.first_clear && self.tile < self.end_clear)
+        self.tile - self.first_clear >= self.clear_tiles
     }
 }
 

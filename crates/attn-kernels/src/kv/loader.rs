@@ -40,6 +40,34 @@ fn copy_query(item: &Item, to: &Place, args: &Args, smem: &mut Smem, #[comptime]
     copy_row(Row { start, slot: 0u32, live: to.row < item.rows }, to, args, smem, block.arch);
 }
 
+/// [`gather`] in a quarter of the instructions, for a tile that is readable throughout and whose pages exist. They must
+/// be dense or scalar.
+#[cube]
+pub fn gather_plain(
+    item: &Item,
+    from: &Cursor,
+    pages: &Pages,
+    tile: &Tile,
+    args: &Args,
+    smem: &mut Smem,
+    #[comptime] block: Block,
+) {
+    let map = comptime![ThreadMap::copying(tile.ty)];
+    let strides = strides(tile.ty.operand, args);
+    let first = strides.offset(item.request, from.first_key() + Place::copying(tile, 0u32).row, item.kv_head);
+    #[unroll]
+    for pass in 0..map.passes() {
+        let to = Place::copying(tile, pass);
+        let slot = slot_of(from.first_key() + to.row, args);
+        let start = if comptime![pages.lookups.are_scalar] {
+            strides.offset(pages.ids[pass as usize], slot, item.kv_head)
+        } else {
+            first + strides.offset(0u32, pass * map.pass_rows, 0u32)
+        };
+        copy_row(Row { start, slot, live: true }, &to, args, smem, block.arch);
+    }
+}
+
 /// Copies this loader's rows of the keys or values of `from`.
 #[cube]
 pub fn gather(
@@ -53,23 +81,15 @@ pub fn gather(
 ) {
     let (map, sharers) = comptime![(ThreadMap::copying(tile.ty), pages.lookups.sharers)];
     let (first_key, strides) = (from.first_key(), strides(tile.ty.operand, args));
-    let may_be_one_run = comptime![args.problem.paging.is_none() && block.tma_keys.is_none()];
-    let is_one_run =
-        if may_be_one_run { are_readable(item, first_key, block.tiles.keys, args) } else { false.runtime() };
-    if is_one_run {
-        // Rows that need no checks, a fixed step apart, take a quarter of the instructions.
-        let first = strides.offset(item.request, first_key + Place::copying(tile, 0u32).row, item.kv_head);
-        #[unroll]
-        for pass in 0..map.passes() {
-            let start = first + strides.offset(0u32, pass * map.pass_rows, 0u32);
-            copy_row(
-                Row { start, slot: 0u32, live: true },
-                &Place::copying(tile, pass),
-                args,
-                smem,
-                block.arch,
-            );
-        }
+    let is_plain = if comptime![args.problem.paging.is_none() && block.tma_keys.is_none()] {
+        are_readable(item, first_key, block.tiles.keys, args)
+    } else if comptime![pages.lookups.are_scalar && !tile.ty.is_held] {
+        are_readable(item, first_key, block.tiles.keys, args) & (pages.highest() < args.scalars.pages)
+    } else {
+        false.runtime()
+    };
+    if is_plain {
+        gather_plain(item, from, pages, tile, args, smem, block);
     } else {
         let pages = pages.checked(item, gathered_key(from, args, block), pages.lookups.count, args, smem);
         #[unroll]

@@ -9,10 +9,10 @@ mod piece;
 mod queries;
 mod split;
 
-pub use address::{Pages, are_readable, gathered_key, peek_page, slot_of};
+pub use address::{Pages, are_readable, gathered_key, looked_up_key, peek_page, slot_of};
 pub use cursor::{Cursor, skip_hidden};
 pub use format::{encode_piece, locate};
-pub use loader::{copy_queries, gather};
+pub use loader::{copy_queries, gather, gather_plain};
 pub use owner::{Owner, is_prefix, split_of};
 pub use piece::{expand_tile, land_tile};
 pub use queries::hold_queries;

@@ -77,7 +77,12 @@ fn copy_pieces<N: Size>(
                 let stored = select(live, source[at], Vector::<u32, N>::new(0u32));
                 expand::<N>(stored, select(live, scales, 0u32), to, access, smem, arch);
             } else {
-                chip::start_copy::<Vector<u32, N>>(smem, to.landing(access) as u32, source, at, live, arch);
+                let landing = if arch.has_scalar_registers {
+                    to.warp_landing(access, smem.first_lane)
+                } else {
+                    to.landing(access)
+                };
+                chip::start_copy::<Vector<u32, N>>(smem, landing as u32, source, at, live, arch);
                 if has_scales {
                     chip::copy_word(
                         smem,

@@ -19,8 +19,7 @@ pub struct ThreadMap {
 
 impl ThreadMap {
     fn new(ty: TileType, across: u32) -> Self {
-        let spare =
-            if ty.widens_late() || ty.is_held || across == 1 { ty.loaders / across / ty.rows } else { 0 };
+        let spare = ty.loaders / across / ty.rows;
         let folds = 1 << spare.max(1).ilog2();
         Self { ty, across, folds, pass_rows: ty.loaders / across / folds }
     }
@@ -42,6 +41,11 @@ impl ThreadMap {
         self.row_pieces().div_ceil(self.access_pieces())
     }
 
+    /// Those in which every loader takes part, over all passes.
+    pub fn whole_accesses(self) -> u32 {
+        (self.ty.rows / self.pass_rows) * (self.row_pieces() / self.access_pieces())
+    }
+
     pub fn held_words(self) -> u32 {
         self.passes() * self.accesses() * HELD_WORDS
     }
@@ -55,10 +59,10 @@ impl ThreadMap {
     }
 }
 
-/// The row that this loader copies in a pass over any tile of this type.
+/// The row that a loader copies in a pass over any tile of this type.
 #[cube]
-pub fn copied_row(pass: u32, #[comptime] ty: TileType) -> u32 {
-    Place::new(0u32, pass, comptime![ThreadMap::copying(ty)]).row
+pub fn copied_row(thread: u32, pass: u32, #[comptime] ty: TileType) -> u32 {
+    Place::new(0u32, thread, pass, comptime![ThreadMap::copying(ty)]).row
 }
 
 /// One loader's part in a pass over one tile.
@@ -81,15 +85,15 @@ pub struct Place {
 #[cube]
 impl Place {
     pub fn copying(tile: &Tile, pass: u32) -> Place {
-        Place::new(tile.start, pass, comptime![ThreadMap::copying(tile.ty)])
+        Place::new(tile.start, UNIT_POS_X, pass, comptime![ThreadMap::copying(tile.ty)])
     }
 
     pub fn expanding(tile: &Tile, pass: u32) -> Place {
-        Place::new(tile.start, pass, comptime![ThreadMap::expanding(tile.ty)])
+        Place::new(tile.start, UNIT_POS_X, pass, comptime![ThreadMap::expanding(tile.ty)])
     }
 
-    fn new(tile_start: u32, pass: u32, #[comptime] map: ThreadMap) -> Place {
-        let (run, lane) = (UNIT_POS_X % map.ty.loaders / map.across, UNIT_POS_X % map.across);
+    fn new(tile_start: u32, thread: u32, pass: u32, #[comptime] map: ThreadMap) -> Place {
+        let (run, lane) = (thread % map.ty.loaders / map.across, thread % map.across);
         let row = run % map.pass_rows + pass * map.pass_rows;
         // Passes that differ only by a constant share their registers.
         let repeats = map.ty.piece_chunks() > 1 && map.pass_rows % 16 == 0;
@@ -133,6 +137,15 @@ impl Place {
         } else {
             self.index(self.first_chunk ^ (i ^ (ahead % 8)), ahead / 8)
         }
+    }
+
+    /// Where the first piece of an access lands, of the warp that starts at `thread`. Whole chunks land in order.
+    pub fn warp_landing(&self, #[comptime] access: u32, thread: u32) -> usize {
+        let map = comptime![self.map];
+        let run = thread / map.across;
+        let first =
+            8 * (run % map.pass_rows + self.pass * map.pass_rows) + run / map.pass_rows * map.ty.panel_size();
+        self.index(first, access * map.folds)
     }
 
     /// Where a held piece waits, before its notes.

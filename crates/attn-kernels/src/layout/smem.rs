@@ -28,13 +28,20 @@ pub struct Smem {
     /// A lane's own part of the tiles that are held. Only constants may index these.
     pub queries: Array<u32>,
     pub pieces: Array<u32>,
+    /// The warp's first thread, in a scalar register, where there are any.
+    pub first_lane: u32,
 }
 
 reborrow!(SmemExpand);
 
 #[cube]
 impl Smem {
-    pub fn new(#[comptime] chunks: u32, #[comptime] words: u32, #[comptime] held: (u32, u32)) -> Smem {
+    pub fn new(
+        #[comptime] chunks: u32,
+        #[comptime] words: u32,
+        #[comptime] held: (u32, u32),
+        first_lane: u32,
+    ) -> Smem {
         // The swizzle repeats every 1024 bytes, and hardware may derive it from the address.
         let chunks = Shared::<[Chunk]>::new_aligned_slice(chunks as usize, 1024usize);
         Smem {
@@ -42,6 +49,7 @@ impl Smem {
             words: Shared::<[u32]>::new_slice(words as usize),
             queries: Array::<u32>::new(comptime![held.0 as usize]),
             pieces: Array::<u32>::new(comptime![held.1 as usize]),
+            first_lane,
         }
     }
 }

@@ -123,7 +123,11 @@ pub struct Tile {
 impl Tile {
     /// The stage that the `step`th tile of an operand occupies.
     pub fn staged(step: u32, #[comptime] stages: Stages) -> Tile {
-        Tile { start: step % stages.count * stages.ty.size() + stages.first, ty: stages.ty }
+        Tile::in_stage(step % stages.count, stages)
+    }
+
+    pub fn in_stage(stage: u32, #[comptime] stages: Stages) -> Tile {
+        Tile { start: stage * stages.ty.size() + stages.first, ty: stages.ty }
     }
 
     /// The first `columns`, which must be whole panels if there are more, and the rest as a tile of `other`.
@@ -141,6 +145,11 @@ impl Tile {
             start: self.start + is_low as u32 * ty.panel_size(),
             ty: comptime![if ty.terms() > 1 { halves } else { ty }],
         }
+    }
+
+    /// The rest after the `first`, which are whole periods of the swizzle.
+    pub fn after_rows(&self, first: u32) -> Tile {
+        Tile { start: self.start + 8 * first, ty: comptime![self.ty] }
     }
 
     /// Where a row's `chunk`th chunk lies.

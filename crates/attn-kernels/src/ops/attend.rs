@@ -12,7 +12,12 @@ use cubecl::prelude::*;
 pub fn attend(args: &mut Args, #[comptime] block: Block) {
     chip::allow_all_registers(block.arch);
     chip::declare_attention(block);
-    let mut smem = Smem::new(block.chunks, block.words, block.held_words());
+    let first_lane = if block.arch.has_scalar_registers {
+        chip::same_for_warp(UNIT_POS_X, block.arch)
+    } else {
+        0u32.runtime()
+    };
+    let mut smem = Smem::new(block.chunks, block.words, block.held_words(), first_lane);
     queue::post_first(args, &mut smem, block);
     if block.arch.producers > 0 {
         specialised::run(args, &mut smem, block);
@@ -40,7 +45,7 @@ pub fn merge_all(args: &mut Args, #[comptime] arch: Arch) {
     if arch.has_pdl {
         chip::admit_next_kernel();
     }
-    let mut smem = Smem::new(1u32, 4u32, comptime![(1, 1)]);
+    let mut smem = Smem::new(1u32, 4u32, comptime![(1, 1)], 0u32);
     for index in range_stepped(CUBE_POS_X, args.slices.items[0].extract(0usize), CUBE_COUNT_X) {
         let item = Item::listed(&args.slices.items, index);
         if item.whole + item.is_prefix == 0 {

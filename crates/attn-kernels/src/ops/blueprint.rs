@@ -82,7 +82,9 @@ impl Blueprint {
         let has_stages = (tiling.least_stages..=tiling.most_stages).contains(&tiles.stages)
             && (1..=tiling.most_query_stages).contains(&tiles.query_stages);
         require(has_stages, "another number of stages")?;
-        let may_overlap = arch.producers > 0 && !values_in_keys && tiles.column_warps == 1;
+        let may_stagger =
+            arch.staggers && !is_f32 && tiles.stages == 3 && tiles.rows.is_multiple_of(2 * tiles.warp_rows);
+        let may_overlap = (arch.producers > 0 || may_stagger) && !values_in_keys && tiles.column_warps == 1;
         require(!tiles.overlapped || may_overlap, "these tiles in order")?;
 
         let block = self.block();

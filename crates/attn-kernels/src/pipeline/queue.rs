@@ -15,12 +15,8 @@ fn slot(turn: u32, #[comptime] block: Block) -> usize {
 }
 
 #[cube]
-fn coverage(turn: u32, smem: &Smem, #[comptime] block: Block) -> Chunk {
-    if block.stretch.is_some() {
-        smem.chunks[slot(turn, block) + SLOT_CHUNKS as usize]
-    } else {
-        Chunk::new(0u32)
-    }
+fn coverage(at: usize, smem: &Smem, #[comptime] block: Block) -> Chunk {
+    if block.stretch.is_some() { smem.chunks[at + SLOT_CHUNKS as usize] } else { Chunk::new(0u32) }
 }
 
 /// Whether this is the one thread that posts items.
@@ -107,10 +103,20 @@ pub fn post_next(turn: u32, ticket: u32, args: &Args, smem: &mut Smem, #[comptim
 /// registers that would keep it.
 #[cube]
 pub fn item(turn: u32, smem: &Smem, #[comptime] block: Block) -> Item {
-    Item::read(smem.chunks.as_slice(), slot(turn, block), coverage(turn, smem, block))
+    Item::read(smem.chunks.as_slice(), slot(turn, block), coverage(slot(turn, block), smem, block))
 }
 
-/// The same, for all threads together, so that it may decide which barriers they reach.
+/// A [`uniform_item`] again: from the mailbox, unless it lives in scalar registers.
+#[cube]
+pub fn recall(item: &Item, smem: &Smem, #[comptime] block: Block) -> Item {
+    if block.arch.has_scalar_registers {
+        item.clone()
+    } else {
+        Item::read(smem.chunks.as_slice(), item.at, coverage(item.at, smem, block))
+    }
+}
+
+/// The item of `turn`, for all threads together, so that it may decide which barriers they reach.
 #[cube]
 pub fn uniform_item(turn: u32, smem: &Smem, #[comptime] block: Block) -> Item {
     let at = slot(turn, block);
@@ -120,7 +126,7 @@ pub fn uniform_item(turn: u32, smem: &Smem, #[comptime] block: Block) -> Item {
         chip::read_together(smem, at + 2, block.arch),
         chip::read_together(smem, at + 3, block.arch),
         chip::read_together(smem, at + 4, block.arch),
-        coverage(turn, smem, block),
+        chip::in_scalars(coverage(at, smem, block), block.arch),
         at,
     )
 }

@@ -91,7 +91,7 @@ impl Unit {
             first_tile,
             tiles,
             first_clear: range.first_clear,
-            end_clear: range.end_clear,
+            clear_tiles: range.end_clear.max(range.first_clear) - range.first_clear,
             key_offset: request.key_offset,
             q_len: request.rows / scalars.group,
             later_tiles: all_tiles - tiles,

@@ -10,6 +10,7 @@ static struct {
   float sums[16];
   vector<short, 4> column;
   const short *address;
+  unsigned long votes;
   unsigned source, word, received;
 } slots[WAVE];
 
@@ -19,6 +20,16 @@ static unsigned permute(unsigned byte, unsigned word, int site) {
     for (auto &slot : slots) slot.received = slots[slot.source].word;
   });
   return slots[lane()].received;
+}
+
+static unsigned long ballot(bool vote, int site) {
+  slots[lane()].word = vote;
+  park(site, [] {
+    unsigned long votes = 0;
+    for (unsigned l = 0; l < WAVE; l++) votes |= (unsigned long)slots[l].word << l;
+    for (auto &slot : slots) slot.votes = votes;
+  });
+  return slots[lane()].votes;
 }
 
 static vector<float, 8> widen(vector<_Float16, 8> x) { return __builtin_convertvector(x, vector<float, 8>); }
@@ -58,3 +69,6 @@ extern "C" __attribute__((visibility("hidden"))) float __truncsfbf2(float x) {
 #define __builtin_amdgcn_ds_bpermute(byte, word) emulator::permute(byte, word, EMULATOR_SITE)
 #define __builtin_amdgcn_readfirstlane(word) emulator::permute(0, word, EMULATOR_SITE)
 #define __builtin_amdgcn_exp2f __builtin_exp2f
+#define __builtin_amdgcn_ballot_w64(vote) emulator::ballot(vote, EMULATOR_SITE)
+#define __builtin_amdgcn_sched_barrier(mask)
+#define __builtin_amdgcn_s_setprio(level)

@@ -17,6 +17,13 @@ static vector<short, 4> read_transposed(size_t address, int site) {
   return slots[lane()].column;
 }
 
+// Trades the odd runs of `distance` lanes of the first word for the even runs of the second.
+static vector<unsigned, 2> swap_lanes(unsigned distance, unsigned first, unsigned second, int site) {
+  const bool is_odd = lane() & distance;
+  const unsigned taken = permute(4 * (lane() ^ distance), is_odd ? first : second, site);
+  return {is_odd ? taken : first, is_odd ? second : taken};
+}
+
 // Loads to LDS land in order and as late as they may: at a wait that counts them, never at a barrier. Until
 // then their destination holds NaN.
 constexpr unsigned MAX_LOADS = 256;
@@ -83,6 +90,8 @@ static vector<float, 2> from_fp4(unsigned word, float scale, unsigned byte) {
 #define __builtin_amdgcn_mfma_f32_32x32x16_bf16(...) EMULATOR_MFMA(32, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_32x32x16_f16(...) EMULATOR_MFMA(32, __VA_ARGS__)
 #define __builtin_amdgcn_ds_read_tr16_b64_v4i16(address) emulator::read_transposed((size_t)(address), EMULATOR_SITE)
+#define __builtin_amdgcn_permlane16_swap(first, second, ...) emulator::swap_lanes(16, first, second, EMULATOR_SITE)
+#define __builtin_amdgcn_permlane32_swap(first, second, ...) emulator::swap_lanes(32, first, second, EMULATOR_SITE)
 // The median of three, which is the least of the others if one is NaN.
 #define __builtin_amdgcn_fmed3f(x, high, low) __builtin_fminf(__builtin_fmaxf(x, low), high)
 #define __builtin_amdgcn_cvt_pk_fp8_f32(low, high, ...) (emulator::to_e4m3(low) | emulator::to_e4m3(high) << 8)

@@ -58,11 +58,11 @@ fn rules(instruction: &Instruction) -> Option<Vec<Rule>> {
     let (first, exec) = (operands.first()?.register(), Input::Flag(Register::EXEC));
     let words: Vec<_> = instruction.name.split('_').collect();
     Some(match words[..] {
-        ["s", "mov", "b64"] => vec![copy(first?, source(1)?, false)],
-        ["s", "cselect", "b64"] if (number(1)? == 0) != (number(2)? == 0) => {
+        ["s", "mov", "b32" | "b64"] => vec![copy(first?, source(1)?, false)],
+        ["s", "cselect", "b32" | "b64"] if (number(1)? == 0) != (number(2)? == 0) => {
             vec![copy(first?, Input::Flag(Register::SCC), number(1)? == 0)]
         }
-        ["s", "cmp", test @ ("eq" | "lg"), "u64"] if number(1)? == 0 => {
+        ["s", "cmp", test @ ("eq" | "lg"), "u32" | "u64"] if number(1)? == 0 => {
             vec![copy(Register::SCC, source(0)?, test == "eq")]
         }
         ["s", verb, "b64"] => {

@@ -12,7 +12,7 @@ mod survey;
 mod tree;
 
 use crate::abi::{Args, Aux, Item, Problem, Scoring};
-use crate::chip::Block;
+use crate::chip::{self, Block};
 use crate::kv::Cursor;
 use crate::layout::{RegisterTile, Smem};
 use cubecl::prelude::*;
@@ -110,7 +110,7 @@ pub fn apply(
             tree::window(scores, &row, &keys, args);
         }
     }
-    if tile.needs_mask() {
+    if chip::seldom(tile.needs_mask(), block.arch) {
         mask::window(scores, &keys, item, args, block);
     }
 }

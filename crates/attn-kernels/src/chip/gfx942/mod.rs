@@ -6,20 +6,19 @@ mod mfma;
 mod tiles;
 
 use super::{amd, arch::Arch, block::Block, portable};
-pub use amd::{exchange, exp2, uniform};
+pub use amd::{exchange, exp2, may_hold_in_warp, uniform};
 use attn_spec::Target;
 pub use convert::{pair, widen, widen_fp4};
 use cubecl::{intrinsic, prelude::*};
 pub use mfma::{pv, qk};
 pub use portable::{allow_all_registers, await_copies, commit_copies, increment, load_words, log2};
-pub use portable::{may_hold_in_warp, reciprocal, start_copy, store_half, sync_workers};
+pub use portable::{reciprocal, start_copy, store_half, sync_workers};
 
 pub const ARCHS: &[Arch] = &[Arch {
     name: "gfx942",
     target: Target::Gfx942,
     tiling: &tiles::TILING,
-    holds_queries: true,
-    holds_copies: true,
+    holds_copies: |_| true,
     rounds_bf16_slowly: true,
     acc_order: Some(mfma::acc_order),
     ..amd::AMD

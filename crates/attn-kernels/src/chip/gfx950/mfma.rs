@@ -2,7 +2,7 @@
 
 use super::lanes::transposed_read;
 use crate::abi::Chunk;
-use crate::chip::amd::{self, Mfma, mfma};
+use crate::chip::amd::{self, Mfma, keep_order, lead, located, mfma};
 use crate::chip::{block::Block, native::native};
 use crate::layout::{RegisterTile, Smem, Tile, lane, warp_column};
 use cubecl::prelude::*;
@@ -12,10 +12,10 @@ const WORDS: u32 = 4;
 
 native! {
     /// Sixteen lanes each name four elements of a 4 x 16 block, and each receives one of its columns.
-    Cpp fn read_transposed(to: &mut Array<u32>, chunks: &Shared<[Chunk]>, byte: u32; at: u32) {
+    Cpp fn read_transposed(to: &mut Array<u32>, chunks: &Shared<[Chunk]>, tile: u32, byte: u32; ahead: u32, at: u32) {
         format!(
             "{{ typedef short four __attribute__((ext_vector_type(4))); \
-             four x = __builtin_amdgcn_ds_read_tr16_b64_v4i16((__attribute__((address_space(3))) four*)((char*)$chunks + $byte)); \
+             four x = __builtin_amdgcn_ds_read_tr16_b64_v4i16((__attribute__((address_space(3))) four*)((char*)$chunks + $tile + $byte + 16 * {ahead})); \
              __builtin_memcpy(&$to[{at}], &x, 8); }}"
         )
     }
@@ -37,19 +37,32 @@ pub fn qk(
 pub fn pv(acc: &mut RegisterTile, probs: &Array<u32>, v: &Tile, smem: &Smem, #[comptime] block: Block) {
     let (values, size) = comptime![(v.ty, block.warps.rows)];
     let (op, depth) = comptime![(Mfma { size, words: WORDS, dtype: values.dtype }, 512 / size)];
-    let mut columns = Array::<u32>::new(4usize);
+    let (blocks, in_panel) = (block.warps.columns / size, 64 / size);
+    let (count, lead) = comptime![(values.rows / depth * blocks, lead(size))];
+    let (tile, relative) = located(v);
+    let mut operands = Array::<u32>::new(4 * count as usize);
     #[unroll]
-    for step in 0..values.rows / depth {
-        #[unroll]
-        for nth in 0..block.warps.columns / size {
+    for n in 0..count + lead {
+        if n < count {
             #[unroll]
             for half in 0..2u32 {
-                let (key, column) = transposed_read(lane(block.warps), half, nth, size);
-                let first = v.chunk(key, (warp_column(block.warps) + column) / 8);
-                let byte = first * 16 + column % 8 * 2 + values.ahead(0, step * depth) * 16;
-                read_transposed(&mut columns, &smem.chunks, byte, 2 * half);
+                let (key, column) = transposed_read(lane(block.warps), half, n % blocks % in_panel, size);
+                let byte = 16 * relative.chunk(key, (warp_column(block.warps) + column) / 8) + column % 8 * 2;
+                let ahead = values.ahead(n % blocks / in_panel, n / blocks * depth);
+                read_transposed(&mut operands, &smem.chunks, tile, byte, ahead, 4 * n + 2 * half);
             }
-            mfma(&mut acc.data, &columns, probs, nth, 0u32, WORDS * step, op);
+            keep_order(n < lead);
+        }
+        if n >= lead {
+            mfma(
+                &mut acc.data,
+                &operands,
+                probs,
+                (n - lead) % blocks,
+                4 * (n - lead),
+                (n - lead) / blocks * WORDS,
+                op,
+            );
         }
     }
 }

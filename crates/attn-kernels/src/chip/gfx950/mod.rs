@@ -7,13 +7,13 @@ mod tiles;
 use super::native::{native, preamble};
 use super::{amd, arch::Arch, block::Block, portable};
 use crate::abi::{Chunk, number};
-use crate::layout::{Landing, Smem, Swizzle, TileType};
+use crate::layout::{Landing, Smem, Swizzle, ThreadMap, TileType};
 use amd::round_pair;
-pub use amd::{exchange, exp2, uniform};
+pub use amd::{exp2, may_hold_in_warp, uniform};
 use attn_spec::{DType, Target};
 use cubecl::{intrinsic, prelude::*};
 pub use mfma::{pv, qk};
-pub use portable::{allow_all_registers, commit_copies, increment, load_words, log2, may_hold_in_warp};
+pub use portable::{allow_all_registers, commit_copies, increment, load_words, log2};
 pub use portable::{reciprocal, store_half, sync_workers};
 
 pub const ARCHS: &[Arch] = &[Arch {
@@ -21,6 +21,9 @@ pub const ARCHS: &[Arch] = &[Arch {
     target: Target::Gfx950,
     tiling: &tiles::TILING,
     converts_fp8: true,
+    divides_scores: true,
+    staggers: true,
+    holds_copies: |landing| landing == Landing::Expanded,
     swizzle: Swizzle::Banks64,
     ..amd::AMD
 }];
@@ -30,17 +33,25 @@ const LDS_BYTES: u32 = 160 << 10;
 const MAX_VMCNT: u32 = 63;
 
 native! {
-    /// Each lane's 16 bytes land after those of the lane before, from the first lane's `byte`. A lane that is
+    /// Each lane's 16 bytes land after those of the lane before, from the wave's `byte`. A lane that is
     /// not `live` loads zeros instead of sitting out, so that every wave issues the same number of loads.
     ///
     /// This is assembly because, after the builtin, the compiler waits for the load before any read of LDS.
     Cpp fn load_to_lds<T>(chunks: &Shared<[Chunk]>, byte: u32, source: &[T], at: usize, live: u32) {
         "{ const void* from = $live ? (const void*)($source + $at) : attn_zeros; \
          unsigned to = __builtin_amdgcn_readfirstlane((unsigned)(size_t)(__attribute__((address_space(3))) char*)$chunks + $byte); \
-         asm volatile(\"s_mov_b32 m0, %0\\n s_nop 0\\n global_load_lds_dwordx4 %1, off\" :: \"s\"(to), \"v\"(from) : \"memory\"); }"
+         asm volatile(\"s_nop 0\\n global_load_lds_dwordx4 %1, off\" :: \"{m0}\"(to), \"v\"(from) : \"memory\"); }"
     }
 
     Cpp fn await_loads(; pending: u32) { format!("asm volatile(\"s_waitcnt vmcnt({pending})\" ::: \"memory\");") }
+
+    /// Whether this wave goes first when it and another of its SIMD can both issue. No instruction is moved across this.
+    pub Cpp fn take_precedence(; takes: bool) { format!("__builtin_amdgcn_sched_barrier(0); __builtin_amdgcn_s_setprio({}); __builtin_amdgcn_sched_barrier(0);", u32::from(takes)) }
+
+    /// The word of the lane 16 or 32 away. A swap of two copies leaves that in one of them, and the lane's own in the other.
+    Cpp fn swap_lanes(word: u32; distance: u32) -> u32 {
+        format!("{{ auto two = __builtin_amdgcn_permlane{distance}_swap($word, $word, false, false); $out = two[0] ^ two[1] ^ $word; }}")
+    }
 
     PureCpp fn e4m3_pair(low: f32, high: f32) -> u32 {
         // The instruction turns overflow into NaN, and the clamp turns NaN into -448.
@@ -56,9 +67,9 @@ native! {
         format!("$out = __builtin_amdgcn_cvt_scalef32_pk_f32_fp4($word, 1.0f, {})[{}];", index / 2, index % 2)
     }
 
-    PureCpp fn widen_fp8(word: u32; from: DType, to: DType) -> u32 {
+    PureCpp fn widen_fp8(word: u32; half: u32, from: DType, to: DType) -> u32 {
         let from = if from == DType::E4M3 { "fp8" } else { "bf8" };
-        format!("$out = __builtin_bit_cast(unsigned, __builtin_amdgcn_cvt_scalef32_pk_{to}_{from}($word, 1.0f, false));")
+        format!("$out = __builtin_bit_cast(unsigned, __builtin_amdgcn_cvt_scalef32_pk_{to}_{from}($word, 1.0f, {}));", half == 1)
     }
 }
 
@@ -73,15 +84,18 @@ pub fn declare_attention(#[comptime] block: Block) {
 }
 
 #[cube]
+pub fn exchange(word: u32, #[comptime] mask: u32, smem: &Smem) -> u32 {
+    if mask == 16 || mask == 32 { swap_lanes(word, mask) } else { amd::exchange(word, mask, smem) }
+}
+
+#[cube]
 pub fn start_copy<T: CubePrimitive>(smem: &Smem, to: u32, source: &[T], at: usize, live: bool) {
     load_to_lds::<T>(&smem.chunks, to * 16, source, at, live as u32);
 }
 
 /// The loads that every wave issues for the tiles in flight. Any other load only makes a wait safer.
 fn loads_in_flight(block: Block) -> u32 {
-    let loads = |ty: TileType| {
-        u32::from(ty.landing != Landing::Expanded) * (ty.panel_size() / ty.loaders) * ty.panels
-    };
+    let loads = |ty: TileType| ThreadMap::copying(ty).whole_accesses();
     let values = if block.has_values() { loads(block.values.ty) } else { 0 };
     ((block.tiles.stages - 1) * (loads(block.keys.ty) + values)).min(MAX_VMCNT)
 }
@@ -113,7 +127,7 @@ pub fn widen(
     #[comptime] to: DType,
     #[comptime] _arch: Arch,
 ) -> u32 {
-    widen_fp8(word >> (16 * half), from, to)
+    widen_fp8(word, half, from, to)
 }
 
 #[cube]

@@ -57,7 +57,7 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] block: B
 /// Starts the scores of an item's first tile. ptxas serialises products that are started under a condition, so
 /// past the last item they run on whatever the stages hold.
 #[cube]
-fn start_item(attention: &mut Attention, at: &Start, rings: &Rings, smem: &Smem) {
+fn start_item(attention: &mut Attention, at: &Start, rings: &Rings, smem: &mut Smem) {
     let item = rings.await_item(at.turn, smem);
     if uniform(item.tiles) > 0 {
         rings.await_keys(at.step, &item, 0u32);
