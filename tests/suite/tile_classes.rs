@@ -40,6 +40,28 @@ fn cuda_three_warpgroups() {
     }
 }
 
+/// Tiles of 16 keys, and values whose columns end inside a group of blocks.
+#[test]
+#[ignore = "needs the emulator: cargo xtask test --full"]
+fn hip_gfx942_short_tiles_and_odd_widths() {
+    let gpu = On::Hip(attn_launch::Target::Gfx942).open_with(|device| device.multiprocessors = 1);
+    let (bf16, f32) = (DType::BF16, DType::F32);
+    for (dtype, size, value_size, q_len) in [
+        (bf16, 576, 512, 2),
+        (bf16, 512, 512, 12),
+        (f32, 256, 256, 9),
+        (bf16, 72, 88, 75),
+        (bf16, 136, 152, 75),
+    ] {
+        let config = Config::new(dtype, 4, 1, size).with_value_size(value_size).with_causal(true);
+        check(
+            &format!("{dtype} {size}/{value_size}"),
+            &generate::plain(config.with_page_size(16), q_len, 200),
+            &gpu,
+        );
+    }
+}
+
 /// TMA packs 128 fp8 values where 64 will lie, and rows end anywhere in that.
 fn packed_rows(on: On) {
     let gpu = on.open_with(|device| device.multiprocessors = 1);
