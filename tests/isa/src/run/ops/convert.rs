@@ -52,9 +52,35 @@ fn narrow(it: &Decoder, from: Format, to: Format, is_scaled: bool) -> Action {
     })
 }
 
+/// An `fma` in f32 whose sources, where `op_sel_hi` says so, are f16. So may its result be, in one half of a register.
+fn mixed(it: &Decoder, to: Format, half: u32) -> Option<Action> {
+    let ([result], sources) = (it.places(0), it.places::<3>(1));
+    let (picks, is_half) = (it.list("op_sel", 0), it.list("op_sel_hi", 0).map(|flag| flag == 1));
+    let field = Field { shift: 16 * half, bits: to.bits() as u32 };
+    (0..3).all(|n| sources[n].words > 0 || !is_half[n]).then(|| {
+        Action::compute(move |wave| {
+            let [a, b, c] = [0, 1, 2].map(|n| {
+                let widen = |word: u32| {
+                    if is_half[n] { Format::F16.element(word.into(), picks[n]).to_bits() } else { word }
+                };
+                sources[n].word(wave, 0).map(|word| f32::from_bits(sources[n].with_sign(widen(word))))
+            });
+            let old = result.lanes(wave);
+            result
+                .set(wave, |lane| field.put(old[lane], to.encode(a[lane].mul_add(b[lane], c[lane]))).into());
+        })
+    })
+}
+
 pub fn decode(it: &Decoder) -> Option<Action> {
     if let Some(function) = plain(it.name) {
         return lanewise::action(it, false, move |[a, ..], _| function(a));
+    }
+    match it.name {
+        "fma_mix_f32" => return mixed(it, Format::F32, 0),
+        "fma_mixlo_f16" => return mixed(it, Format::F16, 0),
+        "fma_mixhi_f16" => return mixed(it, Format::F16, 1),
+        _ => {}
     }
     let ["v", "cvt", ref form @ .., to, from] = it.words[..] else { return None };
     let (to, from, is_scaled) = (Format::named(to)?, Format::named(from)?, form.first() == Some(&"scalef32"));

@@ -119,8 +119,9 @@ pub struct Decoder<'a> {
 impl<'a> Decoder<'a> {
     pub fn new(instruction: &'a Instruction) -> Result<Self> {
         let name = instruction.name.split_once('_').map_or("", |parts| parts.1);
-        // The scale of a conversion is f32, and so are the sums of a product.
-        let is_half = name.ends_with("_f16") && !name.contains("f32_pk") && !name.starts_with("mfma");
+        // Signs and constants are those of f32 in scaled conversions, MFMA and mixed products.
+        let is_half =
+            name.ends_with("_f16") && !["scalef32", "mfma", "mix"].iter().any(|part| name.contains(part));
         let operands = instruction.operands.iter().map(|operand| Place::new(operand, is_half));
         let (words, operands) = (instruction.name.split('_').collect(), operands.collect::<Result<_>>()?);
         Ok(Self { instruction, words, name, operands, understood: RefCell::default() })

@@ -1,5 +1,6 @@
 //! Accesses to global memory. One block runs at a time, so caches and scopes change nothing.
 
+use super::atomic;
 use super::decoder::{Action, Decoder, Place};
 use super::transfer::Transfer;
 use crate::code::{Class, Register};
@@ -91,17 +92,8 @@ fn store(from: Place, address: Address, transfer: Transfer) -> Action {
     })
 }
 
-fn atomic(verb: &str, to: Option<Place>, from: Place, address: Address) -> Option<Action> {
-    let function: fn(u32, u32) -> u32 = match verb {
-        "add" => u32::wrapping_add,
-        "sub" => u32::wrapping_sub,
-        "and" => |old, new| old & new,
-        "or" => |old, new| old | new,
-        "umax" => u32::max,
-        "umin" => u32::min,
-        "swap" => |_, new| new,
-        _ => return None,
-    };
+fn update(verb: &str, to: Option<Place>, from: Place, address: Address) -> Option<Action> {
+    let function = atomic::function(verb)?;
     Some(Action::access(move |wave, memory| {
         let mut words = from.lanes(wave);
         for (lane, (address, _)) in lanes(wave.exec()).zip(address.of_lanes(wave)?) {
@@ -136,7 +128,7 @@ pub fn decode(it: &Decoder) -> Option<Action> {
         ["global" | "buffer", "store", _] | ["global" | "buffer", "store", _, "d16", "hi"] => {
             store(data, address, transfer)
         }
-        ["global", "atomic", verb] => atomic(verb, (results > 0).then_some(it.operands[0]), data, address)?,
+        ["global", "atomic", verb] => update(verb, (results > 0).then_some(it.operands[0]), data, address)?,
         _ => return None,
     })
 }

@@ -1,5 +1,6 @@
 //! Accesses to LDS, and permutations through it.
 
+use super::atomic;
 use super::decoder::{Action, Decoder, Place};
 use super::transfer::Transfer;
 use crate::run::memory::Patch;
@@ -43,6 +44,23 @@ fn write(it: &Decoder, transfer: Transfer, offsets: Vec<u32>) -> Action {
             Ok(LdsAccess::Write(patch, bytes))
         };
         Ok(Access { queue: Queue::Lds, lds: offsets.iter().zip(sources).map(write).collect::<Result<_>>()? })
+    })
+}
+
+/// Other waves see an atomic at once, since poison in its place would spoil theirs.
+fn update(it: &Decoder, function: fn(u32, u32) -> u32) -> Action {
+    let (results, offset) = (it.instruction.results(), offsets(it, None)[0]);
+    let (to, [address, from]) = ((results > 0).then_some(it.operands[0]), it.places(results));
+    Action::access(move |wave, memory| {
+        let (addresses, mut words) = (address.lanes(wave), from.lanes(wave));
+        for lane in lanes(wave.exec()) {
+            let cell = Patch::new([addresses[lane].wrapping_add(offset)].into_iter(), 4, &memory.lds)?;
+            let old = u32::from_le_bytes(cell.read(&memory.lds).as_chunks().0[0]);
+            cell.write(&mut memory.lds, &function(old, words[lane]).to_le_bytes());
+            words[lane] = old;
+        }
+        to.inspect(|to| to.set(wave, |lane| words[lane].into()));
+        Ok(Access { queue: Queue::Lds, lds: Vec::new() })
     })
 }
 
@@ -106,6 +124,6 @@ pub fn decode(it: &Decoder, size: usize) -> Option<Action> {
             let sources = swizzle(it.text("offset")?)?;
             gather(to, a, move |_| sources)
         }
-        _ => return None,
+        _ => update(it, atomic::function(&it.name.replace("_rtn", ""))?),
     })
 }

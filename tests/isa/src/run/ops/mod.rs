@@ -1,5 +1,6 @@
 //! What each instruction does. A file has a table for one family, from mnemonics to functions.
 
+mod atomic;
 mod compare;
 mod control;
 mod convert;
