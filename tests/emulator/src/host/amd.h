@@ -8,8 +8,8 @@ template <class T, int N> using vector = T __attribute__((ext_vector_type(N)));
 static struct {
   vector<float, 8> a, b;
   float sums[16];
-  vector<short, 4> column;
-  const short *address;
+  char column[8];
+  const char *address;
   unsigned source, word, received;
 } slots[WAVE];
 

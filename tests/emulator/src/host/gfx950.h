@@ -7,14 +7,18 @@ static char *lds(size_t offset, size_t bytes) {
   return shared + offset;
 }
 
-// Element e of lane l is element l % 4 at the address of lane 16 * (l / 16) + 4 * e + l % 16 / 4.
-static vector<short, 4> read_transposed(size_t address, int site) {
-  slots[lane()].address = (const short *)lds(address - (size_t)shared, 8);
+// What each 16 lanes name, eight bytes each, is a matrix with rows of 16 elements. Each of them receives a column.
+template <class Element, class Words> static Words read_transposed(size_t address, int site) {
+  slots[lane()].address = lds(address - (size_t)shared, 8);
   park(site, [] {
+    constexpr unsigned COUNT = 8 / sizeof(Element);
     for (unsigned l = 0; l < WAVE; l++)
-      for (unsigned e = 0; e < 4; e++) slots[l].column[e] = slots[l / 16 * 16 + 4 * e + l % 16 / 4].address[l % 4];
+      for (unsigned row = 0; row < COUNT; row++) {
+        const unsigned at = 16 * row + l % 16;
+        ((Element *)slots[l].column)[row] = ((const Element *)slots[l / 16 * 16 + at / COUNT].address)[at % COUNT];
+      }
   });
-  return slots[lane()].column;
+  return __builtin_bit_cast(Words, slots[lane()].column);
 }
 
 // Loads to LDS land in order and as late as they may: at a wait that counts them, never at a barrier. Until
@@ -59,12 +63,28 @@ static float from_e5m2(unsigned char code) { return __builtin_bit_cast(_Float16,
 // Rounds to nearest even, and overflows to NaN.
 static unsigned to_e4m3(float x) {
   const float size = __builtin_fabsf(x);
-  unsigned code = 0;
-  for (; code < 127; code++) {
-    const float middle = code == 126 ? 464 : (from_e4m3(code) + from_e4m3(code + 1)) / 2;
-    if (size < middle || (size == middle && code % 2 == 0)) break;
-  }
+  const unsigned bits = __builtin_bit_cast(unsigned, size);
+  const unsigned normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  const unsigned code = size < 1 / 64.0f ? unsigned(__builtin_rintf(size * 512)) : normal < 127 ? normal : 127;
   return code | __builtin_bit_cast(unsigned, x) >> 31 << 7;
+}
+
+// The other half of `old` stays.
+static unsigned to_e4m3_pair(float first, float second, unsigned old, bool high) {
+  return (to_e4m3(first) | to_e4m3(second) << 8) << 16 * high | (old & 0xffff0000 >> 16 * high);
+}
+
+// A byte of A meets the same byte of B, in the same half of the wave, so this is four products of eight bytes a lane.
+template <int... FORMATS_AND_SCALES>
+static vector<float, 16> mfma_e4m3(vector<int, 8> a, vector<int, 8> b, vector<float, 16> sums, int site) {
+  static_assert((FORMATS_AND_SCALES | ...) == 0, "only e4m3 with no scales is modelled");
+  for (unsigned first = 0; first < 32; first += 8) {
+    vector<float, 8> wide_a, wide_b;
+    for (unsigned e = 0; e < 8; e++)
+      wide_a[e] = from_e4m3(((unsigned char *)&a)[first + e]), wide_b[e] = from_e4m3(((unsigned char *)&b)[first + e]);
+    sums = mfma<32>(wide_a, wide_b, sums, site);
+  }
+  return sums;
 }
 
 template <class To> static vector<To, 2> from_fp8(float (*decode)(unsigned char), unsigned word, float scale, bool high) {
@@ -82,10 +102,12 @@ static vector<float, 2> from_fp4(unsigned word, float scale, unsigned byte) {
 #define __builtin_amdgcn_mfma_f32_16x16x32_f16(...) EMULATOR_MFMA(16, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_32x32x16_bf16(...) EMULATOR_MFMA(32, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_32x32x16_f16(...) EMULATOR_MFMA(32, __VA_ARGS__)
-#define __builtin_amdgcn_ds_read_tr16_b64_v4i16(address) emulator::read_transposed((size_t)(address), EMULATOR_SITE)
+#define __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(a, b, sums, ...) emulator::mfma_e4m3<__VA_ARGS__>(a, b, sums, EMULATOR_SITE)
+#define __builtin_amdgcn_ds_read_tr16_b64_v4i16(address) emulator::read_transposed<short, emulator::vector<short, 4>>((size_t)(address), EMULATOR_SITE)
+#define __builtin_amdgcn_ds_read_tr8_b64_v2i32(address) emulator::read_transposed<char, emulator::vector<int, 2>>((size_t)(address), EMULATOR_SITE)
 // The median of three, which is the least of the others if one is NaN.
 #define __builtin_amdgcn_fmed3f(x, high, low) __builtin_fminf(__builtin_fmaxf(x, low), high)
-#define __builtin_amdgcn_cvt_pk_fp8_f32(low, high, ...) (emulator::to_e4m3(low) | emulator::to_e4m3(high) << 8)
+#define __builtin_amdgcn_cvt_pk_fp8_f32 emulator::to_e4m3_pair
 #define __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(...) emulator::from_fp8<__bf16>(emulator::from_e4m3, __VA_ARGS__)
 #define __builtin_amdgcn_cvt_scalef32_pk_bf16_bf8(...) emulator::from_fp8<__bf16>(emulator::from_e5m2, __VA_ARGS__)
 #define __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(...) emulator::from_fp8<_Float16>(emulator::from_e4m3, __VA_ARGS__)
