@@ -2,9 +2,9 @@
 
 use crate::devices::On;
 use crate::generate;
-use crate::support::{assert_within_bound, described, is_full_run, reference};
+use crate::support::{Runner, assert_within_bound, described, is_full_run, reference};
 use attn_cases::{Buffers, Case, Operation};
-use attn_launch::{Batch, Config, DType, Error, Mistake, Operands, Tensor};
+use attn_launch::{Batch, Config, DType, Error, Mistake, Operands, Target, Tensor};
 use attn_ref::number::decode;
 
 fn model(heads: usize, size: usize) -> Config {
@@ -28,10 +28,7 @@ fn they_work_with_every_option(on: On) {
         if let (On::Cpu(_), Operation::Attend { operands, .. }) = (on, &mut case.operation) {
             operands.extras.clear();
         }
-        let results = on.runner_with([Some(1), None][seed as usize % 2]).run(&case);
-        assert_within_bound(&format!("seed {seed}"), &case, &results);
-        let error = relative_error(&case, &results[0]);
-        assert!(error < 0.04, "seed {seed} is off by {error}");
+        check(&format!("seed {seed}"), &case, &*on.runner_with([Some(1), None][seed as usize % 2]));
     }
 }
 
@@ -65,16 +62,38 @@ fn a_needle_and_its_noise_keep_their_shares(on: On) {
     }
 }
 
+#[track_caller]
+pub fn check(name: &str, case: &Case, runner: &dyn Runner) {
+    let results = runner.run(case);
+    assert_within_bound(name, case, &results);
+    let error = relative_error(case, &results[0]);
+    assert!(error < 0.04, "{name}: off by {error}");
+}
+
+/// A case for each of gfx950's tiles. The longer request has two runs of keys, and some heads end inside a product.
+pub fn tile_classes() -> impl Iterator<Item = (String, Case)> {
+    let all = [
+        (208, 144, 75),
+        (128, 128, 75),
+        (128, 128, 1),
+        (80, 48, 16),
+        (256, 256, 16),
+        (256, 256, 1),
+        (256, 256, 75),
+    ];
+    all.into_iter().map(|(size, value_size, q_len)| {
+        let config = model(4, size).with_value_size(value_size).with_causal(true).with_page_size(16);
+        (format!("{size}/{value_size} fp8 {}", 4 * q_len), generate::plain(config, q_len, 2100))
+    })
+}
+
 /// Rows end before, at and after the end of a run, in tiles of each height.
 #[test]
 #[ignore = "needs an H100: cargo xtask pack"]
 fn cuda_runs_add_up() {
     for (size, q_len, kv_len) in [(128, 96, 4140), (256, 40, 2070), (64, 2, 35_000)] {
         let case = generate::plain(model(8, size).with_causal(true).with_page_size(16), q_len, kv_len);
-        let results = On::Cuda(attn_launch::Target::Hopper).runner_with(Some(1)).run(&case);
-        assert_within_bound(&format!("heads of {size}"), &case, &results);
-        let error = relative_error(&case, &results[0]);
-        assert!(error < 0.04, "heads of {size} are off by {error}");
+        check(&format!("heads of {size}"), &case, &*On::Cuda(Target::Hopper).runner_with(Some(1)));
     }
 }
 
@@ -97,8 +116,18 @@ fn rows_that_are_not_aligned_are_refused() {
     let mut cache = tensor(DType::E4M3, [1, 100, 1, 64]);
     cache.offset = 8;
     let operands = Operands::new(q, cache.clone(), cache, out);
-    let error = described("H100").attend(&model(2, 64), &Batch::dense(1, 1, 100), &operands).unwrap_err();
-    assert!(error.to_string().contains("aligned to 16 bytes"), "{error}");
+    for gpu in ["H100", "MI355X"].map(described) {
+        let error = gpu.attend(&model(2, 64), &Batch::dense(1, 1, 100), &operands).unwrap_err();
+        assert!(error.to_string().contains("aligned to 16 bytes"), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator: cargo xtask test"]
+fn hip_gfx950_tiles() {
+    for (name, case) in tile_classes().take(if is_full_run() { usize::MAX } else { 1 }) {
+        check(&name, &case, &*On::Hip(Target::Gfx950).runner_with(Some(1)));
+    }
 }
 
 on_every_target! {

@@ -2,7 +2,7 @@
 
 use super::{folder, kernels, outline, run, workloads};
 use crate::support::{described, is_full_run};
-use crate::{generate, tile_classes};
+use crate::{fp8_products, generate, tile_classes};
 use attn_kernels::{Blueprint, Dialect, Kernel};
 use attn_launch::{Config, DType, Target};
 use rayon::prelude::*;
@@ -75,8 +75,11 @@ impl CodeObject {
             narrow if narrow.is_fp8() => DType::F16,
             own => own,
         };
-        let required =
-            [&format!("v_mfma_f32_{size}x{size}x{}_{multiplied}", 512 / size), "ds_read_b64_tr_b16", copy];
+        let required = if bp.problem.fp8_products {
+            ["v_mfma_f32_32x32x64_f8f6f4", "ds_read_b64_tr_b8", "global_load_lds_dwordx4"]
+        } else {
+            [&format!("v_mfma_f32_{size}x{size}x{}_{multiplied}", 512 / size), "ds_read_b64_tr_b16", copy]
+        };
         faults.extend(required.iter().filter(|op| !self.assembly.contains(*op)).map(|op| format!("no {op}")));
         if self.lds_bytes * bp.block().resident_blocks(LDS_BYTES) > LDS_BYTES {
             faults.push(format!("{} bytes of LDS", self.lds_bytes));
@@ -178,6 +181,18 @@ fn toolkit_compiles_every_config() {
     let page = std::fs::read_to_string(PAGE).unwrap();
     let rows: String = table.iter().map(|(row, registers)| format!("{row} {registers} |\n")).collect();
     assert!(table.iter().all(|(row, _)| page.contains(row)), "{PAGE} should have these rows:\n{rows}");
+}
+
+#[test]
+#[ignore = "needs clang 22: cargo xtask test"]
+fn toolkit_compiles_products_in_fp8() {
+    let cases = fp8_products::tile_classes().take(if is_full_run() { usize::MAX } else { 1 });
+    let mut all = kernels(&described("MI355X"), cases.map(|(name, case)| outline(name, case)));
+    all.retain(|named| matches!(named.1, Kernel::Attend(bp) if bp.problem.fp8_products));
+    assert!(!all.is_empty(), "no kernel multiplies in fp8");
+    for Compiled { name, kernel, object } in Compiled::all(all) {
+        assert_eq!(object.faults(&kernel), [""; 0], "{name}");
+    }
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! The kernels from their gfx950 instructions, which shows what the compiler made of our waits and assembly.
 
 use crate::devices::On;
-use crate::generate;
 use crate::support::check;
+use crate::{fp8_products, generate};
 use attn_isa::code::{Class, Instruction, Listing};
 use attn_isa::cycles::{Launch, Model};
 use attn_launch::{Config, DType, Target};
@@ -29,7 +29,13 @@ fn interpret(test: &str, variable: Option<(&str, &OsStr)>) -> Result<(), String>
 fn check_interpreted(test: &str, config: Config, q_len: usize) {
     if std::env::var_os(MODE).is_some() {
         let gpu = On::Hip(Target::Gfx950).open_with(|device| device.multiprocessors = 1);
-        check(test, &generate::plain(config.with_page_size(16).with_causal(true), q_len, 600), &gpu);
+        let in_fp8 = config.fp8_products;
+        let case = generate::plain(config.with_page_size(16).with_causal(true), q_len, 600);
+        if in_fp8 {
+            fp8_products::check(test, &case, &gpu);
+        } else {
+            check(test, &case, &gpu);
+        }
     } else {
         for order in [None, Some(("ATTN_EMULATOR_REVERSE", "1".as_ref()))] {
             interpret(test, order).unwrap_or_else(|text| panic!("{text}"));
@@ -57,6 +63,13 @@ fn emulator_interprets_mla() {
         Config::new(DType::BF16, 16, 1, 576).with_values_in_keys(512),
         2,
     );
+}
+
+#[test]
+#[ignore = "needs the emulator: cargo xtask test"]
+fn emulator_interprets_products_in_fp8() {
+    let config = Config::new(DType::E4M3, 4, 1, 128).with_fp8_products(true);
+    check_interpreted("emulator_interprets_products_in_fp8", config, 20);
 }
 
 /// The prefill kernel's disassembly, and the steady trip round its main loop.

@@ -97,6 +97,8 @@ pub struct Problem {
     pub skips_tiles: bool,
     /// Whether both products are in e4m3.
     pub fp8_products: bool,
+    /// Whether they add up short runs of keys within a segment.
+    pub has_bank: bool,
     /// Whether the log-sum-exp is written.
     pub lse: bool,
 }
@@ -124,6 +126,7 @@ impl Problem {
             batch_invariant: config.batch_invariant,
             skips_tiles: false,
             fp8_products: false,
+            has_bank: false,
             lse: false,
         }
     }
@@ -185,7 +188,8 @@ impl Problem {
     /// than rounding the probabilities does. Batch-invariant segments are also the grain of splits, and so are short.
     pub fn segment_keys(&self) -> u32 {
         match self.value_type() {
-            DType::BF16 | DType::E4M3 if !self.batch_invariant => 32768,
+            DType::BF16 if !self.batch_invariant => 32768,
+            DType::E4M3 if self.has_bank => 32768,
             DType::F16 if !self.batch_invariant => 8192,
             _ => 2048,
         }

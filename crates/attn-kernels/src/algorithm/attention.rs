@@ -96,7 +96,7 @@ impl Attention {
             } else if ty.dtype == DType::F32 {
                 self.probs[i] = u32::reinterpret(scores.data[i]);
             } else if ty.dtype.is_fp8() {
-                self.probs[i] = chip::fp8_probs(scores, i);
+                self.probs[i] = chip::fp8_probs(scores, i, arch);
             } else if ty.dtype == DType::BF16 && arch.rounds_bf16_slowly {
                 // A NaN is already in the row's sum.
                 self.probs[i] = finite_bf16_pair(scores.data[2 * i], scores.data[2 * i + 1]);

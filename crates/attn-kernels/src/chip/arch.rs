@@ -1,8 +1,9 @@
 //! What a chip can do, as data. Shared code asks this, and never which chip it is on.
 
 use crate::abi::{Problem, Tiles, declare::identified_by};
-use crate::layout::{Fragment, Swizzle, TileType, Warps};
+use crate::layout::{Fragment, Landing, RegisterTileExpand, Swizzle, TileType, Warps};
 use attn_spec::{Chip, Config, Target};
+use cubecl::prelude::{NativeExpand, Scope};
 
 /// An instruction set.
 #[derive(Clone, Copy)]
@@ -19,9 +20,9 @@ pub struct Arch {
     pub is_ieee: bool,
     /// Whether a block can read what another has written in the same launch.
     pub shares_writes_among_blocks: bool,
-    /// Whether its products take f32 as it is, and not split; and e4m3.
+    /// Whether its products take f32 as it is, and not split.
     pub(crate) multiplies_f32: bool,
-    pub(crate) multiplies_fp8: bool,
+    pub(crate) fp8_products: Option<Fp8Products>,
     pub(super) converts_fp8: bool,
     /// Whether rounding to bf16 takes fewer instructions where NaN need not be kept.
     pub(crate) rounds_bf16_slowly: bool,
@@ -64,8 +65,22 @@ identified_by!(Arch.name);
 impl Arch {
     /// That of a checked config on this chip, with none of what the batch and the operands add.
     pub fn problem(&self, config: &Config) -> Problem {
-        Problem { fp8_products: self.multiplies_fp8 && suits_fp8_products(config), ..Problem::new(config) }
+        let fp8 = self.fp8_products.filter(|_| suits_fp8_products(config));
+        let has_bank = fp8.is_some_and(|products| products.have_bank) && !config.batch_invariant;
+        Problem { fp8_products: fp8.is_some(), has_bank, ..Problem::new(config) }
     }
+}
+
+/// How a chip multiplies e4m3.
+#[derive(Clone, Copy)]
+pub(crate) struct Fp8Products {
+    /// Whether they can be made in these tiles.
+    pub suit: fn(Tiles) -> bool,
+    pub values: Landing,
+    /// Whether short runs of keys are added up in shared memory. Otherwise each is a segment.
+    pub have_bank: bool,
+    /// The `n`th word of a lane's probabilities.
+    pub probs: fn(&Scope, &RegisterTileExpand, usize) -> NativeExpand<u32>,
 }
 
 /// Whether a config asks for products in fp8, and has values that can be transposed.

@@ -75,7 +75,7 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
         _ => 8 / keys.piece_chunks().max(1),
     };
     let (dtype, columns) = (problem.value_type(), problem.value_size);
-    let landing = if problem.fp8_products { Landing::Transposed } else { landing };
+    let landing = arch.fp8_products.filter(|_| problem.fp8_products).map_or(landing, |fp8| fp8.values);
     [
         queries,
         keys,
@@ -118,7 +118,7 @@ impl Block {
             queries,
             keys,
             values: if problem.values_in_keys { keys } else { room.stages(v, tiles.stages) },
-            bank: (problem.fp8_products && !problem.batch_invariant).then(|| {
+            bank: problem.has_bank.then(|| {
                 room.chunks(tiles.rows * warps.columns / 8 + warps.fragment.rows as u32 * warps.threads())
             }),
             relay: room.chunks(if shares_probs { relayed } else { 0 }),

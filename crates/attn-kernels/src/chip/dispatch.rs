@@ -45,10 +45,16 @@ pub fn qk(
 }
 
 /// `acc += P V` for this warp's rows and columns, likewise. A word of `probs` holds two neighbouring registers of the
-/// scores, or in f32 one.
+/// scores, or in f32 one, or in e4m3 [four](fp8_probs).
 #[cube]
 pub fn pv(acc: &mut RegisterTile, probs: &Array<u32>, v: &Tile, smem: &mut Smem, #[comptime] block: Block) {
     intrinsic!(|scope| on!(block.arch, pv(scope, acc, probs, v, smem, block)))
+}
+
+/// The `n`th word of a lane's probabilities in e4m3, in the order that `pv` takes them.
+#[cube]
+pub fn fp8_probs(scores: &RegisterTile, #[comptime] n: usize, #[comptime] arch: Arch) -> u32 {
+    intrinsic!(|scope| (arch.fp8_products.expect("the blueprint is valid").probs)(scope, scores, n))
 }
 
 /// Starts a copy of `source[at]`, or of zeros, to shared memory. `at` must be in range either way,

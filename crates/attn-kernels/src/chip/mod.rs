@@ -19,7 +19,7 @@ pub use {arch::*, block::*, dispatch::*};
 pub use hopper::{
     expanded_together, pdl::*, ring::*, roles::*, wgmma::WARPGROUP_ROWS, wgmma::await_products, wgmma::pin,
 };
-// For chips that `multiplies_fp8`.
-pub use hopper::{f16_to_f32, fp8::*};
+// For `fp8_products` that have a bank, or transpose their values.
+pub use hopper::{f16_to_f32, fp8::transpose};
 // For chips that `copies_anywhere`, `looks_ahead` or `compares_three_integers`.
 pub use nvidia::{broadcast, copy_word, max_by_bits, peek, prefetch, sync_warp, uniform};

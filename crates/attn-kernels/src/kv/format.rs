@@ -67,7 +67,7 @@ pub fn decode_chunk<N: Size>(
     let mut words = Array::<u32>::new(4usize);
     #[unroll]
     for i in 0..4usize {
-        words[i] = if !ty.stored.is_narrow() {
+        words[i] = if comptime![!ty.stored.is_narrow() || ty.dtype.is_fp8()] {
             piece.extract(i)
         } else if ty.stored.dtype == DType::Nvfp4 {
             let scale = (scales >> (chunk as u32 / 2 * 8)) & 0xff;

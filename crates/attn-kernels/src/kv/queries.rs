@@ -28,12 +28,14 @@ fn hold_row(
     #[comptime] block: Block,
 ) {
     let (ty, partners) = comptime![(tile.ty, block.warps.fragment.partners)];
+    // The elements of a held chunk. In f32 they come from two pieces.
+    let elements = comptime![ty.stored.piece_values.max(8)];
+    let chunks = comptime![ty.columns / elements];
     #[unroll]
-    for step in 0..ty.columns.div_ceil(8 * partners) {
-        let eight = part(block.warps) + step * partners;
-        let exists =
-            if (step + 1) * partners <= ty.columns / 8 { true.runtime() } else { eight < ty.columns / 8 };
-        let at = start + (select(exists, eight, 0u32) * ty.chunks(8)) as usize;
+    for step in 0..chunks.div_ceil(partners) {
+        let chunk = part(block.warps) + step * partners;
+        let exists = if (step + 1) * partners <= chunks { true.runtime() } else { chunk < chunks };
+        let at = start + (select(exists, chunk, 0u32) * ty.chunks(elements)) as usize;
         let (high, low) =
             (tile.part(false).held_chunk(step, partners), tile.part(true).held_chunk(step, partners));
         if ty.landing == Landing::Split {

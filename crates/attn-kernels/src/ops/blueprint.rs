@@ -2,7 +2,7 @@
 
 use crate::abi::{Aux, Format, Problem, Scoring, Tiles};
 use crate::algorithm::carry_chunks;
-use crate::chip::{Arch, Block, FP8_KEYS};
+use crate::chip::{Arch, Block};
 use attn_spec::{DType, Error, Lack, Result};
 
 /// The compile-time parameters of the attention kernel.
@@ -50,11 +50,11 @@ impl Blueprint {
         if problem.fp8_products {
             let is_e4m3 = problem.query_type == DType::E4M3 && cache == Format::new(DType::E4M3);
             require(
-                arch.multiplies_fp8 && is_e4m3 && !values_in_keys,
+                arch.fp8_products.is_some() && is_e4m3 && !values_in_keys,
                 "e4m3 rows that are aligned to 16 bytes for products in fp8",
             )?;
             require(
-                FP8_KEYS.contains(&tiles.keys) && tiles.column_warps == 1,
+                arch.fp8_products.is_some_and(|products| (products.suit)(*tiles)),
                 "other tiles for products in fp8",
             )?;
         }

@@ -1,6 +1,6 @@
 //! The two products: 16 x 16 x 32 for warps of 16 rows, and 32 x 32 x 16 for warps of 32.
 
-use super::lanes::transposed_read;
+use super::{fp8, lanes::transposed_read};
 use crate::abi::Chunk;
 use crate::chip::amd::{self, Mfma, mfma};
 use crate::chip::{block::Block, native::native};
@@ -30,11 +30,24 @@ pub fn qk(
     #[comptime] adds: bool,
     #[comptime] block: Block,
 ) {
-    amd::qk(scores, q, k, smem, adds, WORDS, block);
+    if comptime![k.ty.dtype.is_fp8()] {
+        fp8::qk(scores, q, k, smem, block);
+    } else {
+        amd::qk(scores, q, k, smem, adds, WORDS, block);
+    }
 }
 
 #[cube]
 pub fn pv(acc: &mut RegisterTile, probs: &Array<u32>, v: &Tile, smem: &Smem, #[comptime] block: Block) {
+    if comptime![v.ty.dtype.is_fp8()] {
+        fp8::pv(acc, probs, v, smem, block);
+    } else {
+        wide_pv(acc, probs, v, smem, block);
+    }
+}
+
+#[cube]
+fn wide_pv(acc: &mut RegisterTile, probs: &Array<u32>, v: &Tile, smem: &Smem, #[comptime] block: Block) {
     let (values, size) = comptime![(v.ty, block.warps.rows)];
     let (op, depth) = comptime![(Mfma { size, words: WORDS, dtype: values.dtype }, 512 / size)];
     let mut columns = Array::<u32>::new(4usize);

@@ -1,5 +1,6 @@
 //! AMD gfx950: waves of 64, MFMA, and loads that go straight from global memory to LDS.
 
+mod fp8;
 mod lanes;
 mod mfma;
 mod tiles;
@@ -20,7 +21,9 @@ pub const ARCHS: &[Arch] = &[Arch {
     name: "gfx950",
     target: Target::Gfx950,
     tiling: &tiles::TILING,
+    fp8_products: Some(fp8::PRODUCTS),
     converts_fp8: true,
+    holds_queries: true,
     swizzle: Swizzle::Banks64,
     ..amd::AMD
 }];

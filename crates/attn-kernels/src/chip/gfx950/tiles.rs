@@ -1,12 +1,15 @@
 //! The tiles of gfx950.
 
 use crate::abi::Tiles;
-use crate::chip::arch::Tiling;
+use crate::chip::arch::{Tiling, suits_fp8_products};
 use attn_spec::{Config, DType};
 
 pub const TILING: Tiling = Tiling { ideal, warp_rows: &[16, 32], ..Tiling::PLAIN };
 
 fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
+    if suits_fp8_products(config) {
+        return super::fp8::ideal(config, rows);
+    }
     let double = Tiles { stages: 2, ..Tiles::LEAST };
     let tiles = match (rows, config.head_size.max(config.value_size)) {
         (17.., _) if config.query_type == DType::F32 => Tiles { rows: 64, ..double },

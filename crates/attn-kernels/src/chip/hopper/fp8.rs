@@ -3,13 +3,20 @@
 //! It also takes four neighbouring keys from each lane, whose scores come in twos. So in both operands each 16 keys are
 //! in the order 0 1 8 9, 2 3 10 11, and so on, which is what an `ldmatrix` that transposes gives for free.
 
+use crate::chip::arch::Fp8Products;
 use crate::chip::native::{native, vector};
 use crate::chip::nvidia::shared_address;
-use crate::layout::{RegisterTile, Smem, Tile, TileType};
+use crate::layout::{Landing, RegisterTile, Smem, Tile, TileType};
 use cubecl::prelude::*;
 
-/// The keys that a tile may have: a panel is then one or two squares, each of which is transposed in place.
-pub const FP8_KEYS: [u32; 2] = [64, 128];
+pub const PRODUCTS: Fp8Products = Fp8Products {
+    // A panel is then one or two squares, each of which is transposed in place.
+    suit: |tiles| [64, 128].contains(&tiles.keys) && tiles.column_warps == 1,
+    values: Landing::Transposed,
+    have_bank: true,
+    probs: probs::expand,
+};
+
 /// The trades that a warp has in flight together.
 const BATCH: u32 = 4;
 
@@ -29,9 +36,8 @@ native! {
     }
 }
 
-/// The `n`th word of a lane's probabilities.
 #[cube]
-pub fn fp8_probs(scores: &RegisterTile, #[comptime] n: usize) -> u32 {
+fn probs(scores: &RegisterTile, #[comptime] n: usize) -> u32 {
     let (row, first) = (n % 2, n / 2 * 4);
     round_four(
         scores.get(row, first),

@@ -20,7 +20,7 @@ pub const ARCHS: &[Arch] = &[Arch {
     tiling: &tiles::TILING,
     converts_fp8: true,
     compares_three_integers: true,
-    multiplies_fp8: true,
+    fp8_products: Some(fp8::PRODUCTS),
     has_tma: true,
     has_pdl: true,
     producers: roles::WARPGROUP,

@@ -21,7 +21,7 @@ pub const ARCHS: &[Arch] = &[Arch {
     is_ieee: false,
     shares_writes_among_blocks: false,
     multiplies_f32: true,
-    multiplies_fp8: false,
+    fp8_products: None,
     converts_fp8: false,
     rounds_bf16_slowly: false,
     compares_three_integers: false,

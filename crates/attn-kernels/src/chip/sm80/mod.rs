@@ -19,7 +19,7 @@ pub const SM80: Arch = Arch {
     is_ieee: true,
     shares_writes_among_blocks: true,
     multiplies_f32: false,
-    multiplies_fp8: false,
+    fp8_products: None,
     converts_fp8: false,
     rounds_bf16_slowly: false,
     compares_three_integers: false,
