@@ -70,7 +70,8 @@ pub fn check(name: &str, case: &Case, runner: &dyn Runner) {
     assert!(error < 0.04, "{name}: off by {error}");
 }
 
-/// A case for each of gfx950's tiles. The longer request has two runs of keys, and some heads end inside a product.
+/// A case for each of gfx950's tiles. The longer request has two runs of keys, some heads end inside a product, and
+/// the first has a `q_rope`.
 pub fn tile_classes() -> impl Iterator<Item = (String, Case)> {
     let all = [
         (208, 144, 75),
@@ -83,7 +84,13 @@ pub fn tile_classes() -> impl Iterator<Item = (String, Case)> {
     ];
     all.into_iter().map(|(size, value_size, q_len)| {
         let config = model(4, size).with_value_size(value_size).with_causal(true).with_page_size(16);
-        (format!("{size}/{value_size} fp8 {}", 4 * q_len), generate::plain(config, q_len, 2100))
+        let mut case = generate::plain(config, q_len, 2100);
+        if let (Operation::Attend { operands, .. }, 129..256) = (&mut case.operation, size) {
+            let (mut rope, last) = (operands.q.clone(), operands.q.shape.len() - 1);
+            (operands.q.shape[last], rope.shape[last], rope.offset) = (128, size - 128, rope.offset + 128);
+            operands.q_rope = Some(rope);
+        }
+        (format!("{size}/{value_size} fp8 {}", 4 * q_len), case)
     })
 }
 
