@@ -24,6 +24,8 @@ pub struct Block {
     pub(crate) shares_probs: bool,
     /// Whether warps that have the same rows each compute a part of the scores.
     pub(crate) shares_scores: bool,
+    /// Whether half the warps run a phase behind. That takes three stages, which need no work once they have landed.
+    pub(crate) staggers: bool,
 
     pub(crate) queries: Stages,
     pub(crate) keys: Stages,
@@ -77,7 +79,7 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
         _ => 8 / keys.piece_chunks().max(1),
     };
     let (dtype, columns) = (problem.value_type(), problem.value_size);
-    let landing = if problem.fp8_products { Landing::Transposed } else { landing };
+    let landing = arch.fp8_products.filter(|_| problem.fp8_products).map_or(landing, |fp8| fp8.values);
     [
         queries,
         keys,
@@ -124,10 +126,15 @@ impl Block {
             shares_prefixes: shares_prefixes(problem.paging.is_some(), problem.batch_invariant, tiles),
             shares_probs,
             shares_scores,
+            staggers: arch.staggers
+                && tiles.overlapped
+                && tiles.stages == 3
+                && warps.down.is_multiple_of(2)
+                && !k.expands_late(),
             queries,
             keys,
             values: if problem.values_in_keys { keys } else { room.stages(v, tiles.stages) },
-            bank: (problem.fp8_products && !problem.batch_invariant).then(|| {
+            bank: problem.has_bank.then(|| {
                 room.chunks(tiles.rows * warps.columns / 8 + warps.fragment.rows as u32 * warps.threads())
             }),
             relay: room.chunks(relayed),

@@ -2,7 +2,7 @@
 
 use crate::abi::{Aux, Format, Problem, Scoring, Tiles};
 use crate::algorithm::carry_chunks;
-use crate::chip::{Arch, Block, FP8_KEYS};
+use crate::chip::{Arch, Block};
 use attn_spec::{DType, Error, Lack, Result};
 
 /// The compile-time parameters of the attention kernel.
@@ -50,11 +50,11 @@ impl Blueprint {
         if problem.fp8_products {
             let is_e4m3 = problem.query_type == DType::E4M3 && cache == Format::new(DType::E4M3);
             require(
-                arch.multiplies_fp8 && is_e4m3 && !values_in_keys,
+                arch.fp8_products.is_some() && is_e4m3 && !values_in_keys,
                 "e4m3 rows that are aligned to 16 bytes for products in fp8",
             )?;
             require(
-                FP8_KEYS.contains(&tiles.keys) && tiles.column_warps == 1,
+                arch.fp8_products.is_some_and(|products| (products.suit)(*tiles)),
                 "other tiles for products in fp8",
             )?;
         }
@@ -82,9 +82,7 @@ impl Blueprint {
         let has_stages = (tiling.least_stages..=tiling.most_stages).contains(&tiles.stages)
             && (1..=tiling.most_query_stages).contains(&tiles.query_stages);
         require(has_stages, "another number of stages")?;
-        let may_stagger =
-            arch.staggers && !is_f32 && tiles.stages == 3 && tiles.rows.is_multiple_of(2 * tiles.warp_rows);
-        let may_overlap = (arch.producers > 0 || may_stagger) && !values_in_keys && tiles.column_warps == 1;
+        let may_overlap = (arch.producers > 0 || arch.staggers) && !values_in_keys && tiles.column_warps == 1;
         require(!tiles.overlapped || may_overlap, "these tiles in order")?;
 
         let block = self.block();

@@ -19,7 +19,9 @@ pub fn walk(
     smem: &mut Smem,
 ) {
     let block = comptime![copies.block];
-    let (keys, values, stages) = (block.keys, block.values, block.tiles.stages);
+    let (keys, values) = (block.keys, block.values);
+    // Registers hold only one tile.
+    let stages = comptime![if keys.ty.is_held { 1 } else { block.tiles.stages }];
     for n in 0..stages {
         copies.fetch(keys, n, item, args, smem);
         if block.has_values() {

@@ -38,7 +38,7 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] block: Block) {
         } else {
             true.runtime()
         };
-        if block.tiles.overlapped {
+        if block.staggers {
             staggered::walk(&mut attention, &mut copies, &q, &item, busy, args, smem);
         } else {
             in_step::walk(&mut attention, &mut copies, &q, &item, busy, args, smem);
