@@ -13,7 +13,7 @@ fn emulator_runs_the_intact_kernel() {
     let target = std::env::var("ATTN_EMULATOR_CHIP").map_or(Target::Gfx950, |chip| chip.parse().unwrap());
     let gpu = On::Hip(target).open_with(|device| device.multiprocessors = 1);
     let config = Config::new(DType::BF16, 64, 8, 128).with_page_size(16);
-    check("the kernel", &generate::plain(config, 8, 600), &gpu);
+    check("the kernel", &generate::plain(config, 8, 570), &gpu);
 }
 
 /// Runs that test in a process of its own, with the `nth` occurrence of `old` replaced.
@@ -50,8 +50,8 @@ fn emulator_catches_a_removed_barrier() {
 #[ignore = "needs the emulator: cargo xtask test"]
 fn emulator_catches_a_removed_or_miscounted_wait() {
     for nth in 0..2 {
-        assert_caught(nth, r#"asm volatile("s_waitcnt vmcnt(16)" ::: "memory");"#, "", &[" differ"]);
-        assert_caught(nth, "vmcnt(16)", "vmcnt(17)", &[" differ"]);
+        assert_caught(nth, r#"asm volatile("s_waitcnt vmcnt(8)" ::: "memory");"#, "", &[" differ"]);
+        assert_caught(nth, "vmcnt(8)", "vmcnt(9)", &[" differ"]);
     }
 }
 

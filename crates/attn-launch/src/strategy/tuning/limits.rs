@@ -75,7 +75,7 @@ const LIMITS: [Limits; 5] = [
             Grid { rows: &[64], warp_rows: 16, column_warps: 1, values: 257..=512, keys: 32..=128 },
             Grid { rows: &[128], warp_rows: 16, column_warps: 1, values: 8..=256, keys: 32..=64 },
             Grid { rows: &[256], warp_rows: 32, column_warps: 1, values: 8..=64, keys: 32..=128 },
-            Grid { rows: &[256], warp_rows: 32, column_warps: 1, values: 129..=192, keys: 32..=32 },
+            Grid { rows: &[256], warp_rows: 32, column_warps: 1, values: 129..=192, keys: 32..=96 },
             Grid { rows: &[128], warp_rows: 32, column_warps: 1, values: 8..=256, keys: 32..=96 },
             Grid { rows: &[256], warp_rows: 32, column_warps: 1, values: 8..=128, keys: 32..=96 },
         ],
