@@ -3,7 +3,7 @@
 use super::{folder, kernels, outline, run, workloads};
 use crate::support::{described, is_full_run};
 use crate::{fp8_products, generate, tile_classes};
-use attn_kernels::{Blueprint, Dialect, Kernel};
+use attn_kernels::{Blueprint, Dialect, Format, Kernel};
 use attn_launch::{Config, DType, Target};
 use rayon::prelude::*;
 use std::path::PathBuf;
@@ -147,7 +147,12 @@ pub fn configs() -> &'static [Compiled] {
             })
             .map(|(name, case)| outline(name, case));
         let mut all = kernels(&described("MI355X"), calls);
-        all.retain(|named| matches!(named.1, Kernel::Attend(_)));
+        all.retain_mut(|named| {
+            let Kernel::Attend(bp) = &mut named.1 else { return false };
+            // Generated caches have odd strides, and an engine's are aligned.
+            bp.problem.cache = Format::new(bp.problem.cache.dtype);
+            true
+        });
         assert!(!all.is_empty(), "no config's name starts with {chosen:?}");
         Compiled::all(all)
     });

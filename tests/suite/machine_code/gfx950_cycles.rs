@@ -59,6 +59,8 @@ fn omissions(config: &Compiled) -> impl Iterator<Item = String> {
         ("bytes", role.bytes_loaded(), tile.bytes),
     ];
     let totals = work.map(|(what, found, needed)| (what, found * launch.waves, needed * model.tiles));
+    let lag = model.waves.iter().map(|wave| wave.0.lag).max();
+    assert_eq!(lag, Some(bp.tiles.overlapped.into()), "{}: the barriers by which waves lag", config.name);
     let lacking = totals.into_iter().filter(|(_, found, needed)| found < needed);
     lacking.map(|(what, found, needed)| format!("{}: the path has {found} of {needed} {what}", config.name))
 }

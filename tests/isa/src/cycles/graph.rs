@@ -70,7 +70,7 @@ impl Graph {
     }
 
     /// The smallest loop round a node. Taking away a loop's header leaves the loops inside it.
-    fn innermost(&self, node: usize) -> Option<Loop> {
+    pub fn innermost(&self, node: usize) -> Option<Loop> {
         let (mut region, mut found) = (BTreeSet::from_iter(self.order.iter().copied()), None);
         loop {
             let ahead = reach(&self.successors, node, |_, to| region.contains(&to));

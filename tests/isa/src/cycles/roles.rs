@@ -69,11 +69,13 @@ fn entry(listing: &Listing, graph: &Graph, header: usize, stagger: &[usize]) -> 
 }
 
 /// Barriers with only scalar work round them. If a branch can skip one, it is there to hold some waves back.
-fn lone_barriers(listing: &Listing, graph: &Graph) -> Vec<usize> {
+/// Those of another loop, such as that of idle waves, are not on the way to `header`.
+fn lone_barriers(listing: &Listing, graph: &Graph, header: usize) -> Vec<usize> {
     let class = |node: &usize| listing.instructions[*node].class;
     let is_idle = |node| matches!(class(node), Class::Barrier | Class::Scalar | Class::Wait | Class::Branch);
     let idle = graph.blocks().filter(|block| block.iter().all(is_idle));
-    idle.flatten().copied().filter(|node| class(node) == Class::Barrier).collect()
+    let is_on_the_way = |node| graph.innermost(node).is_none_or(|body| body.nodes.contains(&header));
+    idle.flatten().copied().filter(|node| class(node) == Class::Barrier && is_on_the_way(*node)).collect()
 }
 
 /// The roles of the two halves. They may be the same.
@@ -98,7 +100,8 @@ pub fn find(listing: &Listing) -> Result<[Role; 2]> {
             && !graph.leads(trip[0], other_trip[0])
             && !graph.leads(other_trip[0], trip[0])
     });
-    let second = twin.map_or_else(|| role(trip, &lone_barriers(listing, &graph)), |twin| twin.0.clone());
+    let second =
+        twin.map_or_else(|| role(trip, &lone_barriers(listing, &graph, trip[0])), |twin| twin.0.clone());
     let (mut roles, common) = ([main.clone(), second.clone()], main.lag.min(second.lag));
     roles.sort_by_key(|role| role.trip[0].address);
     roles.iter_mut().for_each(|role| role.lag -= common);
