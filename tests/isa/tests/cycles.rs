@@ -93,7 +93,7 @@ fn each_half_of_a_block_may_have_its_own_loop() {
 #[test]
 fn the_path_has_all_of_a_tiles_work_and_nothing_rare() {
     let optional =
-        |name: &str, body: &str| format!("s_cmp_eq_u32 s2, 0; s_cbranch_scc1 {name}; {body} {name}:;");
+        |name: &str, body: &str| format!("s_cmp_lt_u32 s2, s3; s_cbranch_scc1 {name}; {body} {name}:;");
     let exps = "v_exp_f32_e32 v40, v41;".repeat(8);
     let body = [
         optional("idle", MFMA),
