@@ -53,7 +53,8 @@ impl Ignored<'_> {
         )
     }
 
-    /// A CubeCL runtime has one thread, and an emulator one chip, so each emulated target gets a process.
+    /// A CubeCL runtime has one thread, and an emulator one chip, so each emulated target gets a process. Each can
+    /// take 10 GB, so only two run at a time.
     fn emulate(&self, sh: &Shell, full: bool) -> Result<()> {
         let (mut gfx942, sample) = (self.clone(), GFX942_SAMPLE.map(String::from));
         gfx942.environment.push("ATTN_EMULATOR_CHIP=gfx942".into());
@@ -61,13 +62,10 @@ impl Ignored<'_> {
             gfx942.filters = &sample;
         }
         std::thread::scope(|scope| {
-            let runs = [("hip_portable", self), ("hip_gfx950", self), ("hip_gfx942", &gfx942)].map(
-                |(target, tests)| {
-                    let sh = sh.clone();
-                    scope.spawn(move || tests.run(&sh, &[target], &[]))
-                },
-            );
-            runs.into_iter().try_for_each(|run| run.join().expect("running a command does not panic"))
+            let other = sh.clone();
+            let gfx950 = scope.spawn(move || self.run(&other, &["hip_gfx950"], &[]));
+            let others = self.run(sh, &["hip_portable"], &[]).and(gfx942.run(sh, &["hip_gfx942"], &[]));
+            gfx950.join().expect("running a command does not panic").and(others)
         })
     }
 

@@ -108,12 +108,8 @@ pub fn item(turn: u32, smem: &Smem, #[comptime] block: Block) -> Item {
 
 /// A [`uniform_item`] again: from the mailbox, unless it lives in scalar registers.
 #[cube]
-pub fn recall(item: &Item, smem: &Smem, #[comptime] block: Block) -> Item {
-    if block.arch.has_scalar_registers {
-        item.clone()
-    } else {
-        Item::read(smem.chunks.as_slice(), item.at, coverage(item.at, smem, block))
-    }
+pub fn recall(uniform: &Item, turn: u32, smem: &Smem, #[comptime] block: Block) -> Item {
+    if block.arch.has_scalar_registers { uniform.clone() } else { item(turn, smem, block) }
 }
 
 /// The item of `turn`, for all threads together, so that it may decide which barriers they reach.

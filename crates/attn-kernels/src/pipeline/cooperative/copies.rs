@@ -9,6 +9,7 @@ use cubecl::prelude::*;
 
 #[derive(CubeType)]
 pub struct Copies {
+    pub turn: u32,
     /// The pages of the latest keys, which their values share, and of the next.
     latest: Pages,
     next: Pages,
@@ -20,8 +21,9 @@ pub struct Copies {
 
 #[cube]
 impl Copies {
-    pub fn start(item: &Item, args: &Args, smem: &Smem, #[comptime] block: Block) -> Copies {
+    pub fn start(item: &Item, turn: u32, args: &Args, smem: &Smem, #[comptime] block: Block) -> Copies {
         Copies {
+            turn,
             latest: Pages::new(args, block),
             next: look_up(item, 0u32, args, smem, block),
             plain_page: NOWHERE,
@@ -32,7 +34,7 @@ impl Copies {
     /// Starts the copy of the `n`th tile. A group is closed even past the last, so that waits can count groups.
     pub fn fetch(&mut self, #[comptime] stages: Stages, n: u32, item: &Item, args: &Args, smem: &mut Smem) {
         let block = comptime![self.block];
-        let item = queue::recall(item, smem, block);
+        let item = queue::recall(item, self.turn, smem, block);
         // The compiler counts held loads, and can leave them in flight only if none is skipped. So the last tile repeats.
         let n = if stages.ty.is_held { n.min(item.tiles - 1) } else { n };
         let exists = if stages.ty.is_held { true.runtime() } else { n < item.tiles };

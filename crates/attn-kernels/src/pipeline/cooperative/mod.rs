@@ -24,7 +24,7 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] block: Block) {
             break;
         }
         let mut attention = Attention::new(args, block);
-        let mut copies = Copies::start(&item, args, smem, block);
+        let mut copies = Copies::start(&item, turn, args, smem, block);
         let q = Tile::staged(0u32, block.queries);
         if block.queries.ty.is_held {
             hold_queries(&item, &q, args, smem, block);
