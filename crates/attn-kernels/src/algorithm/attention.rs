@@ -12,7 +12,7 @@ use super::{bank, epilogue, relay, score, segments, softmax::Softmax, splits};
 use crate::abi::{Args, Item, Scoring, number::finite_bf16_pair};
 use crate::chip::{self, Block};
 use crate::kv::{Cursor, split_pair};
-use crate::layout::{RegisterTile, Smem, Tile};
+use crate::layout::{RegisterTile, Smem, Tile, warp_row};
 use attn_spec::DType;
 use cubecl::prelude::*;
 
@@ -49,6 +49,16 @@ impl Attention {
     pub fn reset(&mut self) {
         self.softmax.reset();
         self.acc.clear();
+    }
+
+    /// Whether this warp must take part. A decode in a batch of prefills has rows for one warp only.
+    pub fn is_busy(&self, item: &Item) -> bool {
+        let block = comptime![self.block];
+        if block.arch.has_independent_warps && block.warps.down > 1 {
+            chip::same_for_warp(warp_row(block.warps), block.arch) < item.rows
+        } else {
+            true.runtime()
+        }
     }
 
     pub fn qk(&mut self, q: &Tile, k: &Tile, smem: &mut Smem) {

@@ -22,13 +22,8 @@ pub struct Copies {
 #[cube]
 impl Copies {
     pub fn start(item: &Item, turn: u32, args: &Args, smem: &Smem, #[comptime] block: Block) -> Copies {
-        Copies {
-            turn,
-            latest: Pages::new(args, block),
-            next: look_up(item, 0u32, args, smem, block),
-            plain_page: NOWHERE,
-            block,
-        }
+        let next = look_up(item, 0u32, args, smem, block);
+        Copies { turn, latest: Pages::new(args, block), next, plain_page: NOWHERE, block }
     }
 
     /// Starts the copy of the `n`th tile. A group is closed even past the last, so that waits can count groups.

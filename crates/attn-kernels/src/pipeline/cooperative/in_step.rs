@@ -14,7 +14,6 @@ pub fn walk(
     copies: &mut Copies,
     q: &Tile,
     item: &Item,
-    busy: bool,
     args: &Args,
     smem: &mut Smem,
 ) {
@@ -30,6 +29,7 @@ pub fn walk(
             }
         }
     }
+    let busy = attention.is_busy(item);
     for n in 0..item.tiles {
         copies.receive(keys, n, item, args, smem);
         if block.queries.ty.expands_late() && !block.queries.ty.is_held {

@@ -9,7 +9,7 @@ use crate::abi::Args;
 use crate::algorithm::Attention;
 use crate::chip::{self, Block};
 use crate::kv::{copy_queries, hold_queries};
-use crate::layout::{Smem, Tile, warp_row};
+use crate::layout::{Smem, Tile};
 use copies::Copies;
 use cubecl::prelude::*;
 
@@ -31,17 +31,10 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] block: Block) {
         } else {
             copy_queries(&item, &q, args, smem, block);
         }
-        // A decode in a batch of prefills has rows for one warp only.
-        let may_idle = block.arch.has_independent_warps && block.warps.down > 1;
-        let busy = if may_idle {
-            chip::same_for_warp(warp_row(block.warps), block.arch) < item.rows
-        } else {
-            true.runtime()
-        };
         if block.staggers {
-            staggered::walk(&mut attention, &mut copies, &q, &item, busy, args, smem);
+            staggered::walk(&mut attention, &mut copies, &q, &item, args, smem);
         } else {
-            in_step::walk(&mut attention, &mut copies, &q, &item, busy, args, smem);
+            in_step::walk(&mut attention, &mut copies, &q, &item, args, smem);
         }
         ticket = queue::draw(turn, ticket, args, smem, block);
         queue::post_next(turn, ticket, args, smem, block);

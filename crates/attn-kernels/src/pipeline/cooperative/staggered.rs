@@ -21,12 +21,12 @@ pub fn walk(
     copies: &mut Copies,
     q: &Tile,
     item: &Item,
-    busy: bool,
     args: &Args,
     smem: &mut Smem,
 ) {
     let block = comptime![copies.block];
     let (keys, values) = (block.keys, block.values);
+    let busy = attention.is_busy(item);
     if keys.ty.is_held {
         copies.fetch(keys, 0u32, item, args, smem);
         copies.fetch(values, 0u32, item, args, smem);
