@@ -2,7 +2,10 @@
 
 use crate::generate::{self, indices};
 use attn_cases::{Buffers, Case, CaseFile, Comparison, Operation};
-use attn_launch::{CacheLayout, DType, Keys, LseBase, PageCopy, Queries, Tensor, Value};
+use attn_launch::{
+    Append, Batch, Cache, CacheLayout, DType, Keys, LseBase, Merge, Norm, Operands, PageCopy, Pairing,
+    Queries, Tensor, Value, Write,
+};
 use attn_ref::number::byte_offset;
 use safetensors::{Dtype, tensor::TensorView};
 use std::collections::HashMap;
@@ -50,9 +53,23 @@ impl Writer<'_> {
             .for_each(|tensor| self.add_from(name, tensor, rank, self.case.bytes(&tensor.buffer)));
     }
 
+    fn add_whole<'t>(&mut self, name: &'static str, tensor: impl Into<Option<&'t Tensor<usize>>>) {
+        tensor.into().into_iter().for_each(|tensor| self.add(name, tensor, tensor.shape.len()));
+    }
+
+    /// A cache or its scales as a file has it, with a batch of these `keys`.
+    fn stored(cache: &Tensor<usize>, keys: Option<&Keys<usize>>) -> Tensor<usize> {
+        let mut stored = head_major(cache);
+        if matches!(keys, Some(Keys::Packed { .. })) {
+            stored.shape.remove(0);
+            stored.strides.remove(0);
+        }
+        stored
+    }
+
     fn add_value<T: Copy + ToString>(&mut self, name: &'static str, value: &Value<T, usize>) {
         self.set(name, value.host());
-        self.add(name, value.device(), 1);
+        self.add_whole(name, value.device());
     }
 
     fn add_attention(&mut self) {
@@ -61,22 +78,32 @@ impl Writer<'_> {
         self.set("soft_cap", config.soft_cap);
         self.set("window_left", config.window_left);
         self.set("window_right", config.window_right);
-        self.set("value_size", config.values_in_keys.then_some(config.value_size));
+        self.set("value_size", (config.values_in_keys && o.k_rope.is_none()).then_some(config.value_size));
         self.set("causal", config.causal.then_some(1));
         self.set("fp8_products", config.fp8_products.then_some(1));
         self.set("batch_invariant", config.batch_invariant.then_some(1));
         self.set("lse_base", (config.lse_base == LseBase::Two).then_some(2));
         self.set("cache_layout", (config.cache_layout == CacheLayout::Shuffled).then_some("shuffled"));
         self.add("q", &o.q, 3);
-        self.add("k", &head_major(&o.k), 4);
-        self.add("v", o.v.as_ref().map(head_major).as_ref(), 4);
+        self.set("chunk", config.chunk);
+        let Operands { k, v, k_rope, k_token_scales, v_token_scales, .. } = o.clone().paged();
+        for (name, cache) in [
+            ("k", Some(k)),
+            ("v", v),
+            ("k_rope", k_rope),
+            ("k_token_scales", k_token_scales),
+            ("v_token_scales", v_token_scales),
+        ] {
+            self.add_whole(name, cache.map(|cache| Self::stored(&cache, Some(&batch.keys))).as_ref());
+        }
+        self.add_whole("alibi_slopes", &o.alibi_slopes);
         for (name, tensor, rank) in [
             ("q_rope", &o.q_rope, 3),
             ("mask", &o.mask, 4),
             ("tree_mask", &o.tree_mask, 2),
             ("bias", &o.bias, 4),
             ("relative_bias", &o.relative_bias, 3),
-            ("alibi_slopes", &o.alibi_slopes, 1),
+            ("distance_bias", &o.distance_bias, 2),
             ("sinks", &o.sinks, 1),
         ] {
             self.add(name, tensor, rank);
@@ -84,6 +111,16 @@ impl Writer<'_> {
         for (name, scale) in [("q_scale", &o.q_scale), ("k_scale", &o.k_scale), ("v_scale", o.value_scale())]
         {
             self.add_value(name, scale);
+        }
+        self.add_batch(batch);
+    }
+
+    fn add_batch(&mut self, batch: &Batch<usize>) {
+        self.set("key_stride", Some(batch.key_stride));
+        for (name, tensor) in
+            [("q_lens", &batch.query_lens), ("first_slots", &batch.first_slots), ("spans", &batch.spans)]
+        {
+            self.add_whole(name, tensor);
         }
         batch.causal_offset.iter().for_each(|offset| self.add_value("causal_offset", offset));
         self.add_value("key_offset", &batch.key_offset);
@@ -98,6 +135,59 @@ impl Writer<'_> {
             self.add("kv_indptr", indptr, 1);
             self.add("kv_indices", indices, 1);
             self.add("last_page_lens", last_page_lens, 1);
+        } else if let Keys::Packed { indptr, lens, .. } = &batch.keys {
+            self.add("kv_indptr", indptr, 1);
+            self.add("kv_lens", lens, 1);
+        } else if let Keys::Rows { lens, rows, .. } = &batch.keys {
+            self.add("kv_lens", lens, 1);
+            self.add("cache_rows", rows, 1);
+        }
+    }
+
+    /// Adds the inputs of a write, and the `results` that it expects.
+    fn add_write(&mut self, write: &Write<usize>, results: &[Vec<u8>]) {
+        self.set("op", Some("write"));
+        self.set("head_major", Some(1));
+        self.set("cache_layout", (write.cache.layout == CacheLayout::Shuffled).then_some("shuffled"));
+        let Cache { k, v, k_rope, k_token_scales, v_token_scales, .. } = &write.cache;
+        let caches = [
+            ("k_cache", "k_cache_after", Some(k)),
+            ("v_cache", "v_cache_after", v.as_ref()),
+            ("k_rope", "k_rope_after", k_rope.as_ref()),
+            ("k_token_scales", "k_token_scales_after", k_token_scales.as_ref()),
+            ("v_token_scales", "v_token_scales_after", v_token_scales.as_ref()),
+        ];
+        let given = caches.into_iter().filter_map(|(name, after, cache)| Some((name, after, cache?)));
+        for ((name, after, cache), bytes) in given.zip(results) {
+            let stored = Self::stored(cache, write.slots.batch().map(|batch| &batch.keys));
+            self.add_whole(name, &stored);
+            self.add_from(after, &stored, stored.shape.len(), bytes);
+        }
+        for (name, tensor) in [("k", Some(&write.k)), ("v", Some(&write.v)), ("slots", write.slots.list())] {
+            self.add_whole(name, tensor);
+        }
+        write.slots.batch().into_iter().for_each(|batch| self.add_batch(batch));
+        if let Some([q, out]) = &write.q {
+            self.add_whole("q", q);
+            self.set("q_out_type", (out.dtype != q.dtype).then_some(out.dtype));
+            self.add_from("q_out", out, 3, &results[results.len() - 1]);
+        }
+        for (weight, epsilon, norm) in [
+            ("q_norm_weight", "q_norm_epsilon", &write.q_norm),
+            ("k_norm_weight", "k_norm_epsilon", &write.k_norm),
+        ] {
+            self.add_whole(weight, norm.as_ref().and_then(|norm| norm.weight.as_ref()));
+            self.set(epsilon, norm.as_ref().map(|norm| norm.epsilon));
+        }
+        if let Some(rope) = &write.rope {
+            self.add_whole("rope_table", &rope.table);
+            self.add_whole("positions", &rope.positions);
+            self.set("pairing", (rope.pairing == Pairing::Neighbours).then_some("neighbours"));
+        }
+        for (name, scale) in
+            [("q_scale", &write.q_scale), ("k_scale", &write.k_scale), ("v_scale", &write.v_scale)]
+        {
+            self.add_value(name, scale);
         }
     }
 
@@ -188,6 +278,18 @@ fn files_express_every_built_in_option() {
     }
 }
 
+#[test]
+fn files_express_every_write() {
+    for case in (0..24).map(generate::write) {
+        let (Operation::Write(write), results) = (&case.operation, case.reference().unwrap()) else {
+            unreachable!()
+        };
+        let mut writer = Writer { case: &case, tensors: Vec::new(), metadata: HashMap::new() };
+        writer.add_write(write, &results);
+        assert_exact(&writer.parse().unwrap(), results.len());
+    }
+}
+
 fn floats(values: &[f32]) -> Vec<u8> {
     values.iter().flat_map(|value| value.to_le_bytes()).collect()
 }
@@ -249,13 +351,32 @@ fn a_scale_may_have_rank_0_and_any_key_be_none() {
 
 #[test]
 fn nan_matches_only_nan() {
-    let operation = generate::merge(0).operation;
-    let passes = |got: &[f32], expected| {
-        Comparison::new(&operation, DType::F32, &floats(got), &floats(&[expected])).passed()
-    };
+    let operation =
+        Operation::Merge(Merge::new(Vec::new(), Tensor::new(0, DType::F32, [1, 1, 1]), LseBase::E));
+    let passes =
+        |got: &[f32], expected| Comparison::new(&operation, 0, &floats(got), &floats(&[expected])).passed();
     assert!(passes(&[-f32::NAN], f32::NAN));
     assert!(!passes(&[f32::NAN], 0.0) && !passes(&[0.0], f32::NAN) && !passes(&[f32::INFINITY], f32::NAN));
     assert!(!passes(&[], f32::NAN), "a missing element is not NaN");
+}
+
+#[test]
+fn only_what_a_norm_touched_may_differ_and_a_scale_by_little() {
+    let mut buffers = Buffers::default();
+    let [k, v] = [(); 2].map(|()| buffers.output(DType::E4M3, &[1, 1, 1, 8]));
+    let [k_scales, v_scales] = [(); 2].map(|()| buffers.output(DType::F32, &[1, 1, 1]));
+    let tokens = buffers.output(DType::BF16, &[1, 1, 8]);
+    let append = Append::new(tokens.clone(), tokens, buffers.indices(&[0]), k, v);
+    let mut write =
+        Write::from(append.with_token_scales(k_scales, v_scales)).with_k_norm(Norm::new(None, 1e-6));
+    let passes = |write: &Write<usize>, nth, got: &[u8], expected: &[u8]| {
+        Comparison::new(&Operation::Write(write.clone()), nth, got, expected).passed()
+    };
+    assert_eq!([0, 1].map(|cache| passes(&write, cache, &[0x41], &[0x40])), [true, false]);
+    let scale_passes = |nth, got| passes(&write, nth, &floats(&[got]), &floats(&[5e-5]));
+    assert!(scale_passes(2, 5.000001e-5) && !scale_passes(2, 5.01e-5) && !scale_passes(3, 5.000001e-5));
+    write.cache.k.dtype = DType::Nvfp4;
+    assert_eq!([0x43, 0x35, 0xb3].map(|got| passes(&write, 0, &[got], &[0x33])), [true, false, false]);
 }
 
 #[test]

@@ -1,8 +1,11 @@
 //! With batch invariance, a token's result has the same bits in every step that computes it.
 
 use crate::devices::On;
+use crate::generate;
 use crate::sequences::{Request, by_token, step};
-use crate::support::{capture, check, launch, overwrite};
+use crate::support::{capture, check, described, launch, overwrite};
+use attn_cases::Operation;
+use attn_kernels::Kernel;
 use attn_launch::{Config, DType};
 use std::collections::HashMap;
 
@@ -51,6 +54,26 @@ fn steps_agree(on: On, config: Config, biased: bool) {
         &decodes[2..],
         &Vec::from_iter(outputs.iter().map(|output| gpu.download(&buffers[output.buffer]).unwrap())),
     );
+}
+
+#[test]
+fn scales_by_request_choose_one_kernel_for_any_batch() {
+    let config =
+        Config::new(DType::BF16, 2, 1, 64).with_batch_invariant(true).with_page_size(16).with_soft_cap(20.0);
+    let kernels = [1, 2].map(|requests| {
+        let mut case = generate::with_lens(config.clone(), &vec![(1, 100); requests]);
+        let Operation::Attend { operands, .. } = &mut case.operation else { unreachable!() };
+        operands.k_scale = case.buffers.tabulate(DType::F32, &[requests, 1], |_| 0.3).into();
+        let gpu = described("H100");
+        case.operation.launch(&gpu, &Vec::from_iter(case.buffers.0.iter().map(Vec::len))).unwrap();
+        gpu.executor()
+            .take_launches()
+            .into_iter()
+            .find(|launch| matches!(launch.0, Kernel::Attend(_)))
+            .unwrap()
+            .0
+    });
+    assert_eq!(kernels[0], kernels[1]);
 }
 
 on_every_target! {

@@ -7,9 +7,12 @@ use attn_cases::{Case, Operation};
 
 const SHARDS: usize = 8;
 
+fn more_seeds() -> Option<u64> {
+    std::env::var("ATTN_TEST_SEEDS").ok().map(|count| count.parse().unwrap())
+}
+
 fn attention(shard: usize, on: On) {
-    let asked = std::env::var("ATTN_TEST_SEEDS").ok().map(|count| count.parse().unwrap());
-    let more = 1000..1000 + asked.unwrap_or(if is_full_run() { 16 } else { 0 });
+    let more = 2000..2000 + more_seeds().unwrap_or(if is_full_run() { 16 } else { 0 });
     let seeds = generate::covering_seeds().iter().copied().chain(more);
     for seed in seeds.skip(shard).step_by(SHARDS) {
         // Few multiprocessors make each block run many items; many make it split keys.
@@ -41,7 +44,7 @@ fn merge(seed: u64, on: On) -> Case {
 
 fn other(generate: impl Fn(u64) -> Case, on: On) {
     let runner = on.runner();
-    for seed in 0..if is_full_run() { 16 } else { 8 } {
+    for seed in 0..more_seeds().unwrap_or(0) + if is_full_run() { 16 } else { 8 } {
         check(&format!("seed {seed}"), &generate(seed), &*runner);
     }
 }
@@ -58,6 +61,7 @@ on_every_target! {
     mla_writes = |on| other(generate::mla_write, on);
     appends = |on| other(generate::append, on);
     writes_from_f32 = |on| other(generate::write_from_f32, on);
+    fused_writes = |on| other(generate::write, on);
     page_copies = |on| other(generate::page_copy, on);
     merges = |on| other(|seed| merge(seed, on), on);
 }

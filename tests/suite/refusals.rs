@@ -6,8 +6,8 @@ use crate::support::described;
 use attn_cases::{Buffers, Case, Operation};
 use attn_kernels::Kernel;
 use attn_launch::{
-    Append, Attention, CacheLayout, Config, DType, Keys, LseBase, Merge, MlaWrite, PageCopy, Partial,
-    Queries, Target, Tensor,
+    Append, Attention, Batch, Cache, CacheLayout, Config, DType, Keys, LseBase, Merge, MlaWrite, Norm,
+    PageCopy, Pairing, Partial, Queries, Rope, Target, Tensor, Write,
 };
 
 fn refusal(device: &str, case: &Case, buffer_bytes: Option<usize>) -> String {
@@ -44,7 +44,7 @@ fn attention() {
         |case| case.config.cache_type = DType::F16,
         |case| case.config.kv_heads = 0,
         |case| case.config.heads = 5,
-        |case| case.config.head_size = 60,
+        |case| case.config.head_size = 0,
         |case| case.config.value_size = 520,
         |case| case.config = case.config.clone().with_values_in_keys(72),
         |case| case.config.values_in_keys = true,
@@ -89,6 +89,25 @@ fn attention() {
         |case| case.operands.alibi_slopes = Some(case.buffers.output(DType::F32, &[2])),
         |case| case.operands.sinks = Some(case.buffers.output(DType::I32, &[4])),
         |case| case.operands.extras = vec![case.buffers.output(DType::F32, &[4])],
+        |case| case.config.chunk = Some(0),
+        |case| case.config.token_scales = true,
+        |case| case.config.value_cache_type = Some(DType::F32),
+        |case| case.config.value_cache_type = Some(DType::E4M3),
+        |case| case.config.rope_cache_type = Some(DType::BF16),
+        |case| case.config = case.config.clone().with_values_in_keys(32).with_rope_cache_type(DType::BF16),
+        |case| case.config = case.config.clone().with_values_in_keys(32).with_rope_cache_type(DType::F16),
+        |case| case.operands.k_rope = Some(case.operands.k.clone()),
+        |case| case.operands.k_token_scales = Some(case.buffers.output(DType::F32, &[3, 16, 2])),
+        |case| case.operands.k_scale = case.buffers.output(DType::F32, &[3, 2]).into(),
+        |case| case.operands.distance_bias = Some(case.buffers.output(DType::F32, &[4, 8])),
+        |case| case.batch.key_stride = 0,
+        |case| case.batch.spans = Some(case.buffers.indices(&[0, 1])),
+        |case| case.batch.query_lens = Some(case.buffers.indices(&[1])),
+        |case| {
+            case.batch.keys =
+                Keys::Packed { indptr: case.buffers.indices(&[0, 1, 2]), tokens: 1 << 26, lens: None }
+        },
+        |case| case.batch.keys = Keys::Rows { capacity: 16, lens: case.buffers.indices(&[1, 2]), rows: None },
     ];
     insta::assert_snapshot!(damages.map(|damage| refusal("H100", &damaged(damage), None)).concat());
 }
@@ -96,7 +115,7 @@ fn attention() {
 #[test]
 fn mla_write() {
     let damages: [fn(&mut MlaWrite<usize>); _] = [
-        |write| write.latent.dtype = DType::E4M3,
+        |write| write.latent.dtype = DType::Nvfp4,
         |write| write.latent.shape[2] = 48,
         |write| write.rope.shape[0] = 1,
         |write| write.slots.shape = vec![],
@@ -112,6 +131,36 @@ fn mla_write() {
     let cache = buffers.output(DType::BF16, &[1, 8, 1, 96]);
     let sound = MlaWrite::new(latent, rope, buffers.indices(&[0, 1]), cache);
     insta::assert_snapshot!(refusals(&buffers, &sound, &damages, Operation::WriteMla));
+}
+
+#[test]
+fn write() {
+    let damages: [fn(&mut Write<usize>); _] = [
+        |write| write.q = None,
+        |write| write.q.as_mut().unwrap()[0].shape[1] = 3,
+        |write| write.q.as_mut().unwrap()[1].dtype = DType::F32,
+        |write| write.q_norm = Some(Norm::new(None, 0.0)),
+        |write| write.k_norm = Some(Norm::new(write.k.clone(), 1e-6)),
+        |write| write.rope.as_mut().unwrap().table.shape[1] = 63,
+        |write| write.slots = Tensor::new(0, DType::I32, [2]).into(),
+        |write| write.slots = Batch::dense(1, 3, 4).into(),
+        |write| write.slots = Batch::dense(1, 2, 5).into(),
+        |write| write.cache.k_rope = write.cache.v.clone(),
+        |write| write.cache.layout = CacheLayout::Shuffled,
+        |write| write.cache.k_token_scales = Some(Tensor::new(0, DType::F32, [1, 4, 2])),
+        |write| write.k_scale = Tensor::new(0, DType::F32, [2, 2]).into(),
+        |write| (write.q, write.q_scale) = (None, 2.0.into()),
+    ];
+    let mut buffers = Buffers::default();
+    let mut tensor = |shape: &[usize]| buffers.output(DType::BF16, shape);
+    let (cache, tokens) = (Cache::new(tensor(&[1, 4, 2, 64]), tensor(&[1, 4, 2, 64])), tensor(&[2, 2, 64]));
+    let mut out = tensor(&[4, 4, 64]);
+    out.shape[0] = 2;
+    let sound = Write::new(tokens.clone(), tokens, Batch::dense(1, 2, 4), cache)
+        .with_queries(tensor(&[2, 4, 64]), out)
+        .with_q_norm(Norm::new(None, 1e-6))
+        .with_rope(Rope::new(tensor(&[8, 64]), Pairing::Halves));
+    insta::assert_snapshot!(refusals(&buffers, &sound, &damages, Operation::Write));
 }
 
 fn refusals<T: Clone>(
@@ -136,11 +185,11 @@ fn append_copy_and_merge() {
 
     let append = Append::new(rows.clone(), rows.clone(), list.clone(), cache.clone(), cache.clone());
     let damages: [fn(&mut Append<usize>); _] = [
-        |write| write.v.dtype = DType::F16,
-        |write| write.k.shape[2] = 12,
+        |write| write.v.dtype = DType::I32,
+        |write| write.k.shape[2] = 0,
         |write| write.k_cache.dtype = DType::Nvfp4,
         |write| write.v_cache.shape[1] = 2,
-        |write| write.k.strides = vec![64, 4, 1],
+        |write| write.k.strides = vec![1, 2, 4],
         |write| write.k_scale = 0.0.into(),
         |write| write.v_scale = write.slots.clone().into(),
     ];
@@ -150,7 +199,7 @@ fn append_copy_and_merge() {
         |copy| copy.target.dtype = DType::E5M2,
         |copy| copy.target.shape[1] = 2,
         |copy| copy.to.shape[0] = 1,
-        |copy| (copy.source.shape[3], copy.target.shape[3]) = (12, 12),
+        |copy| copy.source.strides = vec![512, 1, 4, 8],
     ];
     text += &refusals(
         &buffers,
@@ -163,7 +212,7 @@ fn append_copy_and_merge() {
         |merge| merge.parts.clear(),
         |merge| merge.parts = vec![merge.parts[0].clone(); 17],
         |merge| merge.out.shape = vec![],
-        |merge| merge.out.shape[2] = 4,
+        |merge| merge.out.shape[2] = 0,
         |merge| merge.parts[0].out.shape[0] = 1,
         |merge| merge.parts[0].lse.dtype = DType::BF16,
         |merge| merge.lse = Some(merge.parts[0].lse.clone().with_strides([0, 1])),
@@ -197,7 +246,8 @@ fn extreme_views_never_panic() {
     let (gpus, mut rng) = (["H100", "integrated"].map(described), fastrand::Rng::with_seed(0));
     let mut refused = 0;
     for seed in 0..64 {
-        let generators = [generate::mla_write, generate::append, generate::page_copy, generate::merge];
+        let generators =
+            [generate::mla_write, generate::append, generate::page_copy, generate::merge, generate::write];
         let mut case = generators
             .get(seed as usize % 8)
             .map_or_else(|| generate::attention(seed), |other| other(seed / 8));
@@ -212,6 +262,20 @@ fn extreme_views_never_panic() {
                 Operation::Append(write) => {
                     vec![&mut write.k, &mut write.v, &mut write.slots, &mut write.k_cache, &mut write.v_cache]
                 }
+                Operation::Write(Write { k, v, cache, q, k_norm, rope, .. }) => {
+                    let optional =
+                        [&mut cache.v, &mut cache.k_rope, &mut cache.k_token_scales].into_iter().flatten();
+                    let weight = k_norm.iter_mut().flat_map(|norm| &mut norm.weight);
+                    let turning =
+                        rope.iter_mut().flat_map(|rope| rope.positions.iter_mut().chain([&mut rope.table]));
+                    [k, v, &mut cache.k]
+                        .into_iter()
+                        .chain(optional)
+                        .chain(q.iter_mut().flatten())
+                        .chain(weight)
+                        .chain(turning)
+                        .collect()
+                }
                 Operation::CopyPages(copy) => {
                     vec![&mut copy.source, &mut copy.target, &mut copy.from, &mut copy.to]
                 }
@@ -220,9 +284,9 @@ fn extreme_views_never_panic() {
                     parts.chain([&mut merge.out]).chain(&mut merge.lse).collect()
                 }
                 Operation::Attend { operands: o, batch, .. } => {
-                    let (Keys::Table { table: ids, .. } | Keys::Csr { indices: ids, .. }) = &mut batch.keys
-                    else {
-                        break;
+                    let ids = match &mut batch.keys {
+                        Keys::Table { table: ids, .. } | Keys::Csr { indices: ids, .. } => Some(ids),
+                        _ => None,
                     };
                     let optional = [
                         &mut o.v,
@@ -233,10 +297,17 @@ fn extreme_views_never_panic() {
                         &mut o.bias,
                         &mut o.tree_mask,
                         &mut o.sinks,
+                        &mut o.k_rope,
+                        &mut o.k_token_scales,
+                        &mut o.distance_bias,
+                        &mut o.alibi_slopes,
+                        &mut batch.spans,
+                        &mut batch.first_slots,
+                        &mut batch.query_lens,
                     ]
                     .into_iter()
                     .flatten();
-                    [&mut o.q, &mut o.k, &mut o.out, ids].into_iter().chain(optional).collect()
+                    [&mut o.q, &mut o.k, &mut o.out].into_iter().chain(ids).chain(optional).collect()
                 }
             };
             let tensor = tensors.swap_remove(rng.usize(..tensors.len()));
@@ -248,7 +319,7 @@ fn extreme_views_never_panic() {
             }
             refused += usize::from(case.check().is_err());
             // A view that repeats elements can be sound and yet take for ever.
-            if rng.u8(..20) == 0 && case.operation.outputs()[0].len() < 1 << 14 && seed % 8 < 4 {
+            if rng.u8(..20) == 0 && case.operation.outputs()[0].len() < 1 << 14 && seed % 8 < 5 {
                 refused += usize::from(case.run_on_cpu(&attn_cpu::Cpu::new()).is_err());
             }
             gpus.iter().for_each(|gpu| refused += usize::from(case.operation.launch(gpu, &sizes).is_err()));

@@ -24,7 +24,7 @@ fn nothing_is_rounded_to_a_16_bit_type(on: On) {
             &runner.run(&stretched),
         );
         let results = check(&format!("seed {seed}"), &case, &*runner);
-        let error = Comparison::new(&case.operation, DType::F32, &results[0], &reference(&case)[0]).max_error;
+        let error = Comparison::new(&case.operation, 0, &results[0], &reference(&case)[0]).max_error;
         assert!(error < if splits { 2e-4 } else { 3e-5 }, "seed {seed} is off by {error}");
     }
 }

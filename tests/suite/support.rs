@@ -41,8 +41,8 @@ pub fn assert_reproduces(name: &str, file: &CaseFile, results: &[Vec<u8>]) {
 /// Compares whole buffers, so that a write outside a tensor is a mismatch too.
 #[track_caller]
 pub fn assert_matches(name: &str, case: &Case, got: &[Vec<u8>], expected: &[Vec<u8>]) {
-    for ((output, got), expected) in case.operation.outputs().into_iter().zip(got).zip(expected) {
-        let comparison = Comparison::new(&case.operation, output.dtype, got, expected);
+    for (nth, (output, got)) in case.operation.outputs().into_iter().zip(got).enumerate() {
+        let comparison = Comparison::new(&case.operation, nth, got, &expected[nth]);
         assert!(comparison.passed(), "{name}: {comparison}\nin {output:?}\nof {:?}", case.operation);
     }
 }

@@ -97,9 +97,11 @@ impl Bridge {
         view(name, self.resolve(name, tensor)?)
     }
 
-    /// A tensor whose rows kernels read in aligned runs of `run` elements.
-    pub fn rows(&self, name: &str, tensor: impl Resolve, run: usize) -> Result<View> {
+    /// A tensor whose rows kernels read in aligned eights of elements, if they are whole eights.
+    pub fn rows(&self, name: &str, tensor: impl Resolve) -> Result<View> {
         let tensor = self.resolve(name, tensor)?;
+        let run =
+            if tensor.meta.shape().iter().last().is_some_and(|size| size.is_multiple_of(8)) { 8 } else { 1 };
         let mut axes = tensor.meta.shape().iter().zip(tensor.meta.strides().iter()).rev();
         let fits = axes.next().is_some_and(|(_, stride)| *stride == 1)
             && axes.all(|(len, stride)| *len == 1 || stride.is_multiple_of(run));
@@ -109,7 +111,7 @@ impl Bridge {
     /// Queries, keys or values, as `dtype`.
     pub fn floats<const D: usize>(&self, name: &str, tensor: Tensor<D>, dtype: DType) -> Result<View> {
         if dtype_of(name, tensor.dtype())? == dtype {
-            return self.rows(name, tensor, 8);
+            return self.rows(name, tensor);
         }
         // Where the device lacks a type, Burn's cast gives wrong numbers and no error.
         let supported = |burn: &Burn| dtype_of(name, *burn) == Ok(dtype) && self.device.supports_dtype(*burn);
@@ -117,7 +119,7 @@ impl Bridge {
         let target = target.ok_or_else(|| {
             Error::Unsupported(Lack::Instructions(format!("{name}: Burn has no {dtype} on this device")))
         })?;
-        self.rows(name, tensor.cast(target), 8)
+        self.rows(name, tensor.cast(target))
     }
 
     /// A new tensor, and the view through which a kernel fills it.

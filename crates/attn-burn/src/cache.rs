@@ -2,10 +2,7 @@
 
 use crate::Plan;
 use crate::bridge::{Bridge, View};
-use attn_launch::{
-    Attention, Cache, CacheLayout, Config, Error, Gpu, Mistake, MlaWrite, Operands, PageCopy, PageOrder,
-    Result,
-};
+use attn_launch::{Attention, Cache, CacheLayout, Config, Error, Gpu, Mistake, PageOrder, Result, Write};
 use burn::{backend::StreamId, prelude::*};
 use burn_cubecl::cubecl::{client::Client, future::block_on, server::Handle};
 use std::sync::{Mutex, PoisonError};
@@ -90,16 +87,16 @@ impl PagedCache {
         let (size, value_size) = (latent.dims()[2], self.attention.config().value_size);
         Mistake::Shape.unless(size == value_size, "latent size", size, value_size)?;
         let (latent, rope) = (self.tokens("latent", latent)?, self.tokens("rope", rope)?);
-        let write = MlaWrite::new(latent, rope, self.bridge.elements("slots", slots)?, self.pages.k.clone());
-        let write = write.with_cache_layout(self.attention.config().cache_layout).with_scale(self.scales[0]);
-        self.queue(|gpu| gpu.write_mla_cache(&write.map(|buffer| buffer)))
+        let write = Write::new(latent, rope, self.bridge.elements("slots", slots)?, self.pages.clone());
+        let write = write.with_scales(1.0, self.scales[0], self.scales[1]);
+        self.queue(|gpu| gpu.write(&write.map(|buffer| buffer)))
     }
 
     /// The kernel rounds new tokens to the cache's type, but does not widen them.
     fn tokens(&self, name: &str, tokens: Tensor<3>) -> Result<View> {
         match self.attention.config().cache_type {
             attn_launch::DType::F32 => self.bridge.floats(name, tokens, self.attention.config().cache_type),
-            _ => self.bridge.rows(name, tokens, 8),
+            _ => self.bridge.rows(name, tokens),
         }
     }
 
@@ -121,10 +118,11 @@ impl PagedCache {
         let ([tokens, ..], out_type) = (q.dims(), q.dtype());
         let q = bridge.floats("q", q, config.query_type)?;
         let (result, out) = bridge.output([tokens, config.heads, config.value_size], out_type)?;
-        let mut operands = Operands::latent(q, pages.k.clone(), out).with_scales(1.0, scales[0], scales[1]);
-        operands.v = pages.v.clone();
-        operands.q_rope = q_rope.map(|rope| bridge.floats("q_rope", rope, config.query_type)).transpose()?;
-        self.queue(|_| attention.run(&plan.items, &operands.map(|buffer| buffer)))?;
+        let q_rope = q_rope.map(|rope| bridge.floats("q_rope", rope, config.query_type)).transpose()?;
+        let mut operands =
+            pages.operands(q.borrowed(), out.borrowed()).with_scales(1.0, scales[0], scales[1]);
+        operands.q_rope = q_rope.as_ref().map(View::borrowed);
+        self.queue(|_| attention.run(&plan.items, &operands))?;
         Ok(result)
     }
 
@@ -132,15 +130,7 @@ impl PagedCache {
     /// read and written.
     pub fn copy_pages(&mut self, from: Tensor<1, Int>, to: Tensor<1, Int>) -> Result<()> {
         let (from, to) = (self.bridge.elements("from", from)?, self.bridge.elements("to", to)?);
-        self.queue(|gpu| {
-            [&self.pages.k].into_iter().chain(&self.pages.v).try_for_each(|pages| {
-                gpu.copy_pages(&PageCopy::new(
-                    pages.borrowed(),
-                    pages.borrowed(),
-                    from.borrowed(),
-                    to.borrowed(),
-                ))
-            })
-        })
+        let copies = self.pages.page_copies(from.borrowed(), to.borrowed());
+        self.queue(|gpu| copies.iter().try_for_each(|copy| gpu.copy_pages(copy)))
     }
 }

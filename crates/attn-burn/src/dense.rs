@@ -29,7 +29,7 @@ mod hidden {
 }
 
 /// A drop-in for [`burn::tensor::module::attention`], to which it passes what these kernels do not serve:
-/// other back ends, autodiff, and head sizes that are not multiples of 8. It logs each reason once, as a warning.
+/// other back ends, autodiff, and heads past the limit. It logs each reason once, as a warning.
 ///
 /// # Panics
 ///

@@ -34,8 +34,7 @@ impl Requests {
     ) -> Result<Self> {
         let bridge = Bridge::of(&key_lens.device())?;
         let queries = Queries::Ragged { indptr: bridge.elements("query_indptr", query_indptr)?, tokens };
-        let (table, lens) =
-            (bridge.rows("page_table", page_table, 1)?, bridge.elements("key_lens", key_lens)?);
+        let (table, lens) = (bridge.rows("page_table", page_table)?, bridge.elements("key_lens", key_lens)?);
         Ok(Self { bridge, batch: Batch::paged(queries, table, lens) })
     }
 

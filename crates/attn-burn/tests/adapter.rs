@@ -118,7 +118,9 @@ fn dense_is_a_drop_in(device: Device) {
     // On tensor cores, Burn's own f32 products are only TF32.
     let one = Tensor::<2>::full([32, 32], 1.0 + 1.0 / 4096.0, &device);
     let of_burn = if values(&one.clone().matmul(one))[0] == 32.0 { 1e-3 } else { 1e-5 };
-    for (size, dtype, tolerance) in [(32, Burn::F32, of_burn), (32, Burn::F16, 3e-3), (12, Burn::F32, 5e-3)] {
+    for (size, dtype, tolerance) in
+        [(32, Burn::F32, of_burn), (32, Burn::F16, 3e-3), (13, Burn::F32, of_burn), (520, Burn::F32, 5e-3)]
+    {
         let [q, k, v] =
             [(9, 1), (20, 2), (20, 3)].map(|(len, seed)| random([1, 2, len, size], seed, &device));
         let mask = Some(random([1, 2, 9, 20], 4, &device).greater_elem(0.5));
@@ -133,7 +135,7 @@ fn dense_is_a_drop_in(device: Device) {
         let [q, k, v] = [q, k, v].map(|tensor| tensor.cast(dtype));
         let served = try_attention(q.clone(), k.clone(), v.clone(), mask.clone(), None, options).is_ok();
         let out = attention(q, k, v, mask, None, options);
-        assert_eq!((served, out.dtype()), (size == 32, dtype));
+        assert_eq!((served, out.dtype()), (size <= 512, dtype));
         assert_close(&out, &values(&expected), tolerance);
     }
 }

@@ -4,7 +4,7 @@ use crate::storages::{Storages, candle_error};
 use crate::views::{view, view_as};
 use attn_cpu::Cpu;
 use attn_spec::{
-    Append, Batch, Config, Error, Lack, Merge, Mistake, MlaWrite, Operands, PageCopy, Result, Status,
+    Append, Batch, Config, Error, Lack, Merge, Mistake, MlaWrite, Operands, PageCopy, Result, Status, Write,
 };
 use candle_core::{DType as Candle, Device};
 
@@ -65,8 +65,11 @@ impl Ops {
         batch.check(config, |_| 0)?;
         let out = candle_core::Tensor::zeros(shape, dtype, &self.device).map_err(candle_error)?;
         let typed = |tensor: &candle_core::Tensor, dtype| view_as(tensor, dtype).or_else(|_| view(tensor));
-        let (q, k, v) =
-            (typed(q, config.query_type)?, typed(k, config.cache_type)?, typed(v, config.cache_type)?);
+        let (q, k, v) = (
+            typed(q, config.query_type)?,
+            typed(k, config.cache_type)?,
+            typed(v, config.stored_value_type())?,
+        );
         self.attend(config, &batch, &Operands::new(q, k, v, view(&out)?))?;
         Ok(out)
     }
@@ -92,33 +95,30 @@ impl Ops {
         }
     }
 
-    /// Writes new keys and values into their caches.
-    pub fn append(&self, write: &Append<candle_core::Tensor>) -> Result<()> {
+    /// Writes new tokens into a cache, with any norm, RoPE and queries.
+    pub fn write(&self, write: &Write<candle_core::Tensor>) -> Result<()> {
         let storages = Storages::new(&self.device);
         let write = write.map(storages.number());
-        let outputs = [&write.k_cache, &write.v_cache];
+        let outputs = Vec::from_iter(write.outputs().into_iter().map(|output| output.1));
         match &self.engine {
             Engine::Cpu(cpu) => {
-                storages.on_cpu(&outputs, |memory| cpu.append(write.map(|id| memory.slice(*id))))
+                storages.on_cpu(&outputs, |memory| cpu.write(write.map(|id| memory.slice(*id))))
             }
             #[cfg(feature = "cuda")]
             Engine::Cuda(gpu) => {
-                storages.on_cuda(&outputs, gpu, |loans| gpu.append(&write.map(|id| &*loans[*id])))
+                storages.on_cuda(&outputs, gpu, |loans| gpu.write(&write.map(|id| &*loans[*id])))
             }
         }
     }
 
+    /// Writes new keys and values into their caches.
+    pub fn append(&self, write: &Append<candle_core::Tensor>) -> Result<()> {
+        self.write(&write.clone().into())
+    }
+
     /// Writes new tokens into an MLA cache.
     pub fn write_mla_cache(&self, write: &MlaWrite<candle_core::Tensor>) -> Result<()> {
-        let storages = Storages::new(&self.device);
-        let write = write.map(storages.number());
-        match &self.engine {
-            Engine::Cpu(cpu) => storages
-                .on_cpu(&[&write.cache], |memory| cpu.write_mla_cache(write.map(|id| memory.slice(*id)))),
-            #[cfg(feature = "cuda")]
-            Engine::Cuda(gpu) => storages
-                .on_cuda(&[&write.cache], gpu, |loans| gpu.write_mla_cache(&write.map(|id| &*loans[*id]))),
-        }
+        self.write(&write.clone().into())
     }
 
     /// Copies whole pages, within one tensor or between two.

@@ -2,7 +2,7 @@
 
 use attn_launch::{Executor, Gpu};
 use attn_ref::number::encode;
-use attn_spec::{Append, Batch, Config, DType, Merge, MlaWrite, Operands, PageCopy, Result, Tensor};
+use attn_spec::{Append, Batch, Config, DType, Merge, MlaWrite, Operands, PageCopy, Result, Tensor, Write};
 use std::borrow::Borrow;
 
 /// What outputs hold before a call: in every float type, far from any right answer.
@@ -65,6 +65,8 @@ pub(crate) fn by_token(tensor: &Tensor<usize>) -> Tensor<usize> {
 pub enum Operation {
     /// [`Gpu::attend`].
     Attend { config: Config, batch: Batch<usize>, operands: Operands<usize> },
+    /// [`Gpu::write`].
+    Write(Write<usize>),
     /// [`Gpu::write_mla_cache`].
     WriteMla(MlaWrite<usize>),
     /// [`Gpu::append`].
@@ -85,12 +87,17 @@ pub struct Case {
 }
 
 impl Operation {
-    /// The tensors that the call writes: the output and the log-sum-exp if any, or the caches.
+    /// The tensors that the call writes: the output and the log-sum-exp if any, or the caches, their scales and any queries.
     pub fn outputs(&self) -> Vec<&Tensor<usize>> {
         match self {
             Self::Attend { operands, .. } => [&operands.out].into_iter().chain(&operands.lse).collect(),
+            Self::Write(write) => write.outputs().into_iter().map(|output| output.1).collect(),
             Self::WriteMla(write) => vec![&write.cache],
-            Self::Append(write) => vec![&write.k_cache, &write.v_cache],
+            Self::Append(write) => [&write.k_cache, &write.v_cache]
+                .into_iter()
+                .chain(&write.k_token_scales)
+                .chain(&write.v_token_scales)
+                .collect(),
             Self::CopyPages(copy) => vec![&copy.target],
             Self::Merge(merge) => [&merge.out].into_iter().chain(&merge.lse).collect(),
         }
@@ -105,8 +112,9 @@ impl Operation {
                 batch.check(config, unlimited)?;
                 operands.check(config, batch, unlimited)
             }
-            Self::WriteMla(write) => write.check(unlimited),
-            Self::Append(write) => write.check(unlimited),
+            Self::Write(write) => write.check(unlimited),
+            Self::WriteMla(write) => Write::from(write.clone()).check(unlimited),
+            Self::Append(write) => Write::from(write.clone()).check(unlimited),
             Self::CopyPages(copy) => copy.check(unlimited),
             Self::Merge(merge) => merge.check(unlimited),
         }
@@ -119,6 +127,7 @@ impl Operation {
             Self::Attend { config, batch, operands } => {
                 gpu.attend(config, &batch.map(device), &operands.map(device))
             }
+            Self::Write(write) => gpu.write(&write.map(device)),
             Self::WriteMla(write) => gpu.write_mla_cache(&write.map(device)),
             Self::Append(write) => gpu.append(&write.map(device)),
             Self::CopyPages(copy) => gpu.copy_pages(&copy.map(device)),
@@ -140,6 +149,7 @@ impl Case {
             Operation::Attend { config, batch, operands } => {
                 batch.map(host).check_on_host(config, &operands.map(host))
             }
+            Operation::Write(write) => write.map(host).check_on_host(),
             Operation::WriteMla(write) => write.map(host).check_on_host(),
             Operation::Append(write) => write.map(host).check_on_host(),
             Operation::CopyPages(copy) => copy.map(host).check_on_host(),

@@ -2,7 +2,7 @@
 
 use crate::Operation;
 use attn_ref::number::decode;
-use attn_spec::DType;
+use attn_spec::{DType, Write};
 use std::fmt;
 
 /// The outcome of comparing one output with what it should be.
@@ -18,30 +18,70 @@ pub struct Comparison {
     pub max_error: f64,
 }
 
-/// (relative, absolute). These leave room for rounding the weights to the 16-bit type.
+/// (relative, absolute). These leave room for a last place, and for rounding the weights to the 16-bit type.
 fn tolerance(dtype: DType) -> (f64, f64) {
     match dtype {
         DType::BF16 => (1.0 / 128.0, 5e-3),
         DType::F16 => (1.0 / 1024.0, 1e-3),
         DType::F32 => (0.0, 1e-3),
+        DType::E4M3 => (1.0 / 8.0, 2e-3),
+        DType::E5M2 => (1.0 / 4.0, 2e-3),
         _ => (0.0, 0.0),
     }
 }
 
+/// Whether a buffer holds anything that went through a norm or RoPE.
+fn is_inexact(write: &Write<usize>, buffer: usize) -> bool {
+    let (cache, is_turned) = (&write.cache, write.rope.is_some());
+    let mut keys = [&cache.k].into_iter().chain(&cache.k_rope).chain(&cache.k_token_scales);
+    let holds_queries = write.q.as_ref().is_some_and(|[_, out]| out.buffer == buffer);
+    (holds_queries && (is_turned || write.q_norm.is_some()))
+        || (keys.any(|keys| keys.buffer == buffer) && (is_turned || write.k_norm.is_some()))
+}
+
+/// Whether two bytes of an NVFP4 cache are at most a step apart, as scales or in both their codes.
+fn are_neighbours(got: u8, expected: u8) -> bool {
+    let rank = |code: u8| if code & 8 == 0 { i32::from(code & 7) } else { -i32::from(code & 7) };
+    got.abs_diff(expected) <= 1
+        || [0, 4].iter().all(|shift| rank(got >> shift).abs_diff(rank(expected >> shift)) <= 1)
+}
+
+fn within((relative, absolute): (f64, f64)) -> impl Fn(f64, f64) -> bool {
+    move |got, expected| (got - expected).abs() <= absolute + relative * expected.abs()
+}
+
 impl Comparison {
-    /// Compares an output of `operation`: a cache byte for byte, anything else within its type's tolerance.
-    /// NaN matches only NaN, and an infinity only itself.
-    pub fn new(operation: &Operation, dtype: DType, got: &[u8], expected: &[u8]) -> Self {
-        // NVFP4's elements are plain bytes.
-        let is_cache = !matches!(operation, Operation::Attend { .. } | Operation::Merge(_));
-        let dtype = if is_cache { DType::Nvfp4 } else { dtype };
-        Self::rounded_to(dtype, dtype, got, expected)
+    /// Compares the `nth` output of `operation`: what is stored byte for byte unless it went through a norm or RoPE, and
+    /// anything else within its type's tolerance. NaN matches only NaN, and an infinity only itself.
+    pub fn new(operation: &Operation, nth: usize, got: &[u8], expected: &[u8]) -> Self {
+        let output = operation.outputs()[nth];
+        match operation {
+            Operation::Attend { .. } | Operation::Merge(_) => {
+                Self::rounded_to(output.dtype, output.dtype, got, expected)
+            }
+            Operation::Write(write) if is_inexact(write, output.buffer) => match output.dtype {
+                DType::Nvfp4 => {
+                    Self::by(DType::Nvfp4, got, expected, |a, b| are_neighbours(a as u8, b as u8))
+                }
+                // A scale may be of any size.
+                DType::F32 if write.outputs()[nth].0.ends_with("scales") => {
+                    Self::by(DType::F32, got, expected, within((1e-5, 0.0)))
+                }
+                dtype => Self::rounded_to(dtype, dtype, got, expected),
+            },
+            // NVFP4's elements are plain bytes.
+            _ => Self::by(DType::Nvfp4, got, expected, |_, _| false),
+        }
     }
 
     /// Compares elements of `dtype` that were computed with the precision of `weights`.
     pub(crate) fn rounded_to(weights: DType, dtype: DType, got: &[u8], expected: &[u8]) -> Self {
         let [own, inherited] = [dtype, weights].map(tolerance);
-        let (relative, absolute) = (own.0.max(inherited.0), own.1.max(inherited.1));
+        Self::by(dtype, got, expected, within((own.0.max(inherited.0), own.1.max(inherited.1))))
+    }
+
+    /// Finite numbers that differ match if they `are_close`.
+    fn by(dtype: DType, got: &[u8], expected: &[u8], are_close: impl Fn(f64, f64) -> bool) -> Self {
         let mut got = got.chunks_exact(dtype.bytes());
         let mut comparison = Self::default();
         for (at, expected) in expected.chunks_exact(dtype.bytes()).enumerate() {
@@ -49,7 +89,7 @@ impl Comparison {
             let is_same = got.is_some_and(|got| got == expected || (got.is_nan() && expected.is_nan()));
             let got = got.unwrap_or(f64::NAN);
             let error = if is_same { 0.0 } else { (got - expected).abs() };
-            if !(error.is_finite() && (error == 0.0 || error <= absolute + relative * expected.abs())) {
+            if !(error.is_finite() && (error == 0.0 || are_close(got, expected))) {
                 comparison.mismatches += 1;
                 comparison.first.get_or_insert((at, got, expected));
             }

@@ -31,6 +31,7 @@ impl Case {
             Operation::Attend { config, batch, operands } => {
                 cpu.attend(config, &batch.map(|id| self.bytes(id)), operands.map(lend))
             }
+            Operation::Write(write) => cpu.write(write.map(lend)),
             Operation::WriteMla(write) => cpu.write_mla_cache(write.map(lend)),
             Operation::Append(write) => cpu.append(write.map(lend)),
             Operation::Merge(merge) => cpu.merge(merge.map(lend)),

@@ -18,10 +18,11 @@ fn most_keys(config: &Config, batch: &Batch<&[u8]>) -> usize {
     let longest = |len: &dyn Fn(usize) -> usize| (0..batch.requests).map(len).max().unwrap_or(0);
     match &batch.keys {
         Keys::Dense { len } if batch.requests > 0 => *len,
-        Keys::Table { lens, .. } => longest(&|request| entry(lens, request)),
+        Keys::Table { lens, .. } | Keys::Rows { lens, .. } => longest(&|request| entry(lens, request)),
         Keys::Csr { indptr, .. } => {
             longest(&|request| entry(indptr, request + 1) - entry(indptr, request)) * config.page_size
         }
+        Keys::Packed { tokens, .. } => *tokens,
         _ => 0,
     }
 }
@@ -56,8 +57,9 @@ impl Case {
             Operation::Attend { config, batch, operands } => {
                 both(Oracle::new(config, batch.map(host), operands.map(host))?.outputs())
             }
+            Operation::Write(write) => attn_ref::write(&write.map(host))?,
             Operation::WriteMla(write) => vec![attn_ref::write_mla_cache(&write.map(host))?],
-            Operation::Append(write) => attn_ref::append(&write.map(host))?.into(),
+            Operation::Append(write) => attn_ref::write(&write.map(host).into())?,
             Operation::CopyPages(copy) => vec![attn_ref::copy_pages(&copy.map(host))?],
             Operation::Merge(merge) => both(attn_ref::merge(&merge.map(host))?),
         })

@@ -1,9 +1,9 @@
 //! A check of results too large for `attn-ref` to compute whole.
 
-use crate::{Case, Operation};
+use crate::{Case, Comparison, Operation};
 use attn_ref::Oracle;
 use attn_ref::number::{byte_offset, decode};
-use attn_spec::{Operands, Result};
+use attn_spec::{Operands, Result, Slots, Write};
 use rayon::prelude::*;
 use std::collections::BTreeSet;
 
@@ -34,7 +34,7 @@ impl Case {
     /// The error of the first output's buffer.
     ///
     /// For attention it is the worst `|out - reference| / |reference|` over all heads of a sampled token, and
-    /// infinite if any output is not finite. For a write it is the share of bytes that are wrong, on every 17th token.
+    /// infinite if any output is not finite. For a write it is the share of keys' elements that are wrong, on every 17th token.
     pub fn sampled_error(&self, sample: &Sample, result: &[u8]) -> Result<f64> {
         match &self.operation {
             Operation::Attend { operands: Operands { out, .. }, .. } => {
@@ -48,21 +48,27 @@ impl Case {
                     result.par_chunks_exact(out.dtype.bytes()).all(|element| value(element).abs() < 1e30);
                 Ok(if is_finite { sample.0.iter().map(error).fold(0.0, f64::max) } else { f64::INFINITY })
             }
-            Operation::WriteMla(write) => {
-                // Writing some of the tokens again, over the result, must change nothing.
-                let mut again = write.map(|id| self.bytes(id));
-                again.cache.buffer = result;
-                for tensor in [&mut again.latent, &mut again.rope, &mut again.slots] {
-                    tensor.shape[0] = tensor.shape[0].div_ceil(17);
-                    tensor.strides[0] *= 17;
-                }
-                let wrong =
-                    attn_ref::write_mla_cache(&again)?.iter().zip(result).filter(|(a, b)| a != b).count();
-                Ok(17.0 * wrong as f64 / result.len() as f64)
-            }
+            Operation::WriteMla(write) => self.rewritten(&write.clone().into(), result),
+            Operation::Write(write) => self.rewritten(write, result),
             _ => Err(attn_spec::Error::Unsupported(attn_spec::Lack::Feature(
                 "no workload has this operation".into(),
             ))),
         }
+    }
+
+    /// Writing some of the tokens again, over the result, must change nothing.
+    fn rewritten(&self, write: &Write<usize>, result: &[u8]) -> Result<f64> {
+        let mut again = write.map(|id| if *id == write.cache.k.buffer { result } else { self.bytes(id) });
+        let Write { k, v, q, q_norm, rope, slots: Slots::Listed(slots), .. } = &mut again else {
+            unreachable!("workloads list their slots")
+        };
+        (*q, *q_norm) = (None, None);
+        for tensor in [k, v, slots].into_iter().chain(rope.as_mut().and_then(|rope| rope.positions.as_mut()))
+        {
+            tensor.shape[0] = tensor.shape[0].div_ceil(17);
+            tensor.strides[0] *= 17;
+        }
+        let comparison = Comparison::new(&self.operation, 0, result, &attn_ref::write(&again)?[0]);
+        Ok(17.0 * comparison.mismatches as f64 / comparison.compared as f64)
     }
 }

@@ -19,7 +19,7 @@ pub struct Args {
 
 fn describe(workload: &Workload) -> Value {
     let (operation, details) = match &workload.job {
-        Job::Attend(Step { config, lens, paged, shared_pages, extra }) => {
+        Job::Attend(Step { config, lens, paged, packed, shared_pages, extra }) => {
             let (q_lens, kv_lens): (Vec<_>, Vec<_>) = lens.iter().copied().unzip();
             let details = json!({
                 "q_lens": q_lens,
@@ -35,6 +35,10 @@ fn describe(workload: &Workload) -> Value {
                 "page_size": paged.then_some(config.page_size),
                 "causal": config.causal,
                 "window_left": config.window_left,
+                "packed": packed,
+                "chunk": config.chunk,
+                "rope_cache_type": config.rope_cache_type,
+                "token_scales": config.token_scales,
                 "shared_pages": shared_pages,
                 "soft_cap": config.soft_cap,
                 "relative_bias": if let Some(Extra::RelativeBias(extent)) = extra { Some(extent) } else { None },
@@ -47,6 +51,7 @@ fn describe(workload: &Workload) -> Value {
             });
             ("attention", details)
         }
+        Job::Append { tokens, is_fused } => ("append", json!({ "tokens": tokens, "fused": is_fused })),
         Job::Write(format, layout) => ("write", json!({ "cache_type": format, "cache_layout": layout })),
     };
     json!({

@@ -189,6 +189,7 @@ fn flags_give_what_a_file_would() {
         let (shapes, complaint) = tune("{}", flags);
         assert!(shapes.is_empty() && complaint.starts_with("error: "), "{complaint}");
     }
+    assert!(tune("", "--heads 8 --head-size 100").1.contains("heads of 100/100 cannot be tuned"));
 }
 
 #[test]

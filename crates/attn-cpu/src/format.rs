@@ -96,11 +96,8 @@ impl Format {
         }
     }
 
-    /// Writes a whole row.
+    /// Writes a whole shuffled row.
     pub fn write(self, cache: &mut [u8], row: Row, values: &[f32]) {
-        if self.is_plain() {
-            return encode(self.dtype, values, &mut cache[row.start..]);
-        }
         for (index, piece) in values.chunks_exact(self.piece_values()).enumerate() {
             let (data, scales) = self.piece(row, index * self.piece_values(), values.len());
             if self.dtype != DType::Nvfp4 {

@@ -16,7 +16,7 @@
 //! ```
 
 mod attention;
-mod cache;
+mod copy;
 mod fold;
 mod format;
 mod isa;
@@ -24,6 +24,7 @@ mod merge;
 mod number;
 mod slice;
 mod widen;
+mod write;
 
 pub use attn_spec::*;
 pub use isa::Isa;

@@ -1,6 +1,6 @@
 //! Elements to and from f32, and functions of it, in forms that the compiler vectorises.
 
-use crate::slice::{Host, byte_at, first};
+use crate::slice::{Host, byte_at};
 use attn_spec::{DType, Scale};
 use half::{bf16, f16};
 use pulp::Simd;
@@ -76,10 +76,15 @@ pub fn float_at(tensor: &Host, at: &[usize]) -> f32 {
     decode_one(tensor.dtype, &tensor.buffer[byte_at(tensor, at)..])
 }
 
-pub fn scale_at(scale: &Scale<&[u8]>, kv_head: usize) -> f32 {
-    let on_device =
-        scale.device().map(|scales| f32::from_le_bytes(first(&scales.buffer[byte_at(scales, &[kv_head])..])));
-    on_device.or(scale.host()).unwrap_or(1.0)
+/// An element of a list by head, or of such a list for each request.
+pub fn float_of_head(tensor: &Host, request: usize, head: usize) -> f32 {
+    float_at(tensor, &[request, head][2 - tensor.shape.len()..])
+}
+
+/// A batch of padding alone may have scales for no request.
+pub fn scale_at(scale: &Scale<&[u8]>, request: usize, kv_head: usize) -> f32 {
+    let on_device = scale.device().filter(|scales| !scales.is_empty());
+    on_device.map(|scales| float_of_head(scales, request, kv_head)).or(scale.host()).unwrap_or(1.0)
 }
 
 fn encode_each<const N: usize>(values: &[f32], bytes: &mut [u8], encode: impl Fn(f32) -> [u8; N]) {

@@ -10,8 +10,8 @@ pub enum Slice<'a> {
     Shared(&'a [u8]),
     /// For an output, or an input.
     Mut(&'a mut [u8]),
-    /// A buffer that cannot be borrowed twice: for an `Append`'s `v_cache` that of `k_cache`, and for a
-    /// `PageCopy`'s `source` that of `target`.
+    /// A buffer that cannot be borrowed twice: for the values or RoPE keys of a write's cache that of its keys, for its
+    /// `v_token_scales` that of `k_token_scales`, and for a `PageCopy`'s `source` that of `target`.
     Same,
 }
 
@@ -43,7 +43,9 @@ pub type Host<'a> = Tensor<&'a [u8]>;
 /// Refuses a tensor whose rows are not contiguous.
 pub fn require_rows<B>(name: &str, tensor: &Tensor<B>) -> Result<()> {
     let wrong = || Error::invalid(name, format_args!("strides {:?}", tensor.strides), "a last stride of 1");
-    (tensor.strides.last() == Some(&1) || tensor.is_empty()).then_some(()).ok_or_else(wrong)
+    ([&tensor.strides, &tensor.shape].iter().any(|axes| axes.last() == Some(&1)) || tensor.is_empty())
+        .then_some(())
+        .ok_or_else(wrong)
 }
 
 /// Where the element at `at` starts. Axes that are left out count as 0, and those of length 1 are broadcast.

@@ -27,6 +27,7 @@ mod ops;
 
 pub use abi::{AttendBuffers, AttendScalars, Aux, Format, Paging, Problem, Scoring, Tiles, Window};
 pub use abi::{Axis, Hook, IndexList, Pair, PairExpand, Score, Strides, View, ViewExpand, ViewLayout};
+pub use abi::{BatchBuffers, BatchScalars, Grain, RowsLayout, RowsType};
 pub use abi::{Costs, CoverageLayout, FLAT_THREADS, MAX_SPLITS, MERGE_BATCH, Span, SpanExpand, TileScore};
 pub use abi::{ITEM_BYTES, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars};
 pub use abi::{PrefixScalars, prefix_chunks, shares_prefixes};

@@ -1,14 +1,17 @@
 //! From checked operands to the launch that runs a plan's items.
 
-use crate::bind::{Step, format_of, has_aligned_eights, require_writable};
+use crate::batch::{local_window, spans, window};
+use crate::bind::{Step, has_aligned_eights, heads_first, is_aligned, require_writable, shuffled_format};
 use crate::executor::{Access, Binding, Executor, Launch, TensorMap};
 use crate::strategy::outline::{is_uniform, typical_rows};
-use crate::work::{Work, reach, window};
+use crate::work::Work;
 use attn_kernels::{
     AttendBuffers, AttendScalars, Aux, Blueprint, CoverageLayout, Hook, Kernel, Paging, Problem, Scoring,
     Window,
 };
-use attn_spec::{Batch, DType, LseBase, Mistake, Operands, Queries, Result, Tensor};
+use attn_spec::{
+    Batch, CacheLayout, Config, DType, Keys, LseBase, Mistake, Operands, Queries, Result, Tensor,
+};
 use std::f32::consts::LOG2_E;
 
 /// The blocks of a second launch that merge what one block has left.
@@ -24,7 +27,8 @@ impl<'a, E: Executor> Work<'a, E> {
         operands: &Operands<&'a E::Buffer>,
         custom: Option<Hook>,
     ) -> Result<Vec<Launch<'a, E::Buffer>>> {
-        let given = aux_tensors(operands, &self.batch)?;
+        let operands = &operands.clone().paged();
+        let given = aux_tensors(operands, &self.config, &self.batch)?;
         let bp = self.blueprint(operands, &given, custom);
         bp.validate()?;
         let tree = given
@@ -34,6 +38,9 @@ impl<'a, E: Executor> Work<'a, E> {
         let list = if tree.is_some() { self.workspace } else { self.list };
         let (buffers, scalars) = self.attend_arguments(operands, &bp.problem, list)?;
         let mut attend = Launch::new(Kernel::Attend(bp), self.strategy.room.blocks, buffers, scalars);
+        let out =
+            self.binder().bind_rows("out", &by_request(&operands.out, 4, &self.batch), bp.problem.out())?;
+        attend.push([out.binding.clone()], out.layout());
         let extras = operands.extras.iter().map(|extra| ("extras", extra));
         for (name, tensor) in given.iter().map(|aux| (aux.1, &aux.2)).chain(extras) {
             let (binding, layout) = self.binder().bind_view(name, tensor)?;
@@ -77,22 +84,34 @@ impl<'a, E: Executor> Work<'a, E> {
         custom: Option<Hook>,
     ) -> Blueprint {
         let (config, arch) = (&self.config, self.binder().arch);
-        let parts = [config.value_size, config.head_size.saturating_sub(config.value_size)];
-        let has_window = config.window_left.or(config.window_right).is_some();
+        let (batch, plain) = (&self.batch, arch.problem(config));
+        let q_size = operands.q.shape[operands.q.shape.len() - 1] as u32;
         let paging =
             |ids: &Tensor<_>| Paging { page_size: config.page_size as u32, wide: ids.dtype == DType::I64 };
         let mut problem = Problem {
-            cache: format_of::<E>(caches(operands), config.cache_layout, parts),
             out_type: operands.out.dtype,
-            rope_size: (config.head_size - operands.q.shape[operands.q.shape.len() - 1]) as u32,
-            paging: self.page_ids().map(|(_, ids)| paging(ids)),
+            rope_size: plain.head_size - q_size.next_multiple_of(8),
+            paging: self.batch.keys.page_ids().map(|(_, ids)| paging(ids)),
+            is_offset: batch.first_slots.is_some()
+                || matches!(batch.keys, Keys::Rows { .. } | Keys::Packed { .. }),
+            key_stride: batch.key_stride as u32,
+            scales_by_request: [&operands.q_scale, &operands.k_scale]
+                .iter()
+                .any(|scale| scale.device().is_some_and(|scales| scales.shape.len() == 2)),
             custom,
             extras: std::array::from_fn(|i| operands.extras.get(i).map(|extra| extra.dtype)),
             lse: operands.lse.is_some(),
-            ..arch.problem(config)
+            ..plain
         };
+        if config.cache_layout == CacheLayout::Shuffled {
+            problem.cache =
+                shuffled_format(&operands.k, [config.value_size, config.head_size - config.value_size]);
+            problem.second = problem.cache;
+        } else if caches(operands).iter().any(|cache| cache.dtype.is_fp8() && !is_aligned::<E>(cache, 16)) {
+            (problem.cache, problem.second) = (problem.cache.in_eights(), problem.second.in_eights());
+        }
         given.iter().for_each(|(aux, _, tensor)| problem.aux[*aux as usize] = Some(tensor.dtype));
-        problem.tree_window = has_window && problem.has(Aux::Tree);
+        problem.tree_window = config.is_local() && problem.has(Aux::Tree);
 
         let foldable = operands.known_scale(config) > 1e-20 && arch.is_ieee && !problem.changes_scores();
         problem.scoring = match config.soft_cap {
@@ -116,8 +135,7 @@ impl<'a, E: Executor> Work<'a, E> {
         problem: &Problem,
         list: &'a E::Buffer,
     ) -> Result<(AttendBuffers<Binding<'a, E::Buffer>>, AttendScalars)> {
-        let (Self { gpu, config, batch, .. }, binder, format) = (self, self.binder(), problem.cache);
-        require_writable::<E>("out", operands.out.buffer)?;
+        let (Self { gpu, config, batch, .. }, binder) = (self, self.binder());
         operands.lse.iter().try_for_each(|lse| require_writable::<E>("lse", lse.buffer))?;
         // Ragged requests all index one run of tokens.
         let uniform_len = match batch.queries {
@@ -132,30 +150,46 @@ impl<'a, E: Executor> Work<'a, E> {
                 Ok(bound)
             }
         };
-        let piece = Step::Run(problem.query_format().piece_values as usize);
+        let piece = if problem.is_loose() {
+            Step::Skewed(1)
+        } else {
+            Step::Run(problem.query_format().piece_values as usize)
+        };
         let q = rows("q", Some(&operands.q), 4, piece)?;
         let q_rope = rows("q_rope", operands.q_rope.as_ref(), 4, piece)?;
-        let k = binder.bind_cache("k", Some(&operands.k), format)?;
-        let v = binder.bind_cache("v", operands.v.as_ref(), format)?;
-        let out = rows("out", Some(&operands.out), 4, Step::Eight)?;
+        let cache = |name, tensor, format| match problem.is_loose() {
+            true => binder.bind(name, tensor, Step::Skewed(1)),
+            false => binder.bind_cache(name, tensor, format),
+        };
+        let (name, second) = operands.second_cache().unzip();
+        let (k, second) = (
+            cache("k", Some(&operands.k), problem.cache)?,
+            cache(name.unwrap_or_default(), second, problem.second)?,
+        );
         let lse = rows("lse", operands.lse.as_ref(), 3, Step::Element)?;
-        let table = binder.bind("page ids", self.page_ids().map(|(_, ids)| ids), Step::Element)?;
+        let table = binder.bind("page ids", self.batch.keys.page_ids().map(|(_, ids)| ids), Step::Element)?;
 
         // Whatever a tree does, no key left of the first query's window may be read.
-        let left = reach(config.window_left, 0);
+        let local = local_window(config, batch, 0);
         let scalars = AttendScalars {
             q: q.leading(),
             q_rope: q_rope.leading(),
             k: k.leading(),
-            v: v.leading(),
-            out: out.leading(),
+            second: second.leading(),
+            first_q: q.first,
+            first_q_rope: q_rope.first,
+            first_k: k.first,
+            first_second: second.first,
             lse: lse.leading(),
             uniform_len: uniform_len as u32,
             pages: operands.k.shape[0].min(i32::MAX as usize) as u32,
             item_capacity: self.strategy.room.items,
             merges_apart: self.strategy.merges_apart.into(),
-            window: Window { left, ..window(config, if problem.tree_window { usize::MAX } else { 0 }) },
-            tree_window: Window { left, right: reach(config.window_right, 0) },
+            window: Window {
+                left: local.left,
+                ..window(config, batch, if problem.tree_window { usize::MAX } else { 0 })
+            },
+            tree_window: local,
             scale: operands.known_scale(config),
             base_2_scale: operands.known_scale(config) * LOG2_E,
             cap: config.soft_cap.unwrap_or(0.0),
@@ -166,7 +200,8 @@ impl<'a, E: Executor> Work<'a, E> {
             aligned_grids: [(Aux::Mask, &operands.mask), (Aux::Bias, &operands.bias)]
                 .into_iter()
                 .map(|(aux, grid)| {
-                    u32::from(grid.as_ref().is_some_and(has_aligned_eights::<E>)) << aux as u32
+                    u32::from(batch.key_stride == 1 && grid.as_ref().is_some_and(has_aligned_eights::<E>))
+                        << aux as u32
                 })
                 .sum(),
             coverage: CoverageLayout {
@@ -178,12 +213,11 @@ impl<'a, E: Executor> Work<'a, E> {
         let buffers = AttendBuffers {
             q: q.binding,
             q_rope: q_rope.binding,
-            k_words: if format.dtype == DType::Nvfp4 { k.binding.words() } else { gpu.spare() },
+            k_words: if problem.cache.dtype == DType::Nvfp4 { k.binding.words() } else { gpu.spare() },
             k: k.binding,
-            v: v.binding,
+            second: second.binding,
             table: table.binding,
             items: Binding { access: Access::Read, ..items },
-            out: gpu.written(out.binding),
             lse: gpu.written(lse.binding),
             partial_out,
             partial_stats,
@@ -202,14 +236,7 @@ fn varies_by_head<B>(operands: &Operands<B>, problem: &Problem) -> bool {
 }
 
 fn caches<B>(operands: &Operands<B>) -> [&Tensor<B>; 2] {
-    [&operands.k, operands.v.as_ref().unwrap_or(&operands.k)]
-}
-
-/// The same elements, with an axis of length 1 at `axis`.
-fn with_axis<B>(mut tensor: Tensor<B>, axis: usize) -> Tensor<B> {
-    tensor.shape.insert(axis, 1);
-    tensor.strides.insert(axis, 0);
-    tensor
+    [&operands.k, operands.second_cache().map_or(&operands.k, |second| second.1)]
 }
 
 /// A tensor of query tokens with `rank` axes, of which the first is the request.
@@ -217,7 +244,7 @@ fn by_request<B: Clone, C>(tensor: &Tensor<B>, rank: usize, batch: &Batch<C>) ->
     if tensor.shape.len() == rank {
         return tensor.clone();
     }
-    let mut tensor = with_axis(tensor.clone(), 0);
+    let mut tensor = tensor.clone().with_axis(0);
     if let Queries::Uniform { len } = batch.queries {
         tensor.shape[..2].copy_from_slice(&[batch.requests, len]);
         tensor.strides[0] = tensor.strides[1].saturating_mul(len);
@@ -225,19 +252,31 @@ fn by_request<B: Clone, C>(tensor: &Tensor<B>, rank: usize, batch: &Batch<C>) ->
     tensor
 }
 
-fn aux_tensors<'a, B, C>(operands: &Operands<&'a B>, batch: &Batch<C>) -> Result<AuxTensors<'a, B>> {
-    let tree = operands.tree_mask.as_ref().map(|tree| tree_words(with_axis(by_request(tree, 3, batch), 2)));
+fn aux_tensors<'a, B>(
+    operands: &Operands<&'a B>,
+    config: &Config,
+    batch: &Batch<&'a B>,
+) -> Result<AuxTensors<'a, B>> {
+    let tree = operands.tree_mask.as_ref().map(|tree| tree_words(by_request(tree, 3, batch).with_axis(2)));
     let relative_bias = operands.relative_bias.as_ref().map(|bias| by_request(bias, 4, batch));
     let has_columns = |tensor: &Tensor<_>| tensor.shape[3] > 0;
     let all = [
-        (Aux::QueryScale, "q_scale", operands.q_scale.device().cloned()),
-        (Aux::KeyScale, "k_scale", operands.k_scale.device().cloned()),
-        (Aux::ValueScale, "v_scale", operands.value_scale().device().cloned()),
+        (Aux::QueryScale, "q_scale", operands.q_scale.device().map(heads_first)),
+        (Aux::KeyScale, "k_scale", operands.k_scale.device().map(heads_first)),
+        (Aux::ValueScale, "v_scale", operands.value_scale().device().map(heads_first)),
+        (Aux::KeyTokenScales, "k_token_scales", operands.k_token_scales.clone()),
+        (Aux::ValueTokenScales, "v_token_scales", operands.v_token_scales.clone()),
+        (Aux::Spans, "spans", spans(config, batch)),
         (Aux::Mask, "mask", operands.mask.clone()),
         (Aux::Tree, "tree_mask", tree.transpose()?.filter(has_columns)),
         (Aux::Bias, "bias", operands.bias.clone()),
         (Aux::RelativeBias, "relative_bias", relative_bias.filter(has_columns)),
-        (Aux::Slopes, "alibi_slopes", operands.alibi_slopes.clone()),
+        (
+            Aux::DistanceBias,
+            "distance_bias",
+            operands.distance_bias.clone().map(|bias| bias.with_axis(1).with_axis(1)),
+        ),
+        (Aux::Slopes, "alibi_slopes", operands.alibi_slopes.as_ref().map(heads_first)),
         (Aux::Sinks, "sinks", operands.sinks.clone()),
     ];
     Ok(all.into_iter().filter_map(|(aux, name, tensor)| Some((aux, name, tensor?))).collect())
@@ -264,7 +303,10 @@ fn tree_words<B>(mut tree: Tensor<B>) -> Result<Tensor<B>> {
 fn tma_keys<B>(bp: &Blueprint, cache: [&Tensor<B>; 2]) -> Option<u32> {
     let divides = |keys: &u32| {
         bp.tiles.keys.is_multiple_of(*keys)
-            && bp.problem.paging.is_none_or(|paging| paging.page_size.is_multiple_of(*keys))
+            && bp
+                .problem
+                .paging
+                .is_none_or(|paging| paging.page_size.is_multiple_of(*keys) && !bp.problem.is_offset)
     };
     let mappable = |tensor: &&Tensor<B>| {
         let steps = |(len, stride): (&usize, &usize)| *len == 1 || (*stride > 0 && *len <= i32::MAX as usize);

@@ -100,16 +100,17 @@ impl<E: Executor> Attention<E> {
         let Self { gpu, config, .. } = self;
         batch.check(config, |buffer| E::size(buffer))?;
         let shape = Shape::new(gpu.target_for(config), config, batch);
-        if let Some(forced) =
-            self.forced.filter(|forced| !(self.is_tunable() && shape.accepts(gpu.device(), *forced)))
-        {
+        if let Some(forced) = self.forced.filter(|forced| {
+            !(self.is_tunable() && shape.accepts(gpu.device(), *forced) && self.fits(forced))
+        }) {
             return Err(Error::invalid(
                 "choice",
                 forced,
                 "one that a tuning table could hold for this batch",
             ));
         }
-        let tuned = self.tables().iter().find_map(|table| table.choose(shape));
+        let tuned =
+            self.tables().iter().find_map(|table| table.choose(shape)).filter(|choice| self.fits(choice));
         match self.forced.or(tuned) {
             Some(choice) => Strategy::new(gpu.device(), self.arch(), choice, config, batch),
             None => Strategy::untuned(gpu.device(), self.arch(), config, batch),
@@ -173,7 +174,11 @@ impl<E: Executor> Attention<E> {
         work.start()?;
         work.batch = batch.clone();
         let shape = Shape::new(gpu.target_for(config), config, batch);
-        let tuned = self.tables().iter().flat_map(|table| table.entries_like(shape));
+        let tuned = self
+            .tables()
+            .iter()
+            .flat_map(|table| table.entries_like(shape))
+            .filter(|entry| self.fits(&entry.choice));
         for choice in tiles::ROW_CLASSES
             .map(|rows| self.heuristic(rows))
             .into_iter()
@@ -199,8 +204,16 @@ impl<E: Executor> Attention<E> {
     }
 
     /// A table would make a batch-invariant result depend on the batch's size, and products in fp8 have no choice of keys.
+    /// Its entries are for caches of one type, in whole eights.
     fn is_tunable(&self) -> bool {
-        !(self.config.batch_invariant || self.config.fp8_products)
+        let (config, [keys, second]) = (&self.config, self.config.cache_types());
+        !(config.batch_invariant || config.fp8_products) && keys == second && config.has_whole_eights()
+    }
+
+    /// Whether a table's tiles leave room for the tokens' scales, of which it knows nothing.
+    fn fits(&self, choice: &Choice) -> bool {
+        let block = || strategy::blueprint(&self.config, self.arch(), choice.tiles).block();
+        !self.config.token_scales || block().shared_bytes() <= self.gpu.device().shared_memory
     }
 
     fn tables(&self) -> &[Table] {

@@ -10,7 +10,7 @@ use std::fmt;
 use std::sync::Arc;
 
 /// Longer than any row of a tensor, since a kernel may read the first row of an empty one.
-const SPARE_BYTES: usize = 2048;
+const SPARE_BYTES: usize = 4096;
 
 /// A GPU, the target that kernels are built for on it, and the faults that they have met.
 ///

@@ -9,6 +9,7 @@
 
 mod arguments;
 mod attention;
+mod batch;
 mod bind;
 mod cache;
 #[cfg(any(feature = "cuda", feature = "hip", feature = "wgpu"))]
@@ -25,6 +26,7 @@ pub mod strategy;
 #[cfg(any(feature = "nvrtc", feature = "hiprtc"))]
 mod streams;
 mod work;
+mod write;
 
 pub use attention::Attention;
 pub use attn_spec::*;

@@ -1,14 +1,12 @@
 //! A batch's work items: where they and a run's scratch lie, and the launch that lists them.
 
 use crate::Gpu;
+use crate::batch::{spans, window};
 use crate::bind::Binder;
 use crate::executor::{Binding, Executor, Launch};
 use crate::strategy::{self, Strategy};
-use attn_kernels::{
-    Kernel, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars, PrefixScalars, Window,
-};
-use attn_spec::lowered::{Keys, Queries};
-use attn_spec::{Batch, Config, DType, Mistake, Offset, Result, Tensor, require_apart};
+use attn_kernels::{Kernel, PLAN_THREADS, PlanBlueprint, PlanBuffers, PlanScalars, PrefixScalars};
+use attn_spec::{Batch, Config, DType, Mistake, Result, Tensor, require_apart};
 
 /// A plan as one launch sees it.
 pub struct Work<'a, E: Executor> {
@@ -20,17 +18,6 @@ pub struct Work<'a, E: Executor> {
     pub list: &'a E::Buffer,
     /// The counters and partial results, which are one run's at a time.
     pub workspace: &'a E::Buffer,
-}
-
-/// How far a query sees to one side, if that is a number of `keys` and so many `more`.
-pub(crate) fn reach(keys: Option<usize>, more: usize) -> i32 {
-    keys.unwrap_or(usize::MAX).saturating_add(more).min(Window::UNBOUNDED as usize) as i32
-}
-
-/// The keys that a query may see by its place, where a tree mask can move positions by up to `drafts`.
-pub(crate) fn window(config: &Config, drafts: usize) -> Window {
-    let right = if config.causal { 0 } else { reach(config.window_right, drafts) };
-    Window { left: reach(config.window_left, drafts), right }
 }
 
 impl<'a, E: Executor> Work<'a, E> {
@@ -56,19 +43,20 @@ impl<'a, E: Executor> Work<'a, E> {
 
     /// The launches that write `list`, with every key tile that a tree mask of `drafts` could bring into a window.
     pub(crate) fn listing(&self, drafts: usize, list: &'a E::Buffer) -> Result<Vec<Launch<'a, E::Buffer>>> {
-        let (arch, mut launches) = (self.binder().arch, Vec::new());
+        let (bp, mut launches) =
+            (PlanBlueprint { arch: self.binder().arch, is_general: self.strategy.is_general }, Vec::new());
         let (buffers, mut scalars) = self.arguments(drafts, list)?;
         if let Some(room) = self.strategy.room.prefixes {
             let (table, layout) =
-                self.binder().bind_indices("page ids", self.page_ids().map(|(_, ids)| ids))?;
-            let mut search = Launch::new(Kernel::FindPrefixes(arch), 1, buffers.clone(), scalars);
+                self.binder().bind_indices("page ids", self.batch.keys.page_ids().map(|(_, ids)| ids))?;
+            let mut search = Launch::new(Kernel::FindPrefixes(bp), 1, buffers.clone(), scalars);
             search.push([table.binding], PrefixScalars { wide: layout.wide, ..room });
             launches.push(search);
             scalars.records = room.records;
         }
         let blocks =
             self.strategy.room.items.div_ceil(PLAN_THREADS).min(self.gpu.device().multiprocessors.max(1));
-        launches.push(Launch::new(Kernel::Plan(arch), blocks, buffers, scalars));
+        launches.push(Launch::new(Kernel::Plan(bp), blocks, buffers, scalars));
         Ok(launches)
     }
 
@@ -94,88 +82,25 @@ impl<'a, E: Executor> Work<'a, E> {
         })
     }
 
-    /// The page ids, if the keys are paged.
-    pub(crate) fn page_ids(&self) -> Option<(&'static str, &Tensor<&'a E::Buffer>)> {
-        match self.batch.keys.lower() {
-            Keys::Table { table, .. } => Some(("page table", table)),
-            Keys::Csr { indices, .. } => Some(("page indices", indices)),
-            Keys::Dense { .. } => None,
-        }
-    }
-
-    /// The distance from one row of page ids to the next.
-    fn table_stride(&self) -> Result<u32> {
-        let Some((name, ids)) = self.page_ids() else { return Ok(0) };
-        let strides = self.binder().bind_indices(name, Some(ids))?.0.strides;
-        let last = ids.shape.len() - 1;
-        if strides[last] != u32::from(ids.shape[last] > 1 && !ids.is_empty()) {
-            return Err(Mistake::Layout.error(
-                name,
-                format_args!("strides {:?}", ids.strides),
-                "a last stride of 1",
-            ));
-        }
-        Ok(strides[0])
-    }
-
-    fn offsets(
-        &self,
-        name: &str,
-        offset: Option<&Offset<&'a E::Buffer>>,
-    ) -> Result<(Binding<'a, E::Buffer>, Offsets)> {
-        let (bound, list) = self.binder().bind_indices(name, offset.and_then(Offset::device))?;
-        let host = offset.and_then(Offset::host);
-        let given = if host.is_some() { OffsetKind::HOST } else { OffsetKind::DEVICE };
-        let kind = if offset.is_some() { given } else { OffsetKind::NONE };
-        Ok((bound.binding, Offsets { kind, host: host.unwrap_or(0) as i32, list }))
-    }
-
     fn arguments(
         &self,
         drafts: usize,
         list: &'a E::Buffer,
-    ) -> Result<(PlanBuffers<Binding<'a, E::Buffer>>, PlanScalars)> {
+    ) -> Result<(Vec<Binding<'a, E::Buffer>>, PlanScalars)> {
         let Self { gpu, config, batch, strategy, .. } = self;
-        let (tokens, indptr) = match batch.queries.lower() {
-            Queries::Uniform { len } => (len, None),
-            Queries::Ragged { indptr, tokens } => (tokens, Some(indptr)),
-        };
-        let (key_kind, table_rows, names, index, extra) = match batch.keys.lower() {
-            Keys::Dense { .. } => (KeyKind::DENSE, 0, ["", ""], None, None),
-            Keys::Table { table, lens, rows } => {
-                (KeyKind::TABLE, table.shape[0], ["key lengths", "table rows"], Some(lens), rows)
-            }
-            Keys::Csr { indptr, last_page_lens, .. } => {
-                (KeyKind::CSR, 0, ["key indptr", "last page lengths"], Some(indptr), last_page_lens)
-            }
-        };
-        let key_limit = match batch.keys.lower() {
-            Keys::Csr { indices, .. } => indices.len(),
-            _ => batch.keys.capacity(config.page_size),
-        };
-        let query_indptr = self.binder().bind_indices("query indptr", indptr)?;
-        let key_index = self.binder().bind_indices(names[0], index)?;
-        let key_extra = self.binder().bind_indices(names[1], extra)?;
-        let causal_offsets = self.offsets("causal_offset", batch.causal_offset.as_ref())?;
-        let key_offsets = self.offsets("key_offset", Some(&batch.key_offset))?;
+        let (lists, shape) = self.binder().bind_batch(batch, config.page_size)?;
+        let spans = spans(config, batch);
+        // This kernel's addresses have 32 bits.
+        self.binder().bind_indices("spans", spans.as_ref())?;
+        let view = spans.as_ref().map(|spans| self.binder().bind_view("spans", spans)).transpose()?;
+        let ([spans], layout) = view.unwrap_or(([gpu.spare()], Default::default()));
 
         let scalars = PlanScalars {
-            requests: batch.requests as u32,
-            ragged: indptr.is_some().into(),
-            tokens: tokens as u32,
-            query_indptr: query_indptr.1,
-            key_kind,
-            key_limit: key_limit as u32,
-            key_index: key_index.1,
-            has_key_extra: extra.is_some().into(),
-            key_extra: key_extra.1,
-            table_rows: table_rows.min(i32::MAX as usize) as u32,
-            table_stride: self.table_stride()?,
-            page_size: config.page_size as u32,
-            causal_offsets: causal_offsets.1,
-            key_offsets: key_offsets.1,
-            window: window(config, 0),
-            reach: window(config, drafts),
+            batch: shape,
+            has_spans: (layout.c.last > 0).into(),
+            spans: layout,
+            window: window(config, batch, 0),
+            reach: window(config, batch, drafts),
             kv_heads: config.kv_heads as u32,
             group: (config.heads / config.kv_heads) as u32,
             tile_rows: strategy.tiles.rows,
@@ -192,16 +117,7 @@ impl<'a, E: Executor> Work<'a, E> {
             partial_capacity: strategy.room.partials,
         };
         let [items, counters, ..] = self.regions(list);
-        let buffers = PlanBuffers {
-            query_indptr: query_indptr.0.binding,
-            key_index: key_index.0.binding,
-            key_extra: key_extra.0.binding,
-            causal_offsets: causal_offsets.0,
-            key_offsets: key_offsets.0,
-            items,
-            counters,
-            status: gpu.status_words(),
-        };
-        Ok((buffers, scalars))
+        let own = PlanBuffers { spans, items, counters, status: gpu.status_words() };
+        Ok(([Vec::from(lists), own.into()].concat(), scalars))
     }
 }

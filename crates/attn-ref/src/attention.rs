@@ -1,7 +1,7 @@
+use crate::batch::{self, first_position, key_position, share_a_span};
 use crate::cache::read_row;
-use crate::number::{byte_offset, element, encode, last_axis, offset_of, scale_of};
+use crate::number::{by_head, byte_offset, element, encode, last_axis, scale_of};
 use crate::softmax::{Row, Score, rounding};
-use attn_spec::lowered::{Keys, Queries};
 use attn_spec::{Batch, Config, DType, LOWEST_BIAS, Operands, Result, Tensor};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -46,16 +46,12 @@ struct Request {
     lags: Vec<i64>,
 }
 
-fn index(tensor: &Tensor<&[u8]>, at: &[usize]) -> usize {
-    element(tensor, at) as usize
-}
-
 impl<'a> Oracle<'a> {
     /// Checks the problem, indices included.
     pub fn new(config: &'a Config, batch: Batch<&'a [u8]>, operands: Operands<&'a [u8]>) -> Result<Self> {
         batch.check_on_host(config, &operands)?;
         let product_rounding = if config.fp8_products { 0.5f64.powi(8) } else { 0.0 };
-        Ok(Self { config, batch, operands, custom: None, product_rounding })
+        Ok(Self { config, batch, operands: operands.paged(), custom: None, product_rounding })
     }
 
     /// Passes each visible score through `custom`, after the biases. Minus infinity hides the key.
@@ -68,33 +64,9 @@ impl<'a> Oracle<'a> {
         Self { product_rounding: self.product_rounding.max(0.5f64.powi(14)), ..self }
     }
 
-    /// The query tokens that `request` owns.
+    /// The query tokens that `request` uses.
     pub fn tokens(&self, request: usize) -> Range<usize> {
-        match self.batch.queries.lower() {
-            Queries::Uniform { len } => request * len..(request + 1) * len,
-            Queries::Ragged { indptr, .. } => index(indptr, &[request])..index(indptr, &[request + 1]),
-        }
-    }
-
-    /// The (page, slot in the page) of each of a request's keys.
-    fn keys(&self, request: usize) -> Vec<(usize, usize)> {
-        let size = self.config.page_size;
-        match self.batch.keys.lower() {
-            Keys::Dense { len } => (0..len).map(|j| (request, j)).collect(),
-            Keys::Table { table, lens, rows } => {
-                let row = rows.map_or(request, |rows| index(rows, &[request]));
-                (0..index(lens, &[request])).map(|j| (index(table, &[row, j / size]), j % size)).collect()
-            }
-            Keys::Csr { indptr, indices, last_page_lens } => {
-                let pages = index(indptr, &[request])..index(indptr, &[request + 1]);
-                let filled = |page| match last_page_lens {
-                    Some(lens) if page + 1 == pages.end => index(lens, &[request]),
-                    _ => size,
-                };
-                let slots = |page| (0..filled(page)).map(move |slot| (index(indices, &[page]), slot));
-                pages.clone().flat_map(slots).collect()
-            }
-        }
+        batch::tokens(&self.batch, request)
     }
 
     /// Where a token and head are on the leading axes of a tensor that has `trailing` more.
@@ -112,7 +84,11 @@ impl<'a> Oracle<'a> {
 
     fn request(&self, number: usize) -> Request {
         let tokens = self.tokens(number);
-        let keys = if tokens.is_empty() { Vec::new() } else { self.keys(number) };
+        let keys = if tokens.is_empty() {
+            Vec::new()
+        } else {
+            batch::keys(&self.batch, number, self.config.page_size)
+        };
         Request { number, keys, lags: self.lags(&tokens), tokens }
     }
 
@@ -139,11 +115,15 @@ impl<'a> Oracle<'a> {
         self.operands.tree_mask.as_ref().map_or(Vec::new(), |_| tokens.clone().map(lag).collect())
     }
 
-    /// Windows go by position, and all else by `place`.
+    /// Windows and chunks go by position, and all else by `place`.
     fn is_visible(&self, pair: Pair, place: Pair) -> bool {
         let Self { config, operands, .. } = self;
         let distance = i128::from(pair.position - pair.key);
-        (place.key <= place.position || !config.causal)
+        let chunk = |position: i64| config.chunk.map(|size| i128::from(position).div_euclid(size as i128));
+        (place.key <= place.position
+            || !config.causal
+            || share_a_span(&self.batch, place.request, [place.position, place.key]))
+            && chunk(pair.position) == chunk(pair.key)
             && config.window_left.is_none_or(|left| distance <= left as i128)
             && config.window_right.is_none_or(|right| -distance <= right as i128)
             && operands.mask.as_ref().is_none_or(|mask| broadcast(mask, place) != 0.0)
@@ -151,30 +131,35 @@ impl<'a> Oracle<'a> {
     }
 
     /// The terms that are added to a score, unless one of them hides its key.
-    fn biases(&self, pair: Pair, place: Pair) -> Option<[f64; 3]> {
-        let Operands { bias, relative_bias, alibi_slopes, .. } = &self.operands;
+    fn biases(&self, pair: Pair, place: Pair) -> Option<[f64; 4]> {
+        let Operands { bias, relative_bias, distance_bias, alibi_slopes, .. } = &self.operands;
         let distance = pair.position - pair.key;
         let relative = relative_bias.as_ref().and_then(|table| {
             let distance =
                 usize::try_from(distance).ok().filter(|d| *d < table.shape[table.shape.len() - 1])?;
             Some(element(table, &[Self::row_index(table, 1, pair.token, pair.head), vec![distance]].concat()))
         });
-        let alibi =
-            alibi_slopes.as_ref().map(|slopes| -element(slopes, &[pair.head]) * distance.abs() as f64);
-        let terms = [relative, bias.as_ref().map(|bias| broadcast(bias, place)), alibi]
+        let shared = distance_bias.as_ref().map(|table| {
+            let extent = table.shape[1] as i64 / 2;
+            element(table, &[pair.head, (extent - distance.clamp(-extent, extent)) as usize])
+        });
+        let alibi = alibi_slopes
+            .as_ref()
+            .map(|slopes| -by_head(slopes, pair.request, pair.head) * distance.abs() as f64);
+        let terms = [relative, shared, bias.as_ref().map(|bias| broadcast(bias, place)), alibi]
             .map(Option::unwrap_or_default);
-        (!terms[..2].iter().any(|bias| *bias < f64::from(LOWEST_BIAS))).then_some(terms)
+        (!terms[..3].iter().any(|bias| *bias < f64::from(LOWEST_BIAS))).then_some(terms)
     }
 
     /// The score of a visible key, from the scaled `products` of its elements with the query's.
-    fn score(&self, products: impl Iterator<Item = f64>, biases: [f64; 3], pair: Pair) -> Score {
+    fn score(&self, products: impl Iterator<Item = f64>, biases: [f64; 4], pair: Pair) -> Score {
         let (dot, size) =
             products.fold((0.0, 0.0), |(dot, size), product| (dot + product, size + product.abs()));
         let capped = self.config.soft_cap.map(f64::from).map_or(dot, |cap| cap * (dot / cap).tanh());
-        let sizes = [capped, biases[0], biases[1], biases[2]].map(f64::abs);
+        let sizes = [capped, biases[0], biases[1], biases[2], biases[3]].map(f64::abs);
         let (all, largest) = (sizes.iter().sum::<f64>(), sizes.into_iter().fold(0.0, f64::max));
         // A sum in f32 is never off by more than its smaller term, so a bias that is alone costs nothing.
-        let roundings = (self.config.head_size + 64) as f64 * size + 2.0 * sizes[3];
+        let roundings = (self.config.head_size + 64) as f64 * size + 2.0 * sizes[4];
         let slack = roundings * rounding(DType::F32)
             + size * self.product_rounding
             + 4.0 * (all * rounding(DType::F32)).min(all - largest);
@@ -188,36 +173,54 @@ impl<'a> Oracle<'a> {
     fn row(&self, request: &Request, token: usize, head: usize) -> Row {
         let (Self { config, batch, operands, .. }, Request { number, tokens, keys, lags }) = (self, request);
         let kv_head = head / (config.heads / config.kv_heads);
-        let (query, key_offset) = (token - tokens.start, offset_of(&batch.key_offset, *number));
-        let last_tokens = key_offset + keys.len() as i64 - tokens.len() as i64;
-        let first = batch.causal_offset.as_ref().map_or(last_tokens, |at| offset_of(at, *number));
+        let (query, first) = (token - tokens.start, first_position(batch, *number, keys.len()));
         let position_of =
             |place: i64| place - usize::try_from(place - first).ok().and_then(|d| lags.get(d)).unwrap_or(&0);
         let parts = [&operands.q].into_iter().chain(&operands.q_rope);
         let q: Vec<_> =
             parts.flat_map(|part| last_axis(part, &Self::row_index(part, 1, token, head))).collect();
         let [q_scale, k_scale, v_scale] = [&operands.q_scale, &operands.k_scale, operands.value_scale()]
-            .map(|scale| f64::from(scale_of(scale, kv_head)));
+            .map(|scale| f64::from(scale_of(scale, *number, kv_head)));
         let scale = f64::from(config.scale) * q_scale * k_scale;
-        let stored = |cache, (page, slot)| read_row(cache, config, [page, slot, kv_head]);
+        let stored = |caches: [Option<&Tensor<&[u8]>>; 2], scales: &Option<Tensor<&[u8]>>, (page, slot)| {
+            let scale = scales.as_ref().map_or(1.0, |scales| element(scales, &[page, slot, kv_head]));
+            let parts =
+                caches.into_iter().flatten().flat_map(|cache| read_row(cache, config, [page, slot, kv_head]));
+            Vec::from_iter(parts.map(|x| x * scale))
+        };
+        let key_of = |j: usize| {
+            stored([Some(&operands.k), operands.k_rope.as_ref()], &operands.k_token_scales, keys[j])
+        };
 
         let score = |j: usize| {
-            let (position, key) = (first + query as i64, key_offset + j as i64);
+            let (position, key) = (first + query as i64, key_position(batch, *number, j as i64));
             let place = Pair { request: *number, head, token, query, position, key };
             let pair = Pair { position: position_of(position), key: position_of(key), ..place };
             match self.is_visible(pair, place).then(|| self.biases(pair, place)).flatten() {
-                Some(biases) => self.score(
-                    stored(&operands.k, keys[j]).iter().zip(&q).map(|(k, q)| scale * k * q),
-                    biases,
-                    pair,
-                ),
+                Some(biases) => {
+                    self.score(key_of(j).iter().zip(&q).map(|(k, q)| scale * k * q), biases, pair)
+                }
                 None => f64::NEG_INFINITY.into(),
             }
         };
-        let values = operands.v.as_ref().unwrap_or(&operands.k);
-        let mut row = self.softmax((0..keys.len()).map(score).collect(), head, |j| stored(values, keys[j]));
+        let value_of = |j: usize| match &operands.v {
+            Some(v) => stored([Some(v), None], &operands.v_token_scales, keys[j]),
+            None => key_of(j),
+        };
+        let scores = Vec::from_iter((0..keys.len()).map(score));
+        // A weight that carries its token's scale is faint beside the largest such one.
+        let scales = if operands.v.is_some() { &operands.v_token_scales } else { &operands.k_token_scales };
+        let visible = keys.iter().zip(&scores).filter(|(_, score)| score.exact > f64::NEG_INFINITY);
+        let scale_sizes = visible.flat_map(|((page, slot), _)| {
+            scales.iter().map(|scales| element(scales, &[*page, *slot, kv_head]).abs())
+        });
+        let faintest = 0.5f64.powi(38)
+            * scale_sizes.fold(0.0, f64::max)
+            * f64::from(config.stored_value_type().largest());
+        let mut row = self.softmax(scores, head, value_of);
         // Products of less than this may count as zero.
-        let least = 0.5f64.powi(100) * v_scale.abs().max(1.0) * keys.len() as f64;
+        let least =
+            (0.5f64.powi(100) * v_scale.abs().max(1.0) + faintest * v_scale.abs()) * keys.len() as f64;
         for (out, slack) in row.out.iter_mut().zip(&mut row.out_slack) {
             (*out, *slack) = (*out * v_scale, *slack * v_scale.abs() + least);
         }
@@ -226,15 +229,13 @@ impl<'a> Oracle<'a> {
 
     /// Over these keys and the head's sink, which has no value.
     fn softmax(&self, mut scores: Vec<Score>, head: usize, value: impl Fn(usize) -> Vec<f64>) -> Row {
-        let (Config { query_type, cache_type, values_in_keys, .. }, keys) = (self.config, scores.len());
+        let (config, keys) = (self.config, scores.len());
         let sink = self.operands.sinks.as_ref().map(|sinks| element(sinks, &[head]));
         scores.extend(sink.map(|sink| Score::from(sink.clamp(f64::NEG_INFINITY, 1e300))));
-        let weights = match (query_type.is_fp8(), cache_type.bytes() == 1) {
-            _ if self.config.fp8_products => DType::E4M3,
-            (false, true) if *values_in_keys => *query_type,
-            (_, true) => DType::F16,
-            (_, false) => *cache_type,
-        };
+        let in_product =
+            [config.query_type].into_iter().chain(config.cache_types()).filter(|_| config.values_in_keys);
+        let widest = in_product.chain([config.stored_value_type()]).find(|dtype| dtype.bytes() > 1);
+        let weights = if config.fp8_products { DType::E4M3 } else { widest.unwrap_or(DType::F16) };
         let value = |j| if j < keys { value(j) } else { Vec::new() };
         Row::softmax(
             &scores,

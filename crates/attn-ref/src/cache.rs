@@ -1,5 +1,5 @@
-use crate::number::{byte_offset, decode, element, encode, last_axis, nearest, scale_of};
-use attn_spec::{Append, CacheLayout, Config, DType, MlaWrite, PageCopy, Result, Scale, Tensor};
+use crate::number::{byte_offset, decode, element, encode, last_axis, nearest};
+use attn_spec::{CacheLayout, Config, DType, PageCopy, Result, Tensor};
 
 type Host<'a> = Tensor<&'a [u8]>;
 
@@ -7,7 +7,7 @@ const E2M1: [f64; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 
 /// Where each byte of a token's row lies in a cache's buffer: for each part in turn, its data and in NVFP4
 /// its scales.
-fn row_bytes(
+pub(crate) fn row_bytes(
     cache: &Host,
     layout: CacheLayout,
     part_sizes: &[usize],
@@ -33,7 +33,7 @@ fn row_bytes(
     places
 }
 
-fn encode_part(dtype: DType, values: &[f32]) -> Vec<u8> {
+pub(crate) fn encode_part(dtype: DType, values: &[f32]) -> Vec<u8> {
     if dtype != DType::Nvfp4 {
         let mut bytes = vec![0; values.len() * dtype.bytes()];
         for (element, value) in bytes.chunks_mut(dtype.bytes()).zip(values) {
@@ -76,61 +76,6 @@ pub(crate) fn read_row(cache: &Host, config: &Config, at: [usize; 3]) -> Vec<f64
         row_bytes(cache, config.cache_layout, &sizes, at).iter().map(|at| cache.buffer[*at]).collect();
     let (latent, rope) = bytes.split_at(cache.dtype.row_len(sizes[0]) * cache.dtype.bytes());
     [decode_part(cache.dtype, latent), decode_part(cache.dtype, rope)].concat()
-}
-
-/// Writes each token's `parts`, one after the other, as its row of `cache`, whose buffer is now `after`.
-fn write_rows(
-    after: &mut [u8],
-    cache: &Host,
-    layout: CacheLayout,
-    parts: &[&Host],
-    slots: &Host,
-    scale: &Scale<&[u8]>,
-) {
-    let sizes: Vec<_> = parts.iter().map(|part| part.shape[2]).collect();
-    for token in 0..slots.len() {
-        let Ok(slot) = usize::try_from(element(slots, &[token]) as i64) else { continue };
-        for head in 0..cache.shape[2] {
-            // Any scale serves a head of zeros.
-            let scale = scale_of(scale, head);
-            let scaled = |x: f32| if scale.is_normal() { x * (1.0 / scale) } else { x };
-            let bytes = parts.iter().flat_map(|part| {
-                let values: Vec<_> = last_axis(part, &[token, head]).map(|x| scaled(x as f32)).collect();
-                encode_part(cache.dtype, &values)
-            });
-            let places =
-                row_bytes(cache, layout, &sizes, [slot / cache.shape[1], slot % cache.shape[1], head]);
-            places.into_iter().zip(bytes).for_each(|(at, byte)| after[at] = byte);
-        }
-    }
-}
-
-/// The cache's buffer as the write would leave it.
-pub fn write_mla_cache(write: &MlaWrite<&[u8]>) -> Result<Vec<u8>> {
-    write.check_on_host()?;
-    let mut after = write.cache.buffer.to_vec();
-    write_rows(
-        &mut after,
-        &write.cache,
-        write.cache_layout,
-        &[&write.latent, &write.rope],
-        &write.slots,
-        &write.scale,
-    );
-    Ok(after)
-}
-
-/// The buffers of the keys' and the values' caches as the write would leave them. They may be one buffer.
-pub fn append(write: &Append<&[u8]>) -> Result<[Vec<u8>; 2]> {
-    write.check_on_host()?;
-    let sides = [(&write.k, &write.k_cache, &write.k_scale), (&write.v, &write.v_cache, &write.v_scale)];
-    Ok([write.k_cache.buffer, write.v_cache.buffer].map(|before| {
-        let mut after = before.to_vec();
-        for (new, cache, scale) in sides.into_iter().filter(|side| std::ptr::eq(side.1.buffer, before)) {
-            write_rows(&mut after, cache, CacheLayout::Plain, &[new], &write.slots, scale);
-        }
-        after
-    }))
 }
 
 /// The target's buffer as the copy would leave it.

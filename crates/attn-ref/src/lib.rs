@@ -3,12 +3,15 @@
 //! It is written for obviousness, not speed, and shares no logic with the kernels.
 
 mod attention;
+mod batch;
 mod cache;
 mod merge;
 pub mod number;
 mod softmax;
+mod write;
 
 pub use attention::{Oracle, Pair};
-pub use cache::{append, copy_pages, write_mla_cache};
+pub use cache::copy_pages;
 pub use merge::merge;
 pub use softmax::{Row, rounding};
+pub use write::{append, write, write_mla_cache};

@@ -70,9 +70,18 @@ pub fn element(tensor: &Tensor<&[u8]>, at: &[usize]) -> f64 {
     decode(tensor.dtype, &tensor.buffer[byte_offset(tensor, at)..])
 }
 
-pub(crate) fn scale_of(scale: &Scale<&[u8]>, kv_head: usize) -> f32 {
-    let on_device = scale.device().map(|scales| element(scales, &[kv_head % scales.len()]) as f32);
-    on_device.or(scale.host()).unwrap_or(1.0)
+/// An element of a list by head, or of such a list for each request. An axis of length 1 is broadcast.
+pub(crate) fn by_head(tensor: &Tensor<&[u8]>, request: usize, head: usize) -> f64 {
+    match tensor.shape[..] {
+        [requests, heads] => element(tensor, &[request % requests, head % heads]),
+        _ => element(tensor, &[head % tensor.len()]),
+    }
+}
+
+pub(crate) fn scale_of(scale: &Scale<&[u8]>, request: usize, kv_head: usize) -> f32 {
+    // A batch of no requests may still have padding.
+    let scales = scale.device().filter(|scales| !scales.is_empty());
+    scales.map(|scales| by_head(scales, request, kv_head) as f32).or(scale.host()).unwrap_or(1.0)
 }
 
 pub(crate) fn offset_of(offset: &Offset<&[u8]>, request: usize) -> i64 {

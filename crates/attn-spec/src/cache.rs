@@ -1,7 +1,7 @@
 //! Paged caches. Every call sees one as `[pages, page_size, kv_heads, row]`.
 
 use crate::error::{require, require_at_most};
-use crate::{Append, CacheLayout, Config, DType, Error, MAX_LENGTH, Operands, Result, Tensor};
+use crate::{CacheLayout, Config, DType, MAX_LENGTH, Operands, Result, Tensor};
 
 /// The order of a page's axes in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,7 +13,7 @@ pub enum PageOrder {
     HeadMajor,
 }
 
-/// One layer's keys and values.
+/// One layer's keys and values. Each field is as in [`Operands`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Cache<B> {
@@ -21,25 +21,85 @@ pub struct Cache<B> {
     pub k: Tensor<B>,
     /// The values, unless they are in the keys.
     pub v: Option<Tensor<B>>,
+    /// The end of each key, if MLA's RoPE keys are apart.
+    pub k_rope: Option<Tensor<B>>,
+    /// The scale of each fp8 key, if it has its own.
+    pub k_token_scales: Option<Tensor<B>>,
+    /// The same for separate values.
+    pub v_token_scales: Option<Tensor<B>>,
+    /// How `k` arranges a page's tokens.
+    pub layout: CacheLayout,
 }
 
 impl<B> Cache<B> {
-    /// The write of new keys and values at their `slots`. An MLA cache takes an [`MlaWrite`](crate::MlaWrite) instead.
-    pub fn append<'a>(
-        &'a self,
-        k: Tensor<&'a B>,
-        v: Tensor<&'a B>,
-        slots: Tensor<&'a B>,
-    ) -> Result<Append<&'a B>> {
-        let is_mla = || {
-            Error::invalid("cache", "an MLA cache", "one with separate values, or a call of write_mla_cache")
-        };
-        Ok(Append::new(k, v, slots, self.k.borrowed(), self.v.as_ref().ok_or_else(is_mla)?.borrowed()))
+    /// Separate keys and values.
+    pub fn new(k: Tensor<B>, v: Tensor<B>) -> Self {
+        Self { v: Some(v), ..Self::latent(k) }
+    }
+
+    /// An MLA cache, whose values are in its keys.
+    pub fn latent(k: Tensor<B>) -> Self {
+        Self {
+            k,
+            v: None,
+            k_rope: None,
+            k_token_scales: None,
+            v_token_scales: None,
+            layout: CacheLayout::Plain,
+        }
+    }
+
+    /// Sets [`Self::k_rope`].
+    pub fn with_k_rope(self, k_rope: Tensor<B>) -> Self {
+        Self { k_rope: Some(k_rope), ..self }
+    }
+
+    /// Sets [`Self::k_token_scales`].
+    pub fn with_k_token_scales(self, scales: Tensor<B>) -> Self {
+        Self { k_token_scales: Some(scales), ..self }
+    }
+
+    /// Sets [`Self::v_token_scales`].
+    pub fn with_v_token_scales(self, scales: Tensor<B>) -> Self {
+        Self { v_token_scales: Some(scales), ..self }
+    }
+
+    /// Sets [`Self::layout`].
+    pub fn with_layout(self, layout: CacheLayout) -> Self {
+        Self { layout, ..self }
+    }
+
+    /// The same cache in other buffers.
+    pub fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> Cache<C> {
+        let k = self.k.map(&buffer);
+        let [v, k_rope, k_token_scales, v_token_scales] =
+            [&self.v, &self.k_rope, &self.k_token_scales, &self.v_token_scales]
+                .map(|tensor| tensor.as_ref().map(|tensor| tensor.map(&buffer)));
+        Cache { k, v, k_rope, k_token_scales, v_token_scales, layout: self.layout }
+    }
+
+    /// The same cache, borrowing its buffers.
+    pub fn borrowed(&self) -> Cache<&B> {
+        self.map(|buffer| buffer)
     }
 
     /// The operands of attention over this cache.
     pub fn operands<'a>(&'a self, q: Tensor<&'a B>, out: Tensor<&'a B>) -> Operands<&'a B> {
-        Operands { v: self.v.as_ref().map(Tensor::borrowed), ..Operands::latent(q, self.k.borrowed(), out) }
+        let Cache { k, v, k_rope, k_token_scales, v_token_scales, .. } = self.borrowed();
+        Operands { v, k_rope, k_token_scales, v_token_scales, ..Operands::latent(q, k, out) }
+    }
+
+    /// The copies that take page `from[i]` over page `to[i]`: one for each tensor, scales included.
+    pub fn page_copies<'a>(&'a self, from: Tensor<&'a B>, to: Tensor<&'a B>) -> Vec<PageCopy<&'a B>> {
+        let Cache { k, v, k_rope, k_token_scales, v_token_scales, .. } = self.borrowed();
+        let scales = [k_token_scales, v_token_scales].map(|scales| {
+            scales.map(|scales| {
+                let last = scales.shape.len();
+                scales.with_axis(last)
+            })
+        });
+        let all = [Some(k), v, k_rope].into_iter().chain(scales).flatten();
+        all.map(|pages| PageCopy::new(pages.clone(), pages, from.clone(), to.clone())).collect()
     }
 
     /// A cache of `pages` with no padding, in the buffers that `allocate` gives for a number of bytes.
@@ -51,21 +111,35 @@ impl<B> Cache<B> {
         mut allocate: impl FnMut(usize) -> Result<B>,
     ) -> Result<Self> {
         config.check()?;
-        let Config { cache_type, page_size, kv_heads, .. } = *config;
+        let Config { page_size, kv_heads, head_size, value_size, rope_cache_type, .. } = *config;
         require_at_most("pages * page_size", pages.saturating_mul(page_size), i32::MAX as usize)?;
         let possible = order == PageOrder::HeadMajor || config.cache_layout == CacheLayout::Plain;
         require(possible, "order", "token-major", "head-major, as the layout is shuffled")?;
-        let mut tensor = |size| {
-            let row = cache_type.row_len(size);
-            let page = page_size * kv_heads * row;
+        let mut tensor = |dtype: DType, size: Option<usize>| {
+            let row = dtype.row_len(size.unwrap_or(1));
+            let (page, rank) = (page_size * kv_heads * row, 3 + usize::from(size.is_some()));
             let (token, head) =
                 if order == PageOrder::HeadMajor { (row, page_size * row) } else { (kv_heads * row, row) };
-            let buffer = allocate(pages * page * cache_type.bytes())?;
-            Ok(Tensor::new(buffer, cache_type, [pages, page_size, kv_heads, row])
-                .with_strides([page, token, head, 1]))
+            let buffer = allocate((pages * page * dtype.bytes()).next_multiple_of(4))?;
+            Ok(Tensor::new(buffer, dtype, &[pages, page_size, kv_heads, row][..rank])
+                .with_strides(&[page, token, head, 1][..rank]))
         };
-        let k = tensor(config.head_size)?;
-        Ok(Self { k, v: (!config.values_in_keys).then(|| tensor(config.value_size)).transpose()? })
+        let k =
+            tensor(config.cache_type, Some(if rope_cache_type.is_some() { value_size } else { head_size }))?;
+        let v = (!config.values_in_keys)
+            .then(|| tensor(config.stored_value_type(), Some(value_size)))
+            .transpose()?;
+        let k_rope = rope_cache_type.map(|dtype| tensor(dtype, Some(head_size - value_size))).transpose()?;
+        let [k_scales, v_scales] =
+            config.scaled_by_token().map(|is_scaled| is_scaled.then(|| tensor(DType::F32, None)).transpose());
+        Ok(Self {
+            k,
+            v,
+            k_rope,
+            k_token_scales: k_scales?,
+            v_token_scales: v_scales?,
+            layout: config.cache_layout,
+        })
     }
 }
 

@@ -45,18 +45,24 @@ impl LseBase {
 pub struct Config {
     /// The type of the queries: bf16, f16, f32 or fp8.
     pub query_type: DType,
-    /// The type of the keys and values: that of the queries or, unless that is f32, fp8 or NVFP4. fp8 queries also take
+    /// The type of the keys, and unless they have their own, of the values: that of the queries or, unless that is f32, fp8 or NVFP4. fp8 queries also take
     /// bf16 and f16.
     pub cache_type: DType,
+    /// The type of separate values, if it is not that of the keys: bf16, f16 or fp8.
+    pub value_cache_type: Option<DType>,
+    /// With values in the keys: the type of a second cache, which holds what follows each value.
+    pub rope_cache_type: Option<DType>,
+    /// Whether each fp8 cache of keys or values has a scale for each token and head.
+    pub token_scales: bool,
     /// How the cache arranges a page's tokens.
     pub cache_layout: CacheLayout,
     /// Query heads: a multiple of `kv_heads`.
     pub heads: usize,
     /// Key and value heads.
     pub kv_heads: usize,
-    /// Elements in a query or key: a multiple of 8, up to 576.
+    /// Elements in a query or key: up to 576. Both sizes are fastest as multiples of 8.
     pub head_size: usize,
-    /// Elements in a value: a multiple of 8, up to 512.
+    /// Elements in a value: up to 512.
     pub value_size: usize,
     /// Whether a value is the first `value_size` elements of its key, as in MLA.
     pub values_in_keys: bool,
@@ -68,8 +74,10 @@ pub struct Config {
     pub causal: bool,
     /// How many keys before its position a query sees.
     pub window_left: Option<usize>,
-    /// How many keys after its position a query sees. Causality hides them all.
+    /// How many keys after its position a query sees. Causality hides them all, but for its spans.
     pub window_right: Option<usize>,
+    /// The size of the chunks into which positions are cut, if a query sees only its own.
+    pub chunk: Option<usize>,
     /// `cap` in `score = cap * tanh(score / cap)`.
     pub soft_cap: Option<f32>,
     /// The base of the log-sum-exp output.
@@ -87,6 +95,9 @@ impl Config {
         Self {
             query_type: dtype,
             cache_type: dtype,
+            value_cache_type: None,
+            rope_cache_type: None,
+            token_scales: false,
             cache_layout: CacheLayout::Plain,
             heads,
             kv_heads,
@@ -98,6 +109,7 @@ impl Config {
             causal: false,
             window_left: None,
             window_right: None,
+            chunk: None,
             soft_cap: None,
             lse_base: LseBase::E,
             batch_invariant: false,
@@ -108,6 +120,21 @@ impl Config {
     /// Sets [`Self::cache_type`].
     pub fn with_cache_type(self, cache_type: DType) -> Self {
         Self { cache_type, ..self }
+    }
+
+    /// Sets [`Self::value_cache_type`].
+    pub fn with_value_cache_type(self, dtype: DType) -> Self {
+        Self { value_cache_type: Some(dtype), ..self }
+    }
+
+    /// Keeps MLA's latents and RoPE keys in two tensors: see [`Self::rope_cache_type`].
+    pub fn with_rope_cache_type(self, dtype: DType) -> Self {
+        Self { rope_cache_type: Some(dtype), ..self }
+    }
+
+    /// Sets [`Self::token_scales`].
+    pub fn with_token_scales(self, token_scales: bool) -> Self {
+        Self { token_scales, ..self }
     }
 
     /// Sets [`Self::cache_layout`].
@@ -150,6 +177,11 @@ impl Config {
         Self { window_right: Some(keys), ..self }
     }
 
+    /// Sets [`Self::chunk`].
+    pub fn with_chunk(self, positions: usize) -> Self {
+        Self { chunk: Some(positions), ..self }
+    }
+
     /// Sets [`Self::soft_cap`].
     pub fn with_soft_cap(self, cap: f32) -> Self {
         Self { soft_cap: Some(cap), ..self }
@@ -174,6 +206,49 @@ impl Config {
     #[doc(hidden)]
     pub fn has_narrow_heads(&self) -> bool {
         !self.values_in_keys && self.head_size.max(self.value_size) <= 256
+    }
+
+    /// The type of the keys, and of the second cache: the values, or the RoPE keys.
+    #[doc(hidden)]
+    pub fn cache_types(&self) -> [DType; 2] {
+        [self.cache_type, self.value_cache_type.or(self.rope_cache_type).unwrap_or(self.cache_type)]
+    }
+
+    /// The type that the values are stored in.
+    #[doc(hidden)]
+    pub fn stored_value_type(&self) -> DType {
+        self.value_cache_type.unwrap_or(self.cache_type)
+    }
+
+    /// Whether a cache has fewer than 16 bits.
+    #[doc(hidden)]
+    pub fn has_narrow_cache(&self) -> bool {
+        self.cache_types().iter().any(|dtype| dtype.bytes() == 1)
+    }
+
+    /// Whether the keys, and separate values, have a scale for each token.
+    #[doc(hidden)]
+    pub fn scaled_by_token(&self) -> [bool; 2] {
+        [self.cache_type.is_fp8(), self.stored_value_type().is_fp8() && !self.values_in_keys]
+            .map(|is_fp8| is_fp8 && self.token_scales)
+    }
+
+    /// Whether both sizes are multiples of 8.
+    #[doc(hidden)]
+    pub fn has_whole_eights(&self) -> bool {
+        (self.head_size | self.value_size).is_multiple_of(8)
+    }
+
+    /// The most positions before its own that a query sees, if there is a limit.
+    #[doc(hidden)]
+    pub fn reach_left(&self) -> Option<usize> {
+        self.window_left.into_iter().chain(self.chunk.map(|chunk| chunk.saturating_sub(1))).min()
+    }
+
+    /// Whether a window or a chunk hides keys by their positions.
+    #[doc(hidden)]
+    pub fn is_local(&self) -> bool {
+        self.reach_left().or(self.window_right).is_some()
     }
 
     /// Whether a plan for `other` serves this config too: they differ at most in [`Self::scale`], [`Self::soft_cap`]
@@ -217,9 +292,12 @@ impl Config {
         for (name, size, limit) in
             [("head_size", head_size, MAX_HEAD_SIZE), ("value_size", value_size, value_limit)]
         {
-            let holds = (8..=limit).contains(&size) && size.is_multiple_of(8);
-            require(holds, name, size, format_args!("a multiple of 8, from 8 to {limit}"))?;
+            require((1..=limit).contains(&size), name, size, format_args!("1 to {limit}"))?;
         }
+        self.check_second_cache()?;
+        require(self.chunk != Some(0), "chunk", 0, "at least 1")?;
+        let is_scalable = !self.token_scales || self.scaled_by_token().contains(&true);
+        Mistake::Type.unless(is_scalable, "token_scales", format_args!("a cache of {cache_type}"), "fp8")?;
         if self.cache_layout == CacheLayout::Shuffled {
             let accepted = "plain, as the values are not in the keys";
             require(self.values_in_keys, "cache_layout", "shuffled", accepted)?;
@@ -228,8 +306,9 @@ impl Config {
         }
         self.cache_layout.check("cache_layout", cache_type, page_size)?;
         if self.fp8_products {
-            let is_e4m3 = [query_type, cache_type] == [DType::E4M3; 2];
-            let given = format_args!("{query_type} queries and a cache of {cache_type}");
+            let stored = self.cache_types().into_iter().find(|dtype| *dtype != DType::E4M3);
+            let is_e4m3 = query_type == DType::E4M3 && stored.is_none();
+            let given = format_args!("{query_type} queries and a cache of {}", stored.unwrap_or(cache_type));
             Mistake::Type.unless(is_e4m3, "fp8_products", given, "e4m3 in both")?;
             let is_whole = head_size.is_multiple_of(16) && value_size.is_multiple_of(16);
             require(
@@ -241,5 +320,28 @@ impl Config {
         }
         require_finite("scale", self.scale)?;
         self.soft_cap.map_or(Ok(()), |cap| require_positive("soft_cap", cap))
+    }
+
+    fn check_second_cache(&self) -> Result<()> {
+        let Self { query_type, cache_type, head_size, value_size, values_in_keys, .. } = *self;
+        let types: &[DType] = match query_type {
+            DType::F32 => &[DType::F32],
+            _ => &[DType::BF16, DType::F16, DType::E4M3, DType::E5M2],
+        };
+        if let Some(dtype) = self.value_cache_type {
+            require(!values_in_keys, "value_cache_type", dtype, "none, as the values are in the keys")?;
+            require_type("value_cache_type", dtype, types)?;
+        }
+        let Some(dtype) = self.rope_cache_type else { return Ok(()) };
+        let is_plain_mla = values_in_keys && self.cache_layout == CacheLayout::Plain;
+        require(is_plain_mla, "rope_cache_type", dtype, "none, unless the values are in plain keys")?;
+        require_type("rope_cache_type", dtype, types)?;
+        // Both parts of a key go into one product.
+        if let Some(other) = [query_type, cache_type].into_iter().find(|other| other.bytes() == 2) {
+            let accepted = format_args!("{other}, like the rest of the product, or fp8");
+            Mistake::Type.unless(dtype == other || dtype.is_fp8(), "rope_cache_type", dtype, accepted)?;
+        }
+        let accepted = format_args!("a multiple of 64 below {head_size}, as the RoPE keys are apart");
+        require(value_size.is_multiple_of(64) && value_size < head_size, "value_size", value_size, accepted)
     }
 }

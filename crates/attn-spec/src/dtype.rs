@@ -42,12 +42,14 @@ impl DType {
         }
     }
 
-    /// The largest finite number of a float type, or a number above that if it is narrower than 16 bits.
+    /// The largest finite number of a float type, or for NVFP4 a number above that.
     #[doc(hidden)]
     pub const fn largest(self) -> f32 {
         match self {
             Self::F32 => f32::MAX,
             Self::BF16 => f32::from_bits(0x7f7f_0000),
+            Self::E4M3 => 448.0,
+            Self::E5M2 => 57344.0,
             _ => 65504.0,
         }
     }

@@ -38,7 +38,7 @@ impl CacheLayout {
     pub(crate) fn check_strides<B>(self, name: &str, cache: &Tensor<B>) -> Result<()> {
         let Tensor { shape, strides, .. } = cache;
         let holds = self == Self::Plain || (strides[1], strides[3]) == (shape[3], 1);
-        let accepted = format_args!("[_, {}, _, 1] in the shuffled layout", shape[3]);
+        let accepted = format_args!("[_, {}, _, 1] in the shuffled layout", shape[shape.len() - 1]);
         Mistake::Layout.unless(holds, name, format_args!("strides {strides:?}"), accepted)
     }
 }

@@ -9,7 +9,8 @@ mod config;
 mod device;
 mod dtype;
 mod error;
-mod indices;
+#[doc(hidden)]
+pub mod host;
 mod layout;
 mod limits;
 #[doc(hidden)]
@@ -29,7 +30,7 @@ pub use device::{Chip, DeviceInfo, Target};
 pub use dtype::DType;
 pub use error::{Error, Lack, Mistake, Result};
 pub use layout::CacheLayout;
-pub use limits::{LOWEST_BIAS, MAX_LENGTH};
+pub use limits::{LOWEST_BIAS, MAX_FIRST_SLOT, MAX_LENGTH, TOKEN_SCALES};
 pub use merge::{MAX_MERGED, Merge, Partial};
 pub use operands::{MAX_EXTRAS, Operands};
 #[doc(hidden)]
@@ -37,4 +38,6 @@ pub use overlap::{Named, Place, require_apart};
 pub use status::Status;
 pub use tensor::Tensor;
 pub use value::{Offset, Scale, Value};
-pub use write::{Append, MlaWrite};
+pub use write::{Append, MlaWrite, Norm, Pairing, Rope, Slots, Write};
+#[doc(hidden)]
+pub use write::{Part, Segment};

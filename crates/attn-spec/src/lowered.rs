@@ -14,6 +14,8 @@ pub enum Queries<'a, B> {
 #[derive(Debug)]
 pub enum Keys<'a, B> {
     Dense { len: usize },
+    Rows { capacity: usize, lens: &'a Tensor<B>, rows: Option<&'a Tensor<B>> },
+    Packed { indptr: &'a Tensor<B>, tokens: usize, lens: Option<&'a Tensor<B>> },
     Table { table: &'a Tensor<B>, lens: &'a Tensor<B>, rows: Option<&'a Tensor<B>> },
     Csr { indptr: &'a Tensor<B>, indices: &'a Tensor<B>, last_page_lens: Option<&'a Tensor<B>> },
 }
@@ -33,6 +35,12 @@ impl<B> crate::Keys<B> {
     pub fn lower(&self) -> Keys<'_, B> {
         match self {
             Self::Dense { len } => Keys::Dense { len: *len },
+            Self::Rows { capacity, lens, rows } => {
+                Keys::Rows { capacity: *capacity, lens, rows: rows.as_ref() }
+            }
+            Self::Packed { indptr, tokens, lens } => {
+                Keys::Packed { indptr, tokens: *tokens, lens: lens.as_ref() }
+            }
             Self::Table { table, lens, rows } => Keys::Table { table, lens, rows: rows.as_ref() },
             Self::Csr { indptr, indices, last_page_lens } => {
                 Keys::Csr { indptr, indices, last_page_lens: last_page_lens.as_ref() }

@@ -1,6 +1,6 @@
 use crate::error::{require, require_at_most};
 use crate::limits::MAX_ROWS;
-use crate::{DType, LseBase, Result, Tensor};
+use crate::{DType, LseBase, MAX_LENGTH, Result, Tensor};
 
 /// The most parts of one [`Merge`]. Merge more in stages, through an f32 output.
 pub const MAX_MERGED: usize = 16;
@@ -68,7 +68,7 @@ impl<B> Merge<B> {
         out.require_disjoint("out")?;
         let shape: Vec<_> = out.shape.iter().copied().map(Some).collect();
         let (rows, size) = (&shape[..shape.len() - 1], out.shape[shape.len() - 1]);
-        require(size > 0 && size.is_multiple_of(8), "value_size", size, "a multiple of 8")?;
+        require((1..=MAX_LENGTH).contains(&size), "value_size", size, format_args!("1 to {MAX_LENGTH}"))?;
         require_at_most("elements of out", out.len(), 16 * MAX_ROWS)?;
         for (i, part) in parts.iter().enumerate() {
             part.out.check(&format!("parts[{i}].out"), DType::FLOATS, &shape, &bytes)?;

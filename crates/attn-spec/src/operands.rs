@@ -1,5 +1,5 @@
 use crate::error::{require, require_at_most, require_factor, require_finite};
-use crate::{Batch, Config, DType, Keys, Mistake, Named, Queries, Result, Scale, Tensor};
+use crate::{Batch, Config, DType, Keys, MAX_LENGTH, Mistake, Named, Queries, Result, Scale, Tensor};
 
 /// The most tensors of a custom score function.
 pub const MAX_EXTRAS: usize = 4;
@@ -15,8 +15,16 @@ pub struct Operands<B> {
     pub q: Tensor<B>,
     /// `[tokens, heads, size]`: the end of each query. What is left for `q` must be a multiple of 64.
     pub q_rope: Option<Tensor<B>>,
-    /// `[pages, page_size, kv_heads, head_size]`; dense keys are one page a request.
+    /// `[pages, page_size, kv_heads, head_size]`, less the last elements if those are in `k_rope`. Dense keys are one page
+    /// a request. Packed keys are one page in all, and may leave out that axis, here and below.
     pub k: Tensor<B>,
+    /// `[pages, page_size, kv_heads, head_size - value_size]`, with a [`Config::rope_cache_type`].
+    pub k_rope: Option<Tensor<B>>,
+    /// `[pages, page_size, kv_heads]`, f32: with [`Config::token_scales`], the factor that dequantises each fp8 key, and
+    /// any value in it.
+    pub k_token_scales: Option<Tensor<B>>,
+    /// The same for separate fp8 values.
+    pub v_token_scales: Option<Tensor<B>>,
     /// `[pages, page_size, kv_heads, value_size]`, unless the values are in the keys.
     pub v: Option<Tensor<B>>,
     /// Written: `[tokens, heads, value_size]`, bf16, f16 or f32.
@@ -36,7 +44,10 @@ pub struct Operands<B> {
     /// `[tokens, heads, extent]`, bf16, f16 or f32: element `d` is added to the score of the key `d` before
     /// the query's position.
     pub relative_bias: Option<Tensor<B>>,
-    /// `[heads]`, bf16, f16 or f32: a score loses its head's slope times its key's distance from the query.
+    /// `[heads, 2 * extent + 1]`, bf16, f16 or f32: element `extent + d` is added to the score of the key `d` after the
+    /// query's position, for `d` of either sign. Keys further off take the first or the last.
+    pub distance_bias: Option<Tensor<B>>,
+    /// `[heads]` or `[requests, heads]`, bf16, f16 or f32: a score loses its slope times its key's distance from the query.
     pub alibi_slopes: Option<Tensor<B>>,
     /// `[heads]`, bf16, f16 or f32: the score of one more key, whose value is zero.
     pub sinks: Option<Tensor<B>>,
@@ -108,11 +119,15 @@ macro_rules! optional_tensors {
 
 optional_tensors! {
     q_rope = with_q_rope,
+    k_rope = with_k_rope,
+    k_token_scales = with_k_token_scales,
+    v_token_scales = with_v_token_scales,
     lse = with_lse,
     mask = with_mask,
     tree_mask = with_tree_mask,
     bias = with_bias,
     relative_bias = with_relative_bias,
+    distance_bias = with_distance_bias,
     alibi_slopes = with_alibi_slopes,
     sinks = with_sinks
 }
@@ -134,6 +149,27 @@ impl<B> Operands<B> {
         if self.v.is_none() && matches!(self.v_scale, Scale::Unset) { &self.k_scale } else { &self.v_scale }
     }
 
+    /// The cache beside `k`, if there is one, and its name.
+    #[doc(hidden)]
+    pub fn second_cache(&self) -> Option<Named<'_, B>> {
+        self.v.as_ref().map(|v| ("v", v)).or(self.k_rope.as_ref().map(|rope| ("k_rope", rope)))
+    }
+
+    /// Checked operands, with the axis of pages that packed keys may lack.
+    #[doc(hidden)]
+    pub fn paged(self) -> Self {
+        let paged =
+            |tensor: Tensor<B>, rank| if tensor.shape.len() < rank { tensor.with_axis(0) } else { tensor };
+        Self {
+            k: paged(self.k, 4),
+            v: self.v.map(|v| paged(v, 4)),
+            k_rope: self.k_rope.map(|rope| paged(rope, 4)),
+            k_token_scales: self.k_token_scales.map(|scales| paged(scales, 3)),
+            v_token_scales: self.v_token_scales.map(|scales| paged(scales, 3)),
+            ..self
+        }
+    }
+
     /// As much of the factor on `dot(q, k)` as the host knows.
     #[doc(hidden)]
     pub fn known_scale(&self, config: &Config) -> f32 {
@@ -150,7 +186,7 @@ impl<B> Operands<B> {
         for (name, scale) in
             [("q_scale", &self.q_scale), ("k_scale", &self.k_scale), ("v_scale", &self.v_scale)]
         {
-            scale.check(name, config.kv_heads, require_finite, &bytes)?;
+            scale.check(name, [batch.requests, config.kv_heads], require_finite, &bytes)?;
         }
         require_factor("scale * q_scale * k_scale", self.known_scale(config))?;
         require_factor("v_scale", self.value_scale().host().unwrap_or(1.0))
@@ -187,24 +223,43 @@ impl<B> Operands<B> {
     }
 
     fn check_cache<C>(&self, config: &Config, batch: &Batch<C>, bytes: impl Fn(&B) -> usize) -> Result<()> {
-        let (pages, page_size) = match batch.keys {
-            Keys::Dense { len } => (Some(batch.requests), len),
-            _ => (None, config.page_size),
-        };
-        let dtype = config.cache_type;
-        let shape = |pages, size| [pages, Some(page_size), Some(config.kv_heads), Some(dtype.row_len(size))];
-        self.k.check("k", &[dtype], &shape(pages, config.head_size), &bytes)?;
-        config.cache_layout.check_strides("k", &self.k)?;
-        let Some(v) = &self.v else {
-            return require(
-                config.values_in_keys,
-                "v",
-                "none",
-                "a tensor, as the values are not in the keys",
+        let [mut pages, page_size] = batch.cache_axes(Some(config.page_size));
+        let mut check = |name,
+                         tensor: Option<&Tensor<B>>,
+                         wanted: Option<(DType, &[usize])>,
+                         reasons: [&str; 2]| {
+            let (Some(tensor), Some((dtype, row))) = (tensor, wanted) else {
+                require(wanted.is_none(), name, "none", format_args!("a tensor, as {}", reasons[0]))?;
+                return require(tensor.is_none(), name, "a tensor", format_args!("none, as {}", reasons[1]));
+            };
+            let shape = Vec::from_iter(
+                [pages, page_size, Some(config.kv_heads)].into_iter().chain(row.iter().copied().map(Some)),
             );
+            let lacks_pages = matches!(batch.keys, Keys::Packed { .. }) && tensor.shape.len() != shape.len();
+            tensor.check(name, &[dtype], &shape[usize::from(lacks_pages)..], &bytes)?;
+            pages = pages.or(Some(tensor.shape[0]));
+            Ok(())
         };
-        require(!config.values_in_keys, "v", "a tensor", "none, as the values are in the keys")?;
-        v.check("v", &[dtype], &shape(Some(self.k.shape[0]), config.value_size), &bytes)
+        let Config { cache_type, head_size, value_size, rope_cache_type, .. } = *config;
+        let key_row = [cache_type.row_len(if rope_cache_type.is_some() { value_size } else { head_size })];
+        check("k", Some(&self.k), Some((cache_type, &key_row)), [""; 2])?;
+        config.cache_layout.check_strides("k", &self.k)?;
+
+        let (value_row, rope_row) = ([value_size], [head_size.saturating_sub(value_size)]);
+        let values = (!config.values_in_keys).then_some((config.stored_value_type(), &value_row[..]));
+        check(
+            "v",
+            self.v.as_ref(),
+            values,
+            ["the values are not in the keys", "the values are in the keys"],
+        )?;
+        let reasons = ["the config has a rope_cache_type", "the config has no rope_cache_type"];
+        check("k_rope", self.k_rope.as_ref(), rope_cache_type.map(|dtype| (dtype, &rope_row[..])), reasons)?;
+        let reasons =
+            ["the config has token_scales", "only an fp8 cache has them, under a config with token_scales"];
+        let [k, v] = config.scaled_by_token().map(|is_scaled| is_scaled.then_some((DType::F32, &[][..])));
+        check("k_token_scales", self.k_token_scales.as_ref(), k, reasons)?;
+        check("v_token_scales", self.v_token_scales.as_ref(), v, reasons)
     }
 
     fn check_score_options<C>(
@@ -221,14 +276,24 @@ impl<B> Operands<B> {
             let leading =
                 [tensor.one_or(0, batch.requests), tensor.one_or(1, config.heads), tensor.one_or(2, queries)];
             tensor.check(name, types, &[&leading[..], &[None]].concat(), &bytes)?;
-            if let (Keys::Dense { len }, Some(offset)) = (&batch.keys, batch.key_offset.host()) {
-                require_cover(name, tensor, queries.unwrap_or(1), len + offset as usize)?;
+            let are_all_used = batch.first_slots.is_none() && batch.query_lens.is_none();
+            if let (Keys::Dense { len }, Some(offset), true) =
+                (&batch.keys, batch.key_offset.host(), are_all_used)
+            {
+                let positions = (len * batch.key_stride + 1).saturating_sub(batch.key_stride);
+                require_cover(name, tensor, queries.unwrap_or(1), positions + offset as usize)?;
             }
         }
-        for (name, tensor) in [("alibi_slopes", &self.alibi_slopes), ("sinks", &self.sinks)] {
-            tensor
-                .iter()
-                .try_for_each(|tensor| tensor.check(name, DType::FLOATS, &[Some(config.heads)], &bytes))?;
+        let heads = Some(config.heads);
+        if let Some(slopes) = &self.alibi_slopes {
+            slopes.check_by_head("alibi_slopes", DType::FLOATS, batch.requests, heads, &bytes)?;
+        }
+        self.sinks.iter().try_for_each(|sinks| sinks.check("sinks", DType::FLOATS, &[heads], &bytes))?;
+        if let Some(bias) = &self.distance_bias {
+            bias.check("distance_bias", DType::FLOATS, &[heads, None], &bytes)?;
+            let (len, accepted) = (bias.shape[1], format_args!("an odd number, below {MAX_LENGTH}"));
+            let given = format_args!("{len} distances");
+            Mistake::Shape.unless(len % 2 == 1 && len < MAX_LENGTH, "distance_bias", given, accepted)?;
         }
         require_at_most("extras", self.extras.len(), MAX_EXTRAS)?;
         let types = [DType::FLOATS, DType::INDICES, &[DType::Bool]].concat();

@@ -72,6 +72,14 @@ impl<B> Tensor<B> {
         self.map(|buffer| buffer)
     }
 
+    /// The same elements, with an axis of length 1 at `axis`.
+    #[doc(hidden)]
+    pub fn with_axis(mut self, axis: usize) -> Self {
+        self.shape.insert(axis, 1);
+        self.strides.insert(axis.min(self.strides.len()), 0);
+        self
+    }
+
     /// Refuses another type or shape, and a view that reaches past its buffer, whose size `bytes` gives.
     pub(crate) fn check(
         &self,
@@ -88,6 +96,19 @@ impl<B> Tensor<B> {
     /// The length to ask of an axis that may be broadcast.
     pub(crate) fn one_or(&self, axis: usize, len: impl Into<Option<usize>>) -> Option<usize> {
         if self.shape.get(axis) == Some(&1) { Some(1) } else { len.into() }
+    }
+
+    /// Refuses any but a list with an entry for each of `heads`, or such a list for each of `requests`.
+    pub(crate) fn check_by_head(
+        &self,
+        name: &str,
+        types: &[DType],
+        requests: usize,
+        heads: Option<usize>,
+        bytes: impl Fn(&B) -> usize,
+    ) -> Result<()> {
+        let shape = [self.one_or(0, requests), heads];
+        self.check(name, types, &shape[usize::from(self.shape.len() != 2)..], bytes)
     }
 
     /// Refuses a view that reaches past its buffer of `buffer_bytes`.

@@ -13,7 +13,8 @@ pub enum Value<T, B> {
     Unset,
 }
 
-/// A factor that dequantises. On the device it is f32: `[1]`, or `[kv_heads]` for one a KV head.
+/// A factor that dequantises. On the device it is f32: `[kv_heads]` or `[requests, kv_heads]`, where an axis
+/// of length 1 is broadcast.
 pub type Scale<B> = Value<f32, B>;
 
 /// A position in a sequence. On the device it is i32 or i64: `[requests]`.
@@ -65,13 +66,16 @@ impl<B> Scale<B> {
     pub(crate) fn check(
         &self,
         name: &str,
-        kv_heads: usize,
+        [requests, kv_heads]: [usize; 2],
         on_host: fn(&str, f32) -> Result<()>,
         bytes: impl Fn(&B) -> usize,
     ) -> Result<()> {
         match self {
             Self::Host(scale) => on_host(name, *scale),
-            Self::Device(scales) => scales.check(name, &[DType::F32], &[scales.one_or(0, kv_heads)], bytes),
+            Self::Device(scales) => {
+                let heads = scales.one_or(scales.shape.len().saturating_sub(1), kv_heads);
+                scales.check_by_head(name, &[DType::F32], requests, heads, bytes)
+            }
             Self::Unset => Ok(()),
         }
     }

@@ -2,14 +2,20 @@
 //! is NaN, or -1 in an index.
 
 mod attention;
+mod batch;
 mod others;
 mod recipe;
+mod scores;
 mod stretch;
+mod write;
 
-pub use attention::{attention, attention_in_f32, attention_in_fp8, plain, with_lens, with_prefixes};
+pub use attention::{
+    attention, attention_in_f32, attention_in_fp8, dense, packed, plain, with_lens, with_prefixes,
+};
 pub use others::{append, merge, mla_write, page_copy, write_from_f32};
 pub use recipe::covering_seeds;
 pub use stretch::stretched;
+pub use write::write;
 
 use attn_cases::{Buffers, Case, Operation};
 use attn_launch::{CacheLayout, DType, Scale, Tensor};
@@ -26,6 +32,8 @@ struct Generator {
     in_f32: bool,
     /// Likewise for products in fp8.
     in_fp8: bool,
+    /// The elements that the strides of rows are multiples of.
+    unit: usize,
     /// For each request: (an earlier one, the first keys whose pages it takes from that).
     copied: Vec<(usize, usize)>,
 }
@@ -71,6 +79,13 @@ impl Generator {
         memory.with_strides(strides).with_offset(offset)
     }
 
+    /// One whose last axis is contiguous. With a `unit` of 1, it may start anywhere.
+    fn rows(&mut self, dtype: DType, shape: &[usize], unit: usize, filler: u8) -> Tensor<usize> {
+        let rows = self.tensor(dtype, shape, shape.len() - 1, unit, filler);
+        let offset = rows.offset + if unit == 1 { self.rng.usize(..4) } else { 0 };
+        rows.with_offset(offset)
+    }
+
     fn set(&mut self, tensor: &Tensor<usize>, at: &[usize], value: f64) {
         encode(tensor.dtype, value, &mut self.buffers.0[tensor.buffer][byte_offset(tensor, at)..]);
     }
@@ -106,8 +121,8 @@ impl Generator {
     ) -> Tensor<usize> {
         let row = dtype.row_len(size);
         if layout == CacheLayout::Plain {
-            let unit = if self.in_fp8 { 16 } else { self.pick(&[8, 16, 16]) };
-            return self.tensor(dtype, &[pages, page_size, heads, row], 3, unit, filler);
+            let unit = if self.unit == 8 { self.pick(&[8, 16, 16]) } else { self.unit };
+            return self.rows(dtype, &[pages, page_size, heads, row], unit, filler);
         }
         let mut cache = self.tensor(dtype, &[pages, heads, page_size, row], 2, 16, filler);
         cache.shape.swap(1, 2);
@@ -115,14 +130,23 @@ impl Generator {
         cache
     }
 
-    /// A scale near `typical`: on the host, or on the device for all heads or for each.
-    fn scale(&mut self, typical: f32, heads: usize, on_device: bool) -> Scale<usize> {
+    /// A scale near `typical`: on the host, or on the device for all heads or for each, and perhaps for each of so many
+    /// `requests`.
+    fn scale(
+        &mut self,
+        typical: f32,
+        requests: Option<usize>,
+        heads: usize,
+        on_device: bool,
+    ) -> Scale<usize> {
         if !on_device {
             return typical.into();
         }
-        let len = self.pick(&[1, heads, heads]);
-        let scales = self.tensor(DType::F32, &[len], 1, 1, POISON);
-        (0..len).for_each(|head| self.set(&scales, &[head], f64::from(typical) * (1.0 - 0.1 * head as f64)));
+        let shape = Vec::from_iter(requests.into_iter().chain([self.pick(&[1, heads, heads])]));
+        let scales = self.tensor(DType::F32, &shape, shape.len(), 1, POISON);
+        for at in indices(&shape) {
+            self.set(&scales, &at, f64::from(typical) * (1.0 - 0.1 * at.iter().sum::<usize>() as f64));
+        }
         scales.into()
     }
 }
@@ -133,6 +157,7 @@ fn case(seed: u64, operation: impl FnOnce(&mut Generator) -> Operation) -> Case 
         buffers: Buffers::default(),
         in_f32: false,
         in_fp8: false,
+        unit: 8,
         copied: Vec::new(),
     };
     let operation = operation(&mut generator);

@@ -33,14 +33,14 @@ impl Generator {
         part
     }
 
-    fn used_cache(&mut self, dtype: DType, layout: CacheLayout, shape: [usize; 4]) -> Tensor<usize> {
+    pub fn used_cache(&mut self, dtype: DType, layout: CacheLayout, shape: [usize; 4]) -> Tensor<usize> {
         let cache = self.cache(dtype, layout, shape, 0);
         self.rng.fill(&mut self.buffers.0[cache.buffer]);
         cache
     }
 
     /// `values`, with some replaced by negative numbers.
-    fn list_with_gaps(&mut self, values: &[usize]) -> Tensor<usize> {
+    pub fn list_with_gaps(&mut self, values: &[usize]) -> Tensor<usize> {
         let list = self.list(values);
         (3..values.len()).step_by(7).for_each(|i| self.set(&list, &[i], -(i as f64)));
         list
@@ -57,7 +57,7 @@ impl Generator {
 
     fn write_scale(&mut self, heads: usize) -> attn_launch::Scale<usize> {
         let (typical, on_device) = (self.pick(&[1.0, 0.043, 1.7]), self.rng.bool());
-        self.scale(typical, heads, on_device)
+        self.scale(typical, None, heads, on_device)
     }
 
     fn mla_write(&mut self, (cache_type, layout, page_size): (DType, CacheLayout, usize)) -> Operation {
@@ -75,7 +75,7 @@ impl Generator {
     fn append(&mut self, cache_type: DType) -> Operation {
         let page_size = self.pick(&[1, 3, 16, 64]);
         let (tokens, heads, dtype, pages, slots) = self.write_shape(page_size);
-        let sizes = [(); 2].map(|()| self.pick(&[8, 40, 64, 128, 128, 192, 512]));
+        let sizes = [(); 2].map(|()| self.pick(&[8, 13, 40, 64, 128, 128, 192, 512]));
         let [k, v] = sizes.map(|size| self.new_tokens(dtype, [tokens, heads, size]));
         let [k_cache, v_cache] = sizes
             .map(|size| self.used_cache(cache_type, CacheLayout::Plain, [pages, page_size, heads, size]));
@@ -109,7 +109,8 @@ pub fn write_from_f32(seed: u64) -> Case {
 pub fn page_copy(seed: u64) -> Case {
     case(seed, |g| {
         let (dtype, layout, page_size) = format(seed);
-        let size = if layout == CacheLayout::Plain { g.pick(&[8, 40, 128]) } else { g.pick(&[96, 576]) };
+        let size = if layout == CacheLayout::Plain { g.pick(&[8, 13, 40, 128]) } else { g.pick(&[96, 576]) };
+        g.unit = if size % 8 == 0 { 8 } else { 1 };
         let shape = [12, page_size, g.rng.usize(1..=3), size];
         let target = g.used_cache(dtype, layout, shape);
         let source = if g.rng.bool() { target.clone() } else { g.used_cache(dtype, layout, shape) };
@@ -122,11 +123,12 @@ pub fn page_copy(seed: u64) -> Case {
 pub fn merge(seed: u64) -> Case {
     case(seed, |g| {
         let rows = [g.rng.usize(1..4), g.rng.usize(1..30), g.rng.usize(1..6)][g.rng.usize(..2)..].to_vec();
-        let shape = [&rows[..], &[g.pick(&[8, 72, 128, 512])]].concat();
+        let size = g.pick(&[1, 8, 59, 72, 128, 512]);
+        let shape = [&rows[..], &[size]].concat();
         let partial = |g: &mut Generator, filler| {
             let dtype = g.pick(&[DType::BF16, DType::F16, DType::F32]);
             Partial::new(
-                g.tensor(dtype, &shape, rows.len(), 8, filler),
+                g.rows(dtype, &shape, if size % 8 == 0 { 8 } else { 1 }, filler),
                 g.tensor(DType::F32, &rows, rows.len(), 1, filler),
             )
         };

@@ -8,8 +8,8 @@ use std::sync::LazyLock;
 const AXES: &[&[&str]] = &[
     &["bf16 queries", "f16 queries", "fp8 queries"],
     &["16-bit cache", "e4m3 cache", "e5m2 cache", "nvfp4 cache"],
-    &["equal sizes", "unequal sizes", "values in keys", "shuffled"],
-    &["dense", "table", "pooled table", "csr"],
+    &["equal sizes", "unequal sizes", "values in keys", "rope cache", "shuffled"],
+    &["dense", "rows", "packed", "table", "pooled table", "csr"],
     &["few rows", "some rows", "many rows"],
     &["no position", "host position", "device positions"],
     &["no key offset", "host key offset", "device key offsets"],
@@ -32,7 +32,15 @@ const FLAGS: &[&str] = &[
     "rope",
     "invariant",
     "shared pages",
+    "query lengths",
+    "chunks",
+    "spans",
+    "distance bias",
+    "by request",
+    "token scales",
 ];
+/// These are drawn less often, since they rule out the fastest copies.
+const RARE_FLAGS: &[&str] = &["odd sizes", "first slots", "key stride", "second type"];
 
 pub struct Recipe(Vec<(&'static str, bool)>);
 
@@ -43,15 +51,39 @@ impl Recipe {
         loop {
             let mut entries: Vec<_> = AXES.iter().map(|axis| (axis[rng.usize(..axis.len())], true)).collect();
             entries.extend(FLAGS.iter().map(|flag| (*flag, rng.u8(..5) < 2)));
-            let recipe = Self(entries);
-            if if recipe.has("shuffled") { !recipe.has("dense") } else { !recipe.has("nvfp4 cache") } {
+            entries.extend(RARE_FLAGS.iter().map(|flag| (*flag, rng.u8(..5) < 1)));
+            if let Some(recipe) = Some(Self(entries)).filter(Self::is_allowed) {
                 return recipe;
             }
         }
     }
 
+    fn is_allowed(&self) -> bool {
+        let has_any = |names: &[&str]| names.iter().any(|name| self.has(name));
+        let suits_layout = match self.has("shuffled") {
+            true => self.is_paged() && !has_any(&["odd sizes", "second type"]),
+            false => !(self.has("nvfp4 cache") || self.has("values in keys") && self.has("second type")),
+        };
+        let has_fp8 =
+            has_any(&["e4m3 cache", "e5m2 cache"]) || (self.has("second type") && !self.has("rope cache"));
+        suits_layout && (has_fp8 || !self.has("token scales"))
+    }
+
+    pub fn is_paged(&self) -> bool {
+        ["table", "pooled table", "csr"].iter().any(|name| self.has(name))
+    }
+
+    /// The same, with none of these flags.
+    pub fn without(mut self, flags: &[&str]) -> Self {
+        self.0.retain(|entry| !flags.contains(&entry.0));
+        self
+    }
+
     pub fn has(&self, name: &str) -> bool {
-        assert!(FLAGS.contains(&name) || AXES.concat().contains(&name), "no option is called {name:?}");
+        assert!(
+            [AXES, &[FLAGS, RARE_FLAGS]].concat().concat().contains(&name),
+            "no option is called {name:?}"
+        );
         self.0.contains(&(name, true))
     }
 
@@ -63,7 +95,7 @@ impl Recipe {
 /// Chosen greedily.
 pub fn covering_seeds() -> &'static [u64] {
     static SEEDS: LazyLock<Vec<u64>> = LazyLock::new(|| {
-        let recipes: Vec<_> = (0..1000).map(Recipe::draw).collect();
+        let recipes: Vec<_> = (0..2000).map(Recipe::draw).collect();
         let (mut missing, mut seeds): (HashSet<_>, _) =
             (recipes.iter().flat_map(Recipe::pairs).collect(), Vec::new());
         while !missing.is_empty() {
@@ -83,7 +115,7 @@ fn every_allowed_pair_of_options_occurs() {
         covering_seeds().iter().flat_map(|seed| Vec::from_iter(Recipe::draw(*seed).pairs())).collect();
     let mut axes: Vec<Vec<_>> =
         AXES.iter().map(|axis| axis.iter().map(|name| (*name, true)).collect()).collect();
-    axes.extend(FLAGS.iter().map(|flag| vec![(*flag, true), (*flag, false)]));
+    axes.extend(FLAGS.iter().chain(RARE_FLAGS).map(|flag| vec![(*flag, true), (*flag, false)]));
     let mut absent = Vec::new();
     for (i, axis) in axes.iter().enumerate() {
         for (a, b) in axis.iter().flat_map(|a| axes[..i].concat().into_iter().map(move |b| (*a, b))) {
@@ -94,8 +126,19 @@ fn every_allowed_pair_of_options_occurs() {
         ["equal sizes", "nvfp4 cache"],
         ["unequal sizes", "nvfp4 cache"],
         ["values in keys", "nvfp4 cache"],
+        ["rope cache", "nvfp4 cache"],
         ["dense", "nvfp4 cache"],
         ["dense", "shuffled"],
+        ["rows", "nvfp4 cache"],
+        ["rows", "shuffled"],
+        ["packed", "nvfp4 cache"],
+        ["packed", "shuffled"],
+        ["token scales", "nvfp4 cache"],
+        ["odd sizes", "nvfp4 cache"],
+        ["odd sizes", "shuffled"],
+        ["second type", "nvfp4 cache"],
+        ["second type", "values in keys"],
+        ["second type", "shuffled"],
     ];
     assert_eq!(absent, refused);
 }

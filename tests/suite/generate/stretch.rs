@@ -20,7 +20,7 @@ impl Generator {
 
     /// Multiplies tensors of one type by a power of two, and gives that. Narrower types than 16 bits have no room.
     fn rescale(&mut self, parts: &[&Tensor<usize>], wide: &[f64], narrow: &[f64]) -> f32 {
-        if parts[0].dtype.bytes() == 1 {
+        if parts.iter().any(|part| part.dtype.bytes() == 1) {
             return 1.0;
         }
         let factor = self.pick_for(parts[0], wide, narrow).exp2();
@@ -31,10 +31,19 @@ impl Generator {
     fn stretch_products(&mut self, config: &mut Config, operands: &Operands<usize>) {
         let queries = Vec::from_iter([&operands.q].into_iter().chain(&operands.q_rope));
         config.scale /= self.rescale(&queries, &[-12.0, 0.0, 60.0], &[-6.0, 0.0, 14.0]);
-        config.scale /= self.rescale(&[&operands.k], &[-12.0, 0.0, 30.0], &[-6.0, 0.0, 14.0]);
+        let keys = Vec::from_iter([&operands.k].into_iter().chain(&operands.k_rope));
+        config.scale /= self.rescale(&keys, &[-12.0, 0.0, 30.0], &[-6.0, 0.0, 14.0]);
         config.scale *= self.pick(&[1.0, 1.0, 30.0, 1e3, 1e7, 1e10, -40.0]);
         if let Some(v) = &operands.v {
             self.rescale(&[v], &[-60.0, 0.0, 100.0, 126.0], &[-8.0, 14.0]);
+        }
+        let exponents: &[f64] =
+            if operands.out.dtype == DType::F16 { &[-20.0, 12.0] } else { &[-40.0, 25.0] };
+        if let Some(scales) = &operands.k_token_scales {
+            config.scale /= self.rescale(&[scales], exponents, &[]);
+        }
+        if let Some(scales) = &operands.v_token_scales {
+            self.rescale(&[scales], exponents, &[]);
         }
     }
 
@@ -45,7 +54,10 @@ impl Generator {
             let hidden = self.pick_for(bias, &[-3.38e38, -2.35e38], &[f64::NEG_INFINITY]);
             self.change(bias, |x| if x.is_finite() { x + shift } else { hidden });
         }
-        for tensor in [&operands.relative_bias, &operands.alibi_slopes, &operands.sinks].into_iter().flatten()
+        for tensor in
+            [&operands.relative_bias, &operands.distance_bias, &operands.alibi_slopes, &operands.sinks]
+                .into_iter()
+                .flatten()
         {
             let factor = self.pick_for(tensor, &[1.0, 50.0, 1e4, 1e25], &[1.0, 50.0, 1e4]);
             self.change(tensor, |x| x * factor);
@@ -53,7 +65,7 @@ impl Generator {
     }
 }
 
-/// Moves all positions as far as they may go, unless a tensor is indexed by them.
+/// Moves all positions as far as they may go, unless a tensor is indexed by them. Chunks would move over unused slots.
 fn move_positions(batch: &mut Batch<usize>, operands: &Operands<usize>) {
     let position = batch.causal_offset.as_ref().map(|offset| offset.host());
     let is_free = operands.mask.is_none() && operands.bias.is_none() && position != Some(None);
@@ -72,7 +84,9 @@ pub fn stretched(attention: &Case, seed: u64) -> Case {
         if let Operation::Attend { config, batch, operands } = &mut operation {
             generator.stretch_products(config, operands);
             generator.stretch_scores(config, operands);
-            move_positions(batch, operands);
+            if config.chunk.is_none() {
+                move_positions(batch, operands);
+            }
         }
         operation
     })

@@ -34,6 +34,7 @@ ATOMIC(atomicExch, __hip_atomic_exchange)
 
 INLINE unsigned __popc(unsigned x) { return __builtin_popcount(x); }
 INLINE int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+INLINE int abs(int x) { return __builtin_abs(x); }
 INLINE float fabs(float x) { return __builtin_fabsf(x); }
 INLINE float exp(float x) { return __builtin_expf(x); }
 INLINE float log(float x) { return __builtin_logf(x); }

@@ -49,8 +49,8 @@ fn faults(name: &str, kernel: &Kernel, architecture: &str, target: Target) -> Ve
         });
         required.extend(kernel.may_start_early().then_some("ACQBULK"));
         required.extend(bp.problem.tma_keys.map(|_| "UTMALDG"));
-        required
-            .extend((!bp.problem.query_type.is_fp8() || bp.problem.tma_keys.is_none()).then_some("LDGSTS"));
+        let copies_late = !bp.problem.query_type.is_fp8() || bp.problem.tma_keys.is_none();
+        required.extend((copies_late && !bp.problem.is_loose()).then_some("LDGSTS"));
     }
     let mut faults: Vec<_> =
         required.iter().filter(|op| !sass.contains(*op)).map(|op| format!("no {op}")).collect();
@@ -76,8 +76,9 @@ fn assert_sound(device: &str, target: Target) {
     } else {
         3
     };
+    let writes = seeds.clone().map(|seed| outline(format!("seed{seed}-write"), generate::write(seed)));
     let random = seeds.map(|seed| outline(format!("seed{seed}"), generate::attention(seed)));
-    let kernels = kernels(&gpu, workloads(target == Target::Hopper).chain(random));
+    let kernels = kernels(&gpu, workloads(target == Target::Hopper).chain(random).chain(writes));
     let faults: Vec<_> =
         kernels.par_iter().flat_map(|(name, kernel)| faults(name, kernel, &architecture, target)).collect();
     assert!(faults.is_empty(), "{}", faults.join("\n"));

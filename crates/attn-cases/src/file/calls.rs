@@ -4,8 +4,8 @@ use super::reader::{COUNT, NUMBER, Parsed, Reader, usual_out_type};
 use crate::Operation;
 use crate::case::by_token;
 use attn_spec::{
-    Append, Batch, CacheLayout, Config, Error, Keys, LseBase, MAX_MERGED, Merge, Operands, PageCopy, Partial,
-    Queries, Result, Tensor, Value,
+    Append, Batch, Cache, CacheLayout, Config, DType, Error, Keys, LseBase, MAX_MERGED, Merge, Norm,
+    Operands, PageCopy, Pairing, Partial, Queries, Result, Rope, Slots, Tensor, Value, Write,
 };
 use std::str::FromStr;
 
@@ -34,9 +34,20 @@ fn value<T: FromStr>(file: &mut Reader, name: &str) -> Result<Option<Value<T, us
 
 /// The cache as the file has it, and as the library sees it.
 fn cache(file: &mut Reader, name: &'static str) -> Result<(Tensor<usize>, Tensor<usize>)> {
-    let stored = file.input(name, name, 4)?;
-    let view = if file.optional_flag("head_major")? { by_token(&stored) } else { stored.clone() };
-    Ok((stored, view))
+    let lacks_pages = file.has("kv_indptr") && !file.has("kv_indices");
+    let stored =
+        file.input(name, name, if name.ends_with("_scales") { 3 } else { 4 } - usize::from(lacks_pages))?;
+    let paged = if lacks_pages { stored.clone().with_axis(0) } else { stored.clone() };
+    Ok((stored, if file.optional_flag("head_major")? { by_token(&paged) } else { paged }))
+}
+
+/// The view of a cache that the file may lack.
+fn optional_cache(file: &mut Reader, name: &'static str) -> Result<Option<Tensor<usize>>> {
+    file.has(name).then(|| Ok(cache(file, name)?.1)).transpose()
+}
+
+fn cache_layout(file: &Reader) -> Result<CacheLayout> {
+    choice(file, "cache_layout", &[("plain", CacheLayout::Plain), ("shuffled", CacheLayout::Shuffled)])
 }
 
 fn config(file: &Reader, operands: &Operands<usize>) -> Result<Config> {
@@ -44,11 +55,7 @@ fn config(file: &Reader, operands: &Operands<usize>) -> Result<Config> {
     let rope = operands.q_rope.as_ref().and_then(|rope| rope.shape.last()).unwrap_or(&0);
     let mut config = Config::new(q.dtype, q.shape[1], k.shape[2], q.shape[2].saturating_add(*rope))
         .with_cache_type(k.dtype)
-        .with_cache_layout(choice(
-            file,
-            "cache_layout",
-            &[("plain", CacheLayout::Plain), ("shuffled", CacheLayout::Shuffled)],
-        )?)
+        .with_cache_layout(cache_layout(file)?)
         .with_page_size(k.shape[1].max(1))
         .with_causal(file.optional_flag("causal")?)
         .with_lse_base(lse_base(file)?)
@@ -58,14 +65,19 @@ fn config(file: &Reader, operands: &Operands<usize>) -> Result<Config> {
     config.soft_cap = file.optional("soft_cap", NUMBER)?;
     config.window_left = file.optional("window_left", COUNT)?;
     config.window_right = file.optional("window_right", COUNT)?;
-    let config = match &operands.v {
-        Some(v) => config.with_value_size(v.shape[3]),
-        None => config.with_values_in_keys(file.scalar("value_size", "a count, as there is no v")?),
+    config.chunk = file.optional("chunk", COUNT)?;
+    config.token_scales = operands.k_token_scales.is_some() || operands.v_token_scales.is_some();
+    let config = match (&operands.v, &operands.k_rope) {
+        (Some(v), _) if v.dtype == k.dtype => config.with_value_size(v.shape[3]),
+        (Some(v), _) => config.with_value_size(v.shape[3]).with_value_cache_type(v.dtype),
+        (_, Some(rope)) => config.with_values_in_keys(k.shape[3]).with_rope_cache_type(rope.dtype),
+        _ => config.with_values_in_keys(file.scalar("value_size", "a count, as there is no v")?),
     };
     config.check().map(|()| config)
 }
 
-fn batch(file: &mut Reader, operands: &Operands<usize>) -> Result<Batch<usize>> {
+/// That of so many query `tokens`, on a cache of keys.
+fn batch(file: &mut Reader, tokens: usize, k: &Tensor<usize>) -> Result<Batch<usize>> {
     let (requests, keys) = if let Some(table) = file.optional_input("page_table")? {
         file.alias("page_table", "page table");
         file.alias("table_rows", "table rows");
@@ -74,14 +86,23 @@ fn batch(file: &mut Reader, operands: &Operands<usize>) -> Result<Batch<usize>> 
     } else if let Some(indptr) = file.optional_input("kv_indptr")? {
         file.alias("kv_indptr", "key indptr");
         file.alias("last_page_lens", "last page lengths");
-        let (indices, last_page_lens) =
-            (file.input("kv_indices", "page indices", 1)?, file.optional_input("last_page_lens")?);
-        (indptr.len().saturating_sub(1), Keys::Csr { indptr, indices, last_page_lens })
+        let requests = indptr.len().saturating_sub(1);
+        if file.has("kv_indices") {
+            let (indices, last_page_lens) =
+                (file.input("kv_indices", "page indices", 1)?, file.optional_input("last_page_lens")?);
+            (requests, Keys::Csr { indptr, indices, last_page_lens })
+        } else {
+            (requests, Keys::Packed { indptr, tokens: k.shape[1], lens: file.optional_input("kv_lens")? })
+        }
+    } else if let Some(lens) = file.optional_input("kv_lens")? {
+        file.alias("cache_rows", "cache rows");
+        (lens.len(), Keys::Rows { capacity: k.shape[1], lens, rows: file.optional_input("cache_rows")? })
     } else {
-        (operands.k.shape[0], Keys::Dense { len: operands.k.shape[1] })
+        (k.shape[0], Keys::Dense { len: k.shape[1] })
     };
+    file.alias("kv_lens", "key lengths");
+    file.alias("q_lens", "query_lens");
     file.alias("q_indptr", "query indptr");
-    let tokens = operands.q.shape[0];
     let queries = match file.optional_input("q_indptr")? {
         Some(indptr) => Queries::Ragged { indptr, tokens },
         None => Queries::Uniform { len: tokens.checked_div(requests).unwrap_or(0) },
@@ -89,19 +110,31 @@ fn batch(file: &mut Reader, operands: &Operands<usize>) -> Result<Batch<usize>> 
     let mut batch = Batch::new(requests, queries, keys);
     batch.causal_offset = value(file, "causal_offset")?;
     batch.key_offset = value(file, "key_offset")?.unwrap_or(batch.key_offset);
+    batch.key_stride = file.optional("key_stride", COUNT)?.unwrap_or(1);
+    batch.query_lens = file.optional_input("q_lens")?;
+    batch.first_slots = file.optional_input("first_slots")?;
+    batch.spans = file.optional_input("spans")?;
     Ok(batch)
 }
 
 pub(super) fn attention(file: &mut Reader) -> Result<Parsed> {
     let q = file.input("q", "q", 3)?;
     let mut operands = Operands::latent(q.clone(), cache(file, "k")?.1, q.clone());
-    operands.v = file.has("v").then(|| cache(file, "v")).transpose()?.map(|v| v.1);
+    for (name, tensor) in [
+        ("v", &mut operands.v),
+        ("k_rope", &mut operands.k_rope),
+        ("k_token_scales", &mut operands.k_token_scales),
+        ("v_token_scales", &mut operands.v_token_scales),
+    ] {
+        *tensor = optional_cache(file, name)?;
+    }
     for (name, tensor) in [
         ("q_rope", &mut operands.q_rope),
         ("mask", &mut operands.mask),
         ("tree_mask", &mut operands.tree_mask),
         ("bias", &mut operands.bias),
         ("relative_bias", &mut operands.relative_bias),
+        ("distance_bias", &mut operands.distance_bias),
         ("alibi_slopes", &mut operands.alibi_slopes),
         ("sinks", &mut operands.sinks),
     ] {
@@ -116,7 +149,7 @@ pub(super) fn attention(file: &mut Reader) -> Result<Parsed> {
         *scale = value(file, name)?.unwrap_or(Value::Host(1.0));
     }
     file.alias("tokens in a page of k", "page_size");
-    let (config, batch) = (config(file, &operands)?, batch(file, &operands)?);
+    let (config, batch) = (config(file, &operands)?, batch(file, q.shape[0], &operands.k)?);
 
     let out = file.out("out", usual_out_type(q.dtype), &[q.shape[0], q.shape[1], config.value_size])?;
     let lse = file.lse(&q.shape[..2]);
@@ -132,6 +165,74 @@ pub(super) fn append(file: &mut Reader) -> Result<Parsed> {
         ["k_scale", "v_scale"].map(|name| Ok(value(file, name)?.unwrap_or(Value::Host(1.0))));
     let write = Append::new(k, v, slots, k_cache.1, v_cache.1).with_scales(k_scale?, v_scale?);
     Ok((Operation::Append(write), vec![("k_cache_after", k_cache.0), ("v_cache_after", v_cache.0)]))
+}
+
+fn norm(file: &mut Reader, weight: &str, epsilon: &str) -> Result<Option<Norm<usize>>> {
+    let weight = file.optional_input(weight)?;
+    let epsilon =
+        if weight.is_some() { Some(file.scalar(epsilon, NUMBER)?) } else { file.optional(epsilon, NUMBER)? };
+    Ok(epsilon.map(|epsilon| Norm::new(weight, epsilon)))
+}
+
+pub(super) fn write(file: &mut Reader) -> Result<Parsed> {
+    let (k, v) = (file.input("k", "k", 3)?, file.input("v", "v", 3)?);
+    let (stored, keys) = cache(file, "k_cache")?;
+    let (mut all, mut outputs) =
+        (Cache::latent(keys).with_layout(cache_layout(file)?), vec![("k_cache_after", stored)]);
+    for (name, after, tensor) in [
+        ("v_cache", "v_cache_after", &mut all.v),
+        ("k_rope", "k_rope_after", &mut all.k_rope),
+        ("k_token_scales", "k_token_scales_after", &mut all.k_token_scales),
+        ("v_token_scales", "v_token_scales_after", &mut all.v_token_scales),
+    ] {
+        if let Some((stored, view)) = file.has(name).then(|| cache(file, name)).transpose()? {
+            outputs.push((after, stored));
+            *tensor = Some(view);
+        }
+    }
+    for (name, role) in [
+        ("k", "latent"),
+        ("v", "rope"),
+        ("k_cache", "cache"),
+        ("k_scale", "scale"),
+        ("rope_table", "rope table"),
+    ] {
+        file.alias(name, role);
+    }
+    let slots: Slots<_> = match file.optional_input("slots")? {
+        Some(slots) => slots.into(),
+        None => batch(file, k.shape[0], &all.k)?.into(),
+    };
+    let mut write = Write::new(k, v, slots, all);
+    if file.has("q") {
+        let q = file.input("q", "q", 3)?;
+        let types = [
+            ("same", q.dtype),
+            ("bf16", DType::BF16),
+            ("f16", DType::F16),
+            ("e4m3", DType::E4M3),
+            ("e5m2", DType::E5M2),
+        ];
+        let out = file.unallocated(choice(file, "q_out_type", &types)?, &q.shape);
+        outputs.push(("q_out", out.clone()));
+        write = write.with_queries(q, out);
+    }
+    write.q_norm = norm(file, "q_norm_weight", "q_norm_epsilon")?;
+    write.k_norm = norm(file, "k_norm_weight", "k_norm_epsilon")?;
+    if let Some(table) = file.optional_input("rope_table")? {
+        let mut rope = Rope::new(
+            table,
+            choice(file, "pairing", &[("halves", Pairing::Halves), ("neighbours", Pairing::Neighbours)])?,
+        );
+        rope.positions = file.optional_input("positions")?;
+        write = write.with_rope(rope);
+    }
+    for (name, scale) in
+        [("q_scale", &mut write.q_scale), ("k_scale", &mut write.k_scale), ("v_scale", &mut write.v_scale)]
+    {
+        *scale = value(file, name)?.unwrap_or(Value::Unset);
+    }
+    Ok((Operation::Write(write), outputs))
 }
 
 pub(super) fn copy_pages(file: &mut Reader) -> Result<Parsed> {

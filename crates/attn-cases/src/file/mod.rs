@@ -33,7 +33,7 @@ pub struct CaseFile {
 }
 
 fn read_operation(file: &mut Reader) -> Result<Parsed> {
-    let accepted = "dense_prefill, paged_prefill, rel_decode, token_decode, mla_cache_write, attention, append, copy_pages or merge";
+    let accepted = "dense_prefill, paged_prefill, rel_decode, token_decode, mla_cache_write, attention, append, write, copy_pages or merge";
     match file.scalar::<String>("op", accepted)?.as_str() {
         "dense_prefill" => operations::dense_prefill(file),
         "paged_prefill" => operations::paged_prefill(file),
@@ -42,6 +42,7 @@ fn read_operation(file: &mut Reader) -> Result<Parsed> {
         "mla_cache_write" => operations::mla_cache_write(file),
         "attention" => calls::attention(file),
         "append" => calls::append(file),
+        "write" => calls::write(file),
         "copy_pages" => calls::copy_pages(file),
         "merge" => calls::merge(file),
         other => Err(Error::invalid("metadata op", format!("{other:?}"), accepted)),
@@ -90,18 +91,24 @@ impl CaseFile {
 
     /// Compares the buffers that a run gave with each output that the file holds.
     pub fn compare(&self, results: &[Vec<u8>]) -> Vec<(&'static str, Comparison)> {
-        let compare = |(output, got): (&Output, &Vec<u8>)| {
+        let compare = |(nth, (output, got)): (usize, (&Output, &Vec<u8>))| {
             let (operation, expected) = (&self.case.operation, output.expected.as_ref()?);
             let comparison = match operation {
                 // A wider output does not undo the rounding of the weights.
                 Operation::Attend { config, .. } if output.name != "lse" => {
-                    Comparison::rounded_to(usual_out_type(config.query_type), output.dtype, got, expected)
+                    let in_bf16 = config.stored_value_type() == DType::BF16;
+                    Comparison::rounded_to(
+                        if in_bf16 { DType::BF16 } else { usual_out_type(config.query_type) },
+                        output.dtype,
+                        got,
+                        expected,
+                    )
                 }
-                _ => Comparison::new(operation, output.dtype, got, expected),
+                _ => Comparison::new(operation, nth, got, expected),
             };
             Some((output.name, comparison))
         };
-        self.outputs.iter().zip(results).filter_map(compare).collect()
+        self.outputs.iter().zip(results).enumerate().filter_map(compare).collect()
     }
 
     /// A safetensors file of the buffers that a run gave.

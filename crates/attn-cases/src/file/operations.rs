@@ -39,13 +39,6 @@ fn out_like(file: &mut Reader, name: &str, q: &Tensor<usize>, config: &Config) -
     file.out(name, usual_out_type(q.dtype), &[&q.shape[..q.shape.len() - 1], &[config.value_size]].concat())
 }
 
-/// The same elements, with an axis of length 1 after the first.
-fn with_second_axis(mut tensor: Tensor<usize>) -> Tensor<usize> {
-    tensor.shape.insert(1, 1);
-    tensor.strides.insert(1, 0);
-    tensor
-}
-
 pub(super) fn dense_prefill(file: &mut Reader) -> Result<Parsed> {
     let count = |key| file.scalar::<usize>(key, COUNT);
     let (requests, q_len, kv_len) = (count("B")?, count("q_len")?, count("kv_len")?);
@@ -62,7 +55,7 @@ pub(super) fn dense_prefill(file: &mut Reader) -> Result<Parsed> {
     if file.flag("use_mask")? {
         let mask = file.input("mask", "mask", 3)?;
         require_shape("mask", &mask, &[requests, q_len, kv_len])?;
-        operands = operands.with_mask(with_second_axis(mask));
+        operands = operands.with_mask(mask.with_axis(1));
     } else {
         file.ignore("mask");
     }
@@ -178,9 +171,9 @@ pub(super) fn token_decode(file: &mut Reader) -> Result<Parsed> {
     let out = out_like(file, "output", &q, &config)?;
     let operands = if config.values_in_keys {
         require_alias(file, &k, &v)?;
-        Operands::latent(q, with_second_axis(k), out.clone())
+        Operands::latent(q, k.with_axis(1), out.clone())
     } else {
-        Operands::new(q, with_second_axis(k), with_second_axis(v), out.clone())
+        Operands::new(q, k.with_axis(1), v.with_axis(1), out.clone())
     };
     Ok((Operation::Attend { config, batch, operands }, vec![("output", out)]))
 }
@@ -206,7 +199,7 @@ pub(super) fn mla_cache_write(file: &mut Reader) -> Result<Parsed> {
         &cache,
         &[&[cache.shape[0], latent.shape[1]], &cache.shape[2..rank - 1], &[row]].concat(),
     )?;
-    let pages = if layout == CacheLayout::Plain { with_second_axis(cache.clone()) } else { by_token(&cache) };
+    let pages = if layout == CacheLayout::Plain { cache.clone().with_axis(1) } else { by_token(&cache) };
     file.alias("block_size", "page_size");
     file.alias("shuffled_kv_cache", "cache_layout");
     let mut write = MlaWrite::new(latent, rope, slots, pages).with_cache_layout(layout);

@@ -187,7 +187,8 @@ impl<'a> Reader<'a> {
         self.unallocated(DType::F32, shape)
     }
 
-    fn unallocated(&mut self, dtype: DType, shape: &[usize]) -> Tensor<usize> {
+    /// Any other.
+    pub fn unallocated(&mut self, dtype: DType, shape: &[usize]) -> Tensor<usize> {
         self.buffers.0.push(Vec::new());
         Tensor::new(self.buffers.0.len() - 1, dtype, shape)
     }

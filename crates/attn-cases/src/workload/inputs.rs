@@ -5,7 +5,9 @@ use super::{Extra, Job, LATENT, ROPE, Step, WRITTEN_TOKENS, Workload};
 use crate::case::by_token;
 use crate::{Buffers, Case, Operation};
 use attn_ref::number::encode;
-use attn_spec::{Batch, CacheLayout, DType, Keys, MlaWrite, Operands, Queries, Tensor};
+use attn_spec::{
+    Batch, Cache, CacheLayout, DType, Keys, MlaWrite, Norm, Operands, Pairing, Queries, Rope, Tensor, Write,
+};
 use rayon::prelude::*;
 
 impl Workload {
@@ -26,12 +28,21 @@ impl Workload {
                     }
                 };
                 let q = tensor(&mut buffers, config.query_type, &rows(config.head_size));
-                let k = cache(&mut buffers, config.head_size);
+                let rope = config.rope_cache_type.map_or(0, |_| config.head_size - config.value_size);
+                let k = cache(&mut buffers, config.head_size - rope);
                 let out_type = if config.query_type == DType::F32 { DType::F32 } else { DType::BF16 };
                 let mut operands = Operands::latent(q, k, buffers.output(out_type, &rows(config.value_size)));
                 if !config.values_in_keys {
                     operands.v = Some(cache(&mut buffers, config.value_size));
                 }
+                operands.k_rope = (rope > 0).then(|| cache(&mut buffers, rope));
+                let scales = |buffers: &mut Buffers| {
+                    buffers.tabulate(DType::F32, &[pages[0], pages[1], config.kv_heads], |i| {
+                        0.5 + (i % 13) as f64 / 16.0
+                    })
+                };
+                [operands.k_token_scales, operands.v_token_scales] =
+                    config.scaled_by_token().map(|is_scaled| is_scaled.then(|| scales(&mut buffers)));
                 let (heads, (queries, keys)) = (config.heads, step.lens[0]);
                 let operands = match step.extra {
                     None => operands,
@@ -53,6 +64,9 @@ impl Workload {
                     }
                 };
                 Operation::Attend { config: config.clone(), batch, operands }
+            }
+            Job::Append { tokens, is_fused } => {
+                Operation::Write(append(&mut buffers, *tokens, *is_fused, tensor))
             }
             Job::Write(format, layout) => {
                 let block_size = if *format == DType::Nvfp4 { 128 } else { 64 };
@@ -77,6 +91,31 @@ impl Workload {
     }
 }
 
+fn append(
+    buffers: &mut Buffers,
+    tokens: usize,
+    is_fused: bool,
+    tensor: impl Fn(&mut Buffers, DType, &[usize]) -> Tensor<usize>,
+) -> Write<usize> {
+    let packed = tensor(buffers, DType::BF16, &[tokens, 48, 128]);
+    let [q, k, v] = [(0, 32), (32, 8), (40, 8)].map(|(first, heads)| {
+        Tensor::new(packed.buffer, DType::BF16, [tokens, heads, 128])
+            .with_strides([48 * 128, 128, 1])
+            .with_offset(first * 128)
+    });
+    let slots = Vec::from_iter(shuffled(tokens / 16).into_iter().flat_map(|page| 16 * page..16 * page + 16));
+    let [k_cache, v_cache] = [(); 2].map(|()| buffers.output(DType::BF16, &[tokens / 16, 16, 8, 128]));
+    let write = Write::new(k, v, buffers.indices(&slots), Cache::new(k_cache, v_cache));
+    if !is_fused {
+        return write;
+    }
+    let [q_norm, k_norm] = [(); 2].map(|()| Norm::new(tensor(buffers, DType::BF16, &[128]), 1e-6));
+    let rope = Rope::new(tensor(buffers, DType::BF16, &[tokens, 128]), Pairing::Halves)
+        .with_positions(buffers.indices(&Vec::from_iter(0..tokens)));
+    let out = buffers.output(DType::BF16, &q.shape);
+    write.with_queries(q, out).with_q_norm(q_norm).with_k_norm(k_norm).with_rope(rope)
+}
+
 fn shuffled(count: usize) -> Vec<usize> {
     let mut order: Vec<_> = (0..count).collect();
     fastrand::Rng::with_seed(count as u64).shuffle(&mut order);
@@ -85,7 +124,7 @@ fn shuffled(count: usize) -> Vec<usize> {
 
 /// The batch, and the first two axes of its cache. Pages left of a request's windows have been freed.
 fn batch(buffers: &mut Buffers, step: &Step) -> (Batch<usize>, [usize; 2]) {
-    let Step { config, lens, paged, shared_pages, .. } = step;
+    let Step { config, lens, paged, packed, shared_pages, .. } = step;
     let (q_lens, kv_lens): (Vec<_>, Vec<_>) = lens.iter().copied().unzip();
     let queries = if q_lens.iter().all(|len| *len == q_lens[0]) {
         Queries::Uniform { len: q_lens[0] }
@@ -93,6 +132,11 @@ fn batch(buffers: &mut Buffers, step: &Step) -> (Batch<usize>, [usize; 2]) {
         let starts: Vec<_> = (0..=lens.len()).map(|request| q_lens[..request].iter().sum()).collect();
         Queries::Ragged { indptr: buffers.indices(&starts), tokens: starts[lens.len()] }
     };
+    if *packed {
+        let starts = Vec::from_iter((0..=lens.len()).map(|request| kv_lens[..request].iter().sum()));
+        let (indptr, tokens) = (buffers.indices(&starts), starts[lens.len()]);
+        return (Batch::new(lens.len(), queries, Keys::Packed { indptr, tokens, lens: None }), [1, tokens]);
+    }
     if !paged {
         return (Batch::new(lens.len(), queries, Keys::Dense { len: kv_lens[0] }), [lens.len(), kv_lens[0]]);
     }

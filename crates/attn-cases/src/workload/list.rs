@@ -132,6 +132,36 @@ fn edges() -> Named {
     ]
 }
 
+fn forms() -> Vec<Workload> {
+    let packed = |config| Step { packed: true, ..prompts(config) };
+    let apart = |config: Config| config.clone().with_rope_cache_type(config.cache_type);
+    let scaled = || fp8_cache(usual()).with_token_scales(true);
+    let steps = vec![
+        ("F-packed-P1", packed(usual())),
+        ("F-packed-P2", packed(usual().with_causal(false))),
+        ("F-packed-P4", packed(heads(32, 8, 64))),
+        ("F-packed-P5", packed(heads(16, 8, 256))),
+        ("F-apart-M1", decodes(apart(mla(16)))),
+        ("F-apart-M2", decodes(apart(mla(128)))),
+        ("F-scales-D6", decodes(scaled())),
+        ("F-scales-P7", chunks(scaled())),
+        ("F-chunks", Step::dense(usual().with_chunk(8192), 1, 32768)),
+        ("F-four", Step::dense(usual(), 4, 8192)),
+    ];
+    let writes = [
+        ("F-fused", 16384, true),
+        ("F-append", 16384, false),
+        ("F-fused-64", 64, true),
+        ("F-append-64", 64, false),
+    ]
+    .map(|(name, tokens, is_fused)| Workload {
+        name: name.into(),
+        group: Group::Forms,
+        job: Job::Append { tokens, is_fused },
+    });
+    [grouped(Group::Forms, steps), writes.into()].concat()
+}
+
 fn writes() -> [Workload; 5] {
     [
         ("W1-bf16", DType::BF16, CacheLayout::Plain),
@@ -163,6 +193,7 @@ impl Workload {
             grouped(Group::Options, options()),
             grouped(Group::Models, models()),
             grouped(Group::Edges, edges()),
+            forms(),
         ]
         .concat()
     }

@@ -25,6 +25,14 @@ pub enum Job {
     Attend(Step),
     /// An MLA cache write to consecutive slots of shuffled blocks.
     Write(DType, CacheLayout),
+    /// A write of so many tokens from a packed projection of 32 query and 8 KV heads of 128, to consecutive slots of shuffled
+    /// pages. One that is fused has the queries too, and gives them and the keys a norm and RoPE.
+    Append {
+        /// How many.
+        tokens: usize,
+        /// Whether it is fused.
+        is_fused: bool,
+    },
 }
 
 /// The workloads that are reported together.
@@ -39,6 +47,8 @@ pub enum Group {
     Models,
     /// Other kinds of work that engines run.
     Edges,
+    /// Other forms of keys, scores and writes, each of which has a plainer twin.
+    Forms,
     /// Random steps of real models.
     Draws,
     /// Those that suit a CPU.
@@ -68,6 +78,7 @@ impl Workload {
     pub fn bytes(&self) -> usize {
         match &self.job {
             Job::Attend(step) => step.bytes(),
+            Job::Append { tokens, is_fused } => 4 * tokens * 128 * if *is_fused { 48 } else { 16 },
             Job::Write(format, _) => {
                 WRITTEN_TOKENS * (2 * (LATENT + ROPE) + format.row_len(LATENT + ROPE) * format.bytes())
             }

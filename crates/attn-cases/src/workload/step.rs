@@ -31,6 +31,8 @@ pub struct Step {
     pub lens: Vec<(usize, usize)>,
     /// Whether keys lie in shuffled pages.
     pub paged: bool,
+    /// Otherwise, whether they are packed.
+    pub packed: bool,
     /// How many of each request's first pages are the same for all.
     pub shared_pages: usize,
     /// Any tensor beside the queries, keys and values.
@@ -39,7 +41,7 @@ pub struct Step {
 
 impl Step {
     pub(crate) fn paged(config: Config, lens: Vec<(usize, usize)>) -> Self {
-        Self { config, lens, paged: true, shared_pages: 0, extra: None }
+        Self { config, lens, paged: true, packed: false, shared_pages: 0, extra: None }
     }
 
     /// Whole prompts, on contiguous keys.
@@ -57,7 +59,8 @@ impl Step {
 
     /// The keys that `position` sees.
     fn visible(&self, position: usize, kv_len: usize) -> Range<usize> {
-        let first = position.saturating_sub(self.config.window_left.unwrap_or(position));
+        let in_chunk = self.config.chunk.map_or(position, |chunk| position % chunk);
+        let first = position - self.config.window_left.unwrap_or(position).min(in_chunk);
         let end = if self.config.causal { position + 1 } else { kv_len };
         match self.extra {
             Some(Extra::Documents(len)) => {
@@ -102,7 +105,8 @@ impl Step {
 /// What a cache holds for one token.
 pub(super) fn key_bytes(config: &Config) -> usize {
     let width = config.head_size + if config.values_in_keys { 0 } else { config.value_size };
-    config.kv_heads * config.cache_type.row_len(width) * config.cache_type.bytes()
+    let scales = config.scaled_by_token().into_iter().filter(|is_scaled| *is_scaled).count();
+    config.kv_heads * (config.cache_type.row_len(width) * config.cache_type.bytes() + 4 * scales)
 }
 
 /// Causal bf16 attention, in pages of 16.

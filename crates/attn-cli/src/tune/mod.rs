@@ -10,8 +10,8 @@ use crate::destination::Destination;
 use crate::device::{self, Device};
 use crate::draws::Draws;
 use crate::timing::Queue;
-use anyhow::{Context, Result};
-use attn_cases::{Group, Job, Workload};
+use anyhow::{Context, Result, ensure};
+use attn_cases::{Group, Job, Step, Workload};
 use attn_launch::strategy::Choice;
 use attn_launch::strategy::tuning::Entry;
 use attn_launch::{Executor, Gpu};
@@ -49,9 +49,21 @@ impl Args {
         let mut all = self.model.workloads()?.unwrap_or_else(Workload::all);
         // An entry is for a shape, whatever masks and biases it is run with.
         all.retain(|workload| {
-            !matches!(workload.group, Group::Edges)
+            !matches!(workload.group, Group::Edges | Group::Forms)
                 && matches!(&workload.job, Job::Attend(step) if !step.config.batch_invariant)
         });
+        for workload in &all {
+            if let Job::Attend(Step { config, .. }) = &workload.job {
+                let (sizes, cause) =
+                    ((config.head_size, config.value_size), "a table holds only multiples of 8");
+                ensure!(
+                    config.has_whole_eights(),
+                    "heads of {}/{} cannot be tuned: {cause}",
+                    sizes.0,
+                    sizes.1
+                );
+            }
+        }
         let drawn = Vec::from_iter(self.draws.workloads());
         let has_only_draws = self.workloads.is_empty() && !drawn.is_empty();
         let selected =

@@ -38,7 +38,6 @@ const MOST_HEADS: usize = 8;
 /// A checked call.
 pub struct Problem<'a> {
     config: &'a Config,
-    batch: &'a Batch<&'a [u8]>,
     operands: Operands<&'a [u8]>,
 }
 
@@ -53,17 +52,22 @@ impl Cpu {
                 "none: the CPU has no custom score functions",
             ));
         }
-        let Operands { q, q_rope, k, v, .. } = &operands;
-        for (name, tensor) in [("q", Some(q)), ("q_rope", q_rope.as_ref()), ("k", Some(k)), ("v", v.as_ref())]
-        {
+        let Operands { q, q_rope, k, k_rope, v, .. } = &operands;
+        for (name, tensor) in [
+            ("q", Some(q)),
+            ("q_rope", q_rope.as_ref()),
+            ("k", Some(k)),
+            ("k_rope", k_rope.as_ref()),
+            ("v", v.as_ref()),
+        ] {
             tensor.map_or(Ok(()), |tensor| require_rows(name, tensor))?;
         }
         let outputs = Mutex::new(Outputs::take(&mut operands.out, operands.lse.as_mut(), config.lse_base)?);
         if batch.tokens() == 0 {
             return Ok(());
         }
-        let problem = Problem { config, batch, operands: operands.map(Slice::bytes) };
-        let requests = Request::all(config, batch, problem.operands.tree_mask.as_ref());
+        let problem = Problem { config, operands: operands.map(Slice::bytes).paged() };
+        let requests = Request::all(config, batch, &problem.operands)?;
 
         work(config, &requests).into_iter().par_bridge().for_each(|(rows, kv_heads)| {
             let (mut means, mut masses) = self.attend_rows(&problem, rows, &kv_heads);
@@ -75,7 +79,8 @@ impl Cpu {
                 }
             }
             for (kv_head, means) in kv_heads.clone().zip(means.chunks_mut(rows.len * config.value_size)) {
-                let v_scale = f64::from(scale_at(problem.operands.value_scale(), kv_head));
+                let v_scale =
+                    f64::from(scale_at(problem.operands.value_scale(), rows.request.lengths.number, kv_head));
                 means.iter_mut().for_each(|mean| *mean *= v_scale);
             }
             let dtype = problem.operands.out.dtype;
@@ -84,7 +89,7 @@ impl Cpu {
             let mut outputs = outputs.lock().unwrap_or_else(PoisonError::into_inner);
             for (n, (out, mass)) in out.chunks(config.value_size * dtype.bytes()).zip(masses).enumerate() {
                 let (query, head) = query_and_head(n);
-                outputs.write(rows.request.first_token + query, head, out, mass);
+                outputs.write(rows.request.lengths.tokens.start + query, head, out, mass);
             }
         });
         Ok(())
@@ -92,7 +97,7 @@ impl Cpu {
 
     /// The means and the mass of each row of each KV head. Parts run side by side, and fold in their own order.
     fn attend_rows(&self, problem: &Problem, rows: Rows, kv_heads: &Range<usize>) -> (Vec<f64>, Vec<Mass>) {
-        let (config, all, size) = (problem.config, rows.keys(problem.config), problem.config.value_size);
+        let (config, all, size) = (problem.config, rows.keys(), problem.config.value_size);
         let (part_keys, parts) = parts(config, rows);
         let walk = |part: usize| {
             let keys = all.start.max(part * part_keys)..all.end.min((part + 1) * part_keys);
@@ -121,8 +126,8 @@ impl Cpu {
 /// The keys in each of the parts that a tile is walked in, and which parts those are.
 fn parts(config: &Config, rows: Rows) -> (usize, Range<usize>) {
     // With parts of one size, a row's arithmetic does not depend on the rows beside it.
-    let has_work_enough = config.batch_invariant || rows.request.q_len * rows.group > TILE_ROWS;
-    let (size, keys) = (if has_work_enough { SEGMENT_KEYS } else { SPLIT_KEYS }, rows.keys(config));
+    let has_work_enough = config.batch_invariant || rows.request.windows.len() * rows.group > TILE_ROWS;
+    let (size, keys) = (if has_work_enough { SEGMENT_KEYS } else { SPLIT_KEYS }, rows.keys());
     (size, if keys.is_empty() { 0..0 } else { keys.start / size..keys.end.div_ceil(size) })
 }
 
@@ -141,8 +146,6 @@ fn work<'a>(config: &Config, requests: &'a [Request]) -> Vec<(Rows<'a>, Range<us
                 .map(|first| (rows, first..config.kv_heads.min(first + together))),
         );
     }
-    work.sort_by_cached_key(|(rows, heads)| {
-        std::cmp::Reverse(rows.keys(config).len() * rows.len * heads.len())
-    });
+    work.sort_by_cached_key(|(rows, heads)| std::cmp::Reverse(rows.keys().len() * rows.len * heads.len()));
     work
 }

@@ -4,9 +4,9 @@
 
 use super::Problem;
 use super::matrix::Matrix;
-use super::request::{Request, Rows, UNBOUNDED, reach};
+use super::request::{Request, Rows, UNBOUNDED};
 use super::tree;
-use crate::number::{decode_one, float_at, soft_cap};
+use crate::number::{decode_one, float_of_head, soft_cap};
 use crate::slice::{along, byte_at, token_byte_at};
 use attn_spec::{LOWEST_BIAS, Operands};
 use std::hint::select_unpredictable;
@@ -22,16 +22,17 @@ pub fn apply(scores: &mut Matrix, scale: f32, keys: Range<usize>, rows: Rows, pr
         Some(cap) => all.iter_mut().for_each(|score| *score = soft_cap(*score * scale, cap)),
         None => all.iter_mut().for_each(|score| *score *= scale),
     }
-    let Operands { relative_bias, alibi_slopes, bias, mask, tree_mask, .. } = operands;
-    let has_options =
-        [relative_bias, alibi_slopes, bias, mask, tree_mask].iter().any(|option| option.is_some());
-    let [first, last] = rows.outer_windows(config);
+    let Operands { relative_bias, distance_bias, alibi_slopes, bias, mask, tree_mask, .. } = operands;
+    let has_options = [relative_bias, distance_bias, alibi_slopes, bias, mask, tree_mask]
+        .iter()
+        .any(|option| option.is_some());
+    let [first, last] = rows.outer_windows();
     if !has_options && keys.start >= last.start && keys.end <= first.end {
         return;
     }
     for row in 0..rows.len {
         let (query, head) = rows.query_and_head(row);
-        let window = rows.request.window(config, query);
+        let window = &rows.request.windows[query];
         let [start, end] = [window.start, window.end].map(|key| key.clamp(keys.start, keys.end));
         let mut own = Scores { all: &mut all[row..], stride, first_key: keys.start };
         own.hide(keys.start..start, |_| true);
@@ -83,17 +84,21 @@ fn apply_options(
     [query, head]: [usize; 2],
     Problem { config, operands, .. }: &Problem,
 ) {
+    let lengths = &request.lengths;
     let (token, position) =
-        (request.first_token + query, request.position_of(request.position + query as i64));
-    let distance = |key: usize| position - request.position_of(key as i64);
+        (lengths.tokens.start + query, request.position_of(lengths.position + query as i64));
+    let distance = |key: usize| position - request.position_of(lengths.place_of(key));
     let between = |start: i64, end: i64| {
-        let [start, end] = [start, end].map(|key| key.clamp(keys.start as i64, keys.end as i64) as usize);
+        let [start, end] = [start, end].map(|place| lengths.keys_before(place).clamp(keys.start, keys.end));
         start..end
     };
-    let by_key = |tensor| along(tensor, byte_at(tensor, &[request.index, head, query, request.key_offset]));
+    let by_key = |tensor| {
+        let at = along(tensor, byte_at(tensor, &[lengths.number, head, query, lengths.key_offset]));
+        move |key| at(lengths.place_of(key) as usize)
+    };
 
     if let Some(slopes) = &operands.alibi_slopes {
-        let slope = float_at(slopes, &[head]);
+        let slope = float_of_head(slopes, lengths.number, head);
         scores.change(keys.clone(), |key, score| score - slope * distance(key).abs() as f32);
     }
     if let Some(table) = operands.relative_bias.as_ref().filter(|table| !table.is_empty()) {
@@ -102,6 +107,12 @@ fn apply_options(
         scores.add(between(position + 1 - extent, i64::MAX), |key| match distance(key) {
             near if (0..extent).contains(&near) => decode_one(table.dtype, at(near as usize)),
             _ => 0.0,
+        });
+    }
+    if let Some(table) = &operands.distance_bias {
+        let (at, extent) = (along(table, byte_at(table, &[head])), table.shape[1] as i64 / 2);
+        scores.add(keys.clone(), |key| {
+            decode_one(table.dtype, at((extent - distance(key).clamp(-extent, extent)) as usize))
         });
     }
     if let Some(bias) = &operands.bias {
@@ -114,11 +125,11 @@ fn apply_options(
     }
     if let Some(tree) = operands.tree_mask.as_ref().filter(|tree| !tree.is_empty()) {
         let (hides, drafts) = (tree::hides(tree, token), tree::width(tree).min(UNBOUNDED) as i64);
-        let draft = |key: usize| (key as i64 - request.position) as usize;
-        scores.hide(between(request.position, request.position + drafts), |key| hides(draft(key)));
-        if config.window_left.or(config.window_right).is_some() {
-            let [left, right] = reach(config);
-            scores.hide(keys.clone(), |key| !(-right..=left).contains(&distance(key)));
+        let draft = |key: usize| (lengths.place_of(key) - lengths.position) as usize;
+        scores.hide(between(lengths.position, lengths.position + drafts), |key| hides(draft(key)));
+        if config.is_local() && request.has_lags() {
+            let reach = lengths.reach(config, position);
+            scores.hide(keys.clone(), |key| !reach.contains(&(position - distance(key))));
         }
     }
 }

@@ -5,8 +5,9 @@ use super::matrix::Matrix;
 use super::prefetch::Prefetcher;
 use crate::format::{Format, Row};
 use crate::isa::Kernels;
-use crate::number::decode;
-use crate::slice::Host;
+use crate::number::{decode, float_at};
+use crate::slice::{Host, byte_at};
+use crate::widen::decode_row;
 use attn_spec::DType;
 use std::ops::Range;
 
@@ -30,6 +31,10 @@ pub struct Source<'a> {
     reading: Reading,
     /// The rows of head 0 in this tile, and in the next.
     rows: [Vec<Row>; 2],
+    /// Where the ends of widened rows lie if they are apart, each row's own scale, and for those two the places of `rows`.
+    ends: Option<&'a Host<'a>>,
+    scales: Option<&'a Host<'a>>,
+    places: [Vec<(usize, usize)>; 2],
     furthest_start: usize,
     head: usize,
     /// The words in a row of the tile.
@@ -50,11 +55,18 @@ impl<'a> Source<'a> {
             format: Format::new(tensor, problem.config.cache_layout, problem.config.value_size),
             reading,
             rows: [(); 2].map(|()| Vec::with_capacity(keys)),
+            ends: None,
+            scales: None,
+            places: Default::default(),
             furthest_start: 0,
             head: 0,
             words,
             tile: Matrix::in_pairs::<K>(if reading == Reading::InPlace { 0 } else { keys }, words),
         }
+    }
+
+    pub fn with(self, ends: Option<&'a Host<'a>>, scales: Option<&'a Host<'a>>) -> Self {
+        Self { ends, scales, ..self }
     }
 
     /// The keys in this tile.
@@ -69,6 +81,10 @@ impl<'a> Source<'a> {
         self.rows.swap(0, 1);
         self.rows[1].clear();
         self.rows[1].extend(next.iter().map(|(page, slot)| self.format.row(*page, *slot, 0)));
+        if self.ends.or(self.scales).is_some() {
+            self.places.swap(0, 1);
+            next.clone_into(&mut self.places[1]);
+        }
         self.furthest_start = self.rows[0].iter().map(|row| row.start).max().unwrap_or(0);
     }
 
@@ -129,13 +145,23 @@ impl<'a> Source<'a> {
                 }
             }
             Reading::Widened => {
+                let own = self.words - self.ends.map_or(0, |ends| ends.shape[3]);
                 for (key, row) in rows.iter().enumerate() {
-                    self.format.read(
-                        kernels,
-                        cache,
-                        of_head(*row),
-                        &mut self.tile.row_mut(key)[..self.words],
-                    );
+                    self.format.read(kernels, cache, of_head(*row), &mut self.tile.row_mut(key)[..own]);
+                }
+                for (key, (page, slot)) in self.places[0].iter().enumerate() {
+                    let (at, numbers) = ([*page, *slot, head], &mut self.tile.row_mut(key)[..self.words]);
+                    if let Some(ends) = self.ends {
+                        decode_row(
+                            kernels,
+                            ends.dtype,
+                            &ends.buffer[byte_at(ends, &at)..],
+                            &mut numbers[own..],
+                        );
+                    }
+                    if let Some(scale) = self.scales.map(|scales| float_at(scales, &at)) {
+                        numbers.iter_mut().for_each(|number| *number *= scale);
+                    }
                 }
             }
         }

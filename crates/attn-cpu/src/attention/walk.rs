@@ -38,7 +38,10 @@ impl Task for Walk<'_> {
     #[inline(always)]
     fn run<K: Kernels>(self, kernels: K) -> Partial {
         let config = self.problem.config;
-        let is_plain_bf16 = config.cache_type == DType::BF16 && config.cache_layout == CacheLayout::Plain;
+        let is_plain_bf16 = config.cache_types() == [DType::BF16; 2]
+            && config.cache_layout == CacheLayout::Plain
+            && config.rope_cache_type.is_none()
+            && config.has_whole_eights();
         // Which keys share a pair would depend on where the walk starts.
         let pairs =
             K::HAS_PAIRS && is_plain_bf16 && config.query_type == DType::BF16 && !config.batch_invariant;
@@ -60,15 +63,18 @@ impl Task for Walk<'_> {
 impl Walk<'_> {
     #[inline(always)]
     fn walk<K: Kernels, L: Layout<K>>(self, kernels: K) -> Partial {
-        let problem @ Problem { config, batch, operands } = self.problem;
+        let problem @ Problem { config, operands } = self.problem;
         let head = |kv_head| Head::new::<K, L>(Rows { kv_head, ..self.rows }, problem);
         let mut heads = Vec::from_iter(self.kv_heads.clone().map(head));
         let tile_keys = L::tile_keys(config);
         let source = |tensor, size, reading| Source::new::<K>(tensor, [tile_keys, size], reading, problem);
-        let mut keys = source(&operands.k, config.head_size, L::KEYS);
+        let mut keys = source(&operands.k, config.head_size, L::KEYS)
+            .with(operands.k_rope.as_ref(), operands.k_token_scales.as_ref());
         // Values that lie in the keys share their tile, if both are read alike.
         let values = operands.v.as_ref().or((L::VALUES != L::KEYS).then_some(&operands.k));
-        let mut values = values.map(|tensor| source(tensor, config.value_size, L::VALUES));
+        let mut values = values.map(|tensor| {
+            source(tensor, config.value_size, L::VALUES).with(None, operands.v_token_scales.as_ref())
+        });
         let (mut scores, mut places) =
             (L::score_matrix(tile_keys, self.rows.len), Vec::with_capacity(tile_keys));
         let mut step = Step { kernels, rows: self.rows.len, prefetcher: Prefetcher::default() };
@@ -78,7 +84,7 @@ impl Walk<'_> {
         while tile.start < self.keys.end {
             // Tiles end at fixed places, which batch invariance needs.
             let next = tile.end..self.keys.end.min((tile.end + 1).next_multiple_of(tile_keys));
-            self.rows.request.places(next.clone(), config, batch, &mut places);
+            self.rows.request.places(next.clone(), &mut places);
             keys.advance(&places);
             values.iter_mut().for_each(|values| values.advance(&places));
             step.prefetcher.restart();
@@ -133,13 +139,13 @@ impl<'a> Head<'a> {
             for part in [&operands.q].into_iter().chain(&operands.q_rope) {
                 let own;
                 (own, rest) = rest.split_at_mut(part.shape[part.shape.len() - 1] / per_word);
-                let start = token_byte_at(part, 2, rows.request.first_token + query, [head, 0]);
+                let start = token_byte_at(part, 2, rows.request.lengths.tokens.start + query, [head, 0]);
                 decode(if L::QUERY_PAIRS { DType::F32 } else { part.dtype }, &part.buffer[start..], own);
             }
             L::set_query(&mut queries, row, &words);
         }
-        let [q_scale, k_scale] =
-            [&operands.q_scale, &operands.k_scale].map(|scale| scale_at(scale, rows.kv_head));
+        let [q_scale, k_scale] = [&operands.q_scale, &operands.k_scale]
+            .map(|scale| scale_at(scale, rows.request.lengths.number, rows.kv_head));
         let scale = (f64::from(config.scale) * f64::from(q_scale) * f64::from(k_scale)) as f32;
         Self {
             rows,
@@ -154,7 +160,9 @@ impl<'a> Head<'a> {
         let size = problem.config.value_size;
         // Roundings can take a mean past its values, and so past the largest number of their type. An infinite
         // value, which the contract forbids, gives NaN.
-        let largest = f64::from(problem.config.cache_type.largest());
+        let stored =
+            if problem.config.token_scales { DType::F32 } else { problem.config.stored_value_type() };
+        let largest = f64::from(stored.largest());
         let first = partial.out.len();
         partial.out.resize(first + self.rows.len * size, 0.0);
         for (row, out) in partial.out[first..].chunks_exact_mut(size).enumerate() {

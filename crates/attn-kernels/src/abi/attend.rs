@@ -2,12 +2,14 @@
 
 use super::coverage::CoverageLayout;
 use super::declare::{Words, buffers, reborrow, scalars};
+use super::format::Format;
 use super::index::Strides;
 use super::item::Item;
 use super::problem::{Aux, Problem, Scoring};
-use super::vector::{Chunk, Piece, PieceWords, QueryWords, Two};
+use super::rows::Rows;
+use super::vector::{Chunk, Piece, PieceWords, QueryWords, SecondWords, Two};
 use super::view::View;
-use super::window::Window;
+use super::window::{Window, horizon};
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
 
@@ -17,19 +19,19 @@ pub const FLAT_THREADS: u32 = 256;
 pub const MERGE_BATCH: u32 = 8;
 
 buffers! {
-    /// The buffers of the attention kernel. Those that a problem does not use are never touched.
+    /// The buffers of the attention kernel, which its output follows. Those that a problem does not use are never touched.
     pub struct AttendBuffers for AttendSlices {
         q: Vector<u32, QueryWords>,
         /// The queries' last elements.
         q_rope: Vector<u32, QueryWords>,
         k: Piece,
-        v: Piece,
+        /// The values, or the RoPE keys.
+        second: Vector<u32, SecondWords>,
         /// The keys again, for NVFP4's scales.
         k_words: u32,
         /// Page ids.
         table: u32,
         items: Chunk,
-        out: Chunk,
         /// Written: the bits of the log-sum-exp.
         lse: u32,
         /// Scratch: each split's output.
@@ -50,9 +52,12 @@ scalars! {
         q: Strides,
         q_rope: Strides,
         k: Strides,
-        v: Strides,
-        /// In eights of elements.
-        out: Strides,
+        second: Strides,
+        /// In a loose problem, the elements that each of those four bindings has before its tensor.
+        first_q: u32,
+        first_q_rope: u32,
+        first_k: u32,
+        first_second: u32,
         /// In elements.
         lse: Strides,
         /// The tokens of each request if queries are uniform, otherwise 0.
@@ -87,9 +92,10 @@ scalars! {
 pub struct Args {
     /// The addresses of the tensor maps, if the problem has any.
     pub k_map: u64,
-    pub v_map: u64,
+    pub second_map: u64,
     pub slices: AttendSlices,
     pub scalars: AttendScalars,
+    pub out: Rows,
     aux: Sequence<View>,
     pub extras: Sequence<View>,
     #[cube(comptime)]
@@ -100,8 +106,10 @@ reborrow!(ArgsExpand);
 
 impl Args {
     pub fn declare(builder: &mut KernelBuilder, problem: Problem) -> ArgsExpand {
-        builder.scope.register_size::<QueryWords>(problem.query_format().piece_bytes() / 4);
-        builder.scope.register_size::<PieceWords>(problem.cache.piece_bytes() / 4);
+        let words = |format: Format| if problem.is_loose() { 1 } else { format.piece_bytes() / 4 };
+        builder.scope.register_size::<QueryWords>(words(problem.query_format()));
+        builder.scope.register_size::<PieceWords>(words(problem.cache));
+        builder.scope.register_size::<SecondWords>(words(problem.second));
         let mut map = || match problem.tma_keys {
             Some(_) => {
                 let map = TensorMap::<u16, Tiled>::expand(&(), builder);
@@ -109,12 +117,13 @@ impl Args {
             }
             None => 0.into(),
         };
-        let (k_map, v_map) = (map(), map());
+        let (k_map, second_map) = (map(), map());
         ArgsExpand {
             k_map,
-            v_map,
+            second_map,
             slices: AttendSlices::declare(builder),
             scalars: AttendScalars::declare(builder),
+            out: Rows::declare(builder, problem.out()),
             aux: View::declare(builder, problem.aux.into_iter().flatten()),
             extras: View::declare(builder, problem.extras.into_iter().flatten()),
             problem,
@@ -136,9 +145,48 @@ impl Args {
     }
 
     /// `factor`, times a scale that is on the device if the problem has it.
-    pub fn scaled(&self, factor: f32, kv_head: u32, #[comptime] scale: Aux) -> f32 {
+    pub fn scaled(&self, factor: f32, request: u32, kv_head: u32, #[comptime] scale: Aux) -> f32 {
         let is_given = comptime![self.problem.has(scale)];
-        if is_given { factor * self.aux(scale).get(kv_head, 0u32, 0u32, 0u32) } else { factor }
+        if is_given { factor * self.aux(scale).get(kv_head, request, 0u32, 0u32) } else { factor }
+    }
+
+    /// What a query sees by its place, with constants for what the problem lacks. Chunks count only if `in_chunks`.
+    pub fn window(&self, #[comptime] in_chunks: bool) -> Window {
+        let (given, problem) = (&self.scalars.window, comptime![self.problem]);
+        let chunk = if problem.chunked && in_chunks { given.chunk } else { 0u32.runtime() };
+        Window {
+            left: given.left,
+            right: given.right,
+            chunk,
+            drafts: 0i32,
+            stride: problem.key_stride.runtime(),
+        }
+    }
+
+    /// The first of the item's keys that `position` sees.
+    pub fn first_key(&self, item: &Item, position: i32) -> u32 {
+        self.window(true).first_key(position, item.key_offset)
+    }
+
+    /// One past the last that a query of `request` at that place may see.
+    pub fn end_key(&self, item: &Item, request: u32, place: i32) -> u32 {
+        let horizon = if comptime![self.problem.has(Aux::Spans)] {
+            horizon(
+                &self.aux(Aux::Spans).words,
+                &self.aux(Aux::Spans).layout,
+                request,
+                place,
+                item.key_offset,
+            )
+        } else {
+            i32::MAX.runtime()
+        };
+        self.window(comptime![!self.problem.tree_window]).end_key(
+            place,
+            item.key_offset,
+            horizon,
+            item.kv_len,
+        )
     }
 
     /// Where the coverage of the item's rows starts in `carry`. A row tile's slot goes by its last row, and by its request.

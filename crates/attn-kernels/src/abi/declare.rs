@@ -27,6 +27,25 @@ impl Words for f32 {
     }
 }
 
+/// Declares an argument for each of `kinds`.
+pub fn sequence<K, T: CubeType>(
+    builder: &mut KernelBuilder,
+    kinds: impl IntoIterator<Item = K>,
+    declare: impl Fn(&mut KernelBuilder, K) -> T::ExpandType,
+) -> SequenceExpand<T> {
+    let mut all = Sequence::<T>::__expand_new(&builder.scope);
+    for kind in kinds {
+        let argument = declare(builder, kind);
+        all.__expand_push_method(&builder.scope, argument);
+    }
+    all
+}
+
+/// Declares a buffer.
+pub fn slice<T: CubePrimitive>(builder: &mut KernelBuilder) -> <Box<[T]> as CubeType>::ExpandType {
+    <Box<[T]> as LaunchArg>::expand(&BufferCompilationArg { inplace: None }, builder)
+}
+
 /// Declares a struct of [`Words`].
 macro_rules! scalars {
     ($(#[$doc:meta])* pub struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $ty:ty,)* }) => {
@@ -46,9 +65,10 @@ macro_rules! scalars {
 }
 pub(crate) use scalars;
 
-/// Declares a kernel's slices as `$device`, and whatever the host binds to them as `$host`.
+/// Declares a kernel's slices as `$device`, and whatever the host binds to them as `$host`. Those of any `$earlier` are
+/// bound apart, and first.
 macro_rules! buffers {
-    ($(#[$doc:meta])* pub struct $host:ident for $device:ident { $($(#[$field_doc:meta])* $field:ident: $ty:ty,)* }) => {
+    ($(#[$doc:meta])* pub struct $host:ident for $device:ident $(after $earlier:ident: $earlier_ty:ident)? { $($(#[$field_doc:meta])* $field:ident: $ty:ty,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Debug)]
         #[allow(missing_docs)]
@@ -61,13 +81,12 @@ macro_rules! buffers {
         }
 
         #[derive(CubeType)]
-        pub struct $device { $(pub $field: Box<[$ty]>,)* }
+        pub struct $device { $(pub $earlier: $earlier_ty,)? $(pub $field: Box<[$ty]>,)* }
 
         impl $device {
             pub fn declare(builder: &mut KernelBuilder) -> <Self as CubeType>::ExpandType {
                 type Expand = <$device as CubeType>::ExpandType;
-                let own = BufferCompilationArg { inplace: None };
-                Expand { $($field: <Box<[$ty]> as LaunchArg>::expand(&own, builder),)* }
+                Expand { $($earlier: $earlier_ty::declare(builder),)? $($field: $crate::abi::declare::slice::<$ty>(builder),)* }
             }
         }
     };

@@ -20,9 +20,19 @@ impl Format {
         Self { dtype, piece_values, shuffled: None }
     }
 
+    /// The same, in pieces of at most eight values.
+    pub fn in_eights(self) -> Self {
+        Self { piece_values: self.piece_values.min(8), ..self }
+    }
+
     /// The bytes in a piece.
     pub fn piece_bytes(self) -> usize {
         if self.dtype == DType::Nvfp4 { 16 } else { self.piece_values as usize * self.dtype.bytes() }
+    }
+
+    /// What a cache spends on so many values.
+    pub fn bytes(self, values: u32) -> u32 {
+        values * self.piece_bytes() as u32 / self.piece_values
     }
 
     /// Whether pieces must be expanded before the tensor cores can read them.

@@ -1,6 +1,7 @@
 //! The unit of work: some rows of one request and KV head, against some of its key tiles.
 
 use super::index::Strides;
+use super::rows::Rows;
 use super::vector::{Chunk, chunk};
 use cubecl::prelude::*;
 
@@ -35,7 +36,7 @@ pub struct Item {
     /// The position of that token among the keys.
     pub position: i32,
     pub kv_len: u32,
-    /// Where the request's page ids start.
+    /// Where the request's page ids start; or if it has none, its one page.
     pub first_entry: u32,
 
     pub first_tile: u32,
@@ -64,6 +65,8 @@ pub struct Item {
     pub is_prefix: u32,
     /// 1 if some of the `splits` are such items.
     pub has_prefix: u32,
+    /// The slot of the request's first key, from the start of its first page. It has what the flags leave of their word.
+    pub first_slot: u32,
 
     /// Where tiles are surveyed: the coverage of the stretch from `first_tile`, which shows just the item's `tiles`.
     pub coverage: Chunk,
@@ -113,7 +116,8 @@ impl Item {
             resumes: (flags >> 2) & 1,
             spoilt: (flags >> 3) & 1,
             is_prefix: (flags >> 4) & 1,
-            has_prefix: flags >> 5,
+            has_prefix: (flags >> 5) & 1,
+            first_slot: flags >> 6,
             coverage,
             at,
         }
@@ -129,7 +133,8 @@ impl Item {
             | (self.resumes << 2)
             | (self.spoilt << 3)
             | (self.is_prefix << 4)
-            | (self.has_prefix << 5);
+            | (self.has_prefix << 5)
+            | (self.first_slot << 6);
         chunks[at + 4] = chunk(self.key_offset, self.q_len, self.later_tiles, flags);
     }
 
@@ -166,6 +171,12 @@ impl Item {
     pub fn query_and_head(&self, row: u32, #[comptime] group: u32) -> (u32, u32) {
         let row = self.first_row + row.min(self.rows - 1);
         (row / group, self.kv_head * group + row % group)
+    }
+
+    /// Where a row of the tile starts in the output.
+    pub fn start(&self, row: u32, out: &Rows, #[comptime] group: u32) -> usize {
+        let (query, head) = self.query_and_head(row, group);
+        out.start(self.request, self.first_token + query, head)
     }
 
     /// The offset of a row of the tile in a tensor that is laid out like the queries.

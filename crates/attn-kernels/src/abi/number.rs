@@ -111,3 +111,10 @@ pub fn finite_bf16_pair(low: f32, high: f32) -> u32 {
     let (low, high) = (u32::reinterpret(low), u32::reinterpret(high));
     ((low + ((low >> 16) & 1) + 0x7fff) >> 16) | ((high + ((high >> 16) & 1) + 0x7fff) & 0xffff_0000u32)
 }
+
+/// Element `index` of some words.
+#[cube]
+pub fn element_of(words: &Array<u32>, #[comptime] index: usize, #[comptime] dtype: DType) -> f32 {
+    let per_word = comptime![4 / dtype.bytes()];
+    element(words[index / per_word], (index % per_word) as u32, dtype)
+}

@@ -1,8 +1,9 @@
 //! The argument list of the planning kernel.
 
-use super::declare::{buffers, reborrow, scalars};
-use super::index::IndexList;
+use super::batch::{BatchScalars, BatchSlices};
+use super::declare::{Words, buffers, reborrow, scalars};
 use super::vector::Chunk;
+use super::view::ViewLayout;
 use super::window::Window;
 use cubecl::prelude::*;
 
@@ -13,17 +14,8 @@ pub const MAX_SPLITS: u32 = 128;
 
 buffers! {
     /// The buffers of the planning kernel.
-    pub struct PlanBuffers for PlanSlices {
-        /// Where ragged requests' queries start.
-        query_indptr: u32,
-        /// See [`KeyKind`].
-        key_index: u32,
-        /// See [`KeyKind`].
-        key_extra: u32,
-        /// The position of each request's first query.
-        causal_offsets: u32,
-        /// The position of each request's first key.
-        key_offsets: u32,
+    pub struct PlanBuffers for PlanSlices after batch: BatchSlices {
+        spans: u32,
         /// Written: the number of items, in the room of one, then the items.
         items: Chunk,
         /// Zeroed: the queue's counter, then one for each item.
@@ -37,25 +29,9 @@ reborrow!(PlanSlicesExpand);
 scalars! {
     /// The scalars of the planning kernel. Flags are 0 or 1.
     pub struct PlanScalars {
-        requests: u32,
-        /// Whether `query_indptr` is given.
-        ragged: u32,
-        /// The query tokens of the batch if it is ragged, otherwise of each request.
-        tokens: u32,
-        query_indptr: IndexList,
-        /// A [`KeyKind`].
-        key_kind: u32,
-        /// The largest sound entry of `key_index`.
-        key_limit: u32,
-        key_index: IndexList,
-        has_key_extra: u32,
-        key_extra: IndexList,
-        table_rows: u32,
-        /// Entries from one row of the page table to the next.
-        table_stride: u32,
-        page_size: u32,
-        causal_offsets: Offsets,
-        key_offsets: Offsets,
+        batch: BatchScalars,
+        has_spans: u32,
+        spans: ViewLayout,
         /// What a query sees by its place.
         window: Window,
         /// What it may see, once a tree mask has moved it and its keys.
@@ -86,6 +62,29 @@ scalars! {
     }
 }
 
+impl PlanScalars {
+    /// Unless `is_general`, what a plain batch lacks is constant. That halves the kernel.
+    pub(crate) fn declare_for(builder: &mut KernelBuilder, is_general: bool) -> PlanScalarsExpand {
+        let mut all = Self::declare(builder);
+        if !is_general {
+            let PlanScalarsExpand { batch, has_spans, window, reach, .. } = &mut all;
+            for absent in [
+                &mut batch.has_query_lens,
+                &mut batch.has_first_slots,
+                has_spans,
+                &mut window.chunk,
+                &mut reach.chunk,
+            ] {
+                *absent = 0u32.into();
+            }
+            for stride in [&mut batch.key_stride, &mut window.stride, &mut reach.stride] {
+                *stride = 1u32.into();
+            }
+        }
+        all
+    }
+}
+
 scalars! {
     /// Times, in units of what a block takes for a key tile when memory keeps up with it.
     pub struct Costs {
@@ -100,42 +99,5 @@ scalars! {
         merge: f32,
         /// What a second launch's merge of many splits adds, if no idle half of the device lets it start early.
         late_merge: f32,
-    }
-}
-
-/// The values of [`PlanScalars::key_kind`].
-#[derive(Debug)]
-pub struct KeyKind;
-
-impl KeyKind {
-    /// Every request has `key_limit` keys.
-    pub const DENSE: u32 = 0;
-    /// `key_index` holds lengths, and `key_extra` the table's rows.
-    pub const TABLE: u32 = 1;
-    /// `key_index` holds offsets, and `key_extra` the lengths of last pages.
-    pub const CSR: u32 = 2;
-}
-
-/// The values of [`Offsets::kind`].
-#[derive(Debug)]
-pub struct OffsetKind;
-
-impl OffsetKind {
-    /// Not given.
-    pub const NONE: u32 = 0;
-    /// The same for every request.
-    pub const HOST: u32 = 1;
-    /// In a list.
-    pub const DEVICE: u32 = 2;
-}
-
-scalars! {
-    /// A position for each request.
-    pub struct Offsets {
-        /// An [`OffsetKind`].
-        kind: u32,
-        /// The position that the host gave, or 0.
-        host: i32,
-        list: IndexList,
     }
 }

@@ -3,6 +3,7 @@
 use super::coverage::STRETCH_TILES;
 use super::format::Format;
 use super::hook::Hook;
+use super::rows::{Grain, RowsType};
 use attn_spec::{Config, DType, MAX_EXTRAS};
 
 /// How a paged cache is addressed.
@@ -28,12 +29,18 @@ pub enum Scoring {
 /// An optional tensor. Those that are given follow the kernel's other arguments as views, in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Aux {
-    /// `[kv_heads]`.
+    /// `[kv_heads, requests]`.
     QueryScale,
-    /// `[kv_heads]`.
+    /// `[kv_heads, requests]`.
     KeyScale,
-    /// `[kv_heads]`.
+    /// `[kv_heads, requests]`.
     ValueScale,
+    /// `[pages, page_size, kv_heads]`.
+    KeyTokenScales,
+    /// `[pages, page_size, kv_heads]`.
+    ValueTokenScales,
+    /// `[requests, count, 2, words]`.
+    Spans,
     /// `[requests, heads, queries, keys]`.
     Mask,
     /// `[requests, tokens, 1, words]`.
@@ -42,7 +49,9 @@ pub enum Aux {
     Bias,
     /// `[requests, tokens, heads, extent]`.
     RelativeBias,
-    /// `[heads]`.
+    /// `[heads, 1, 1, distances]`.
+    DistanceBias,
+    /// `[heads, requests]`.
     Slopes,
     /// `[heads]`.
     Sinks,
@@ -52,8 +61,8 @@ impl Aux {
     /// How many there are.
     pub const COUNT: usize = Self::Sinks as usize + 1;
     /// Those that scale a score or add to it.
-    const IN_SCORES: [Self; 5] =
-        [Self::QueryScale, Self::KeyScale, Self::Bias, Self::RelativeBias, Self::Slopes];
+    const IN_SCORES: [Self; 6] =
+        [Self::QueryScale, Self::KeyScale, Self::Bias, Self::RelativeBias, Self::DistanceBias, Self::Slopes];
 }
 
 /// What the attention kernel computes, as far as that is fixed when it is compiled.
@@ -61,27 +70,41 @@ impl Aux {
 pub struct Problem {
     /// The type of the queries.
     pub query_type: DType,
-    /// How keys and values are stored.
+    /// How keys are stored.
     pub cache: Format,
+    /// How separate values are, or the part of each key that follows its value. Without either it is `cache`.
+    pub second: Format,
+    /// Whether that part is in a tensor of its own.
+    pub has_rope_cache: bool,
     /// The type of the output.
     pub out_type: DType,
     /// Query heads to a KV head.
     pub group: u32,
-    /// Elements in a query or key.
+    /// Elements in a query or key, rounded up to whole eights.
     pub head_size: u32,
     /// How many of a query's last elements are in a tensor of their own.
     pub rope_size: u32,
-    /// Elements in a value.
+    /// Elements in a value, likewise.
     pub value_size: u32,
+    /// What rounding added to the two sizes.
+    pub padding: [u32; 2],
     /// Whether values are read from the key tile.
     pub values_in_keys: bool,
-    /// `None` for dense keys.
+    /// `None` if each request's keys lie in one page.
     pub paging: Option<Paging>,
+    /// Whether an item says where its keys start. Otherwise that is slot 0, and dense keys' page is their request's.
+    pub is_offset: bool,
+    /// Positions from one key to the next.
+    pub key_stride: u32,
     /// The keys that one TMA copy moves, if the kernel takes tensor maps of K and V.
     pub tma_keys: Option<u32>,
-    /// Whether there is a left window.
+    /// Whether there is a left window, or chunks.
     pub windowed: bool,
-    /// Whether there is a window, and it goes by the positions that a tree mask gives.
+    /// Whether there are chunks.
+    pub chunked: bool,
+    /// Whether the queries' or the keys' scale differs by request.
+    pub scales_by_request: bool,
+    /// Whether there is a window or a chunk, and it goes by the positions that a tree mask gives.
     pub tree_window: bool,
     /// How products become scores.
     pub scoring: Scoring,
@@ -106,21 +129,36 @@ pub struct Problem {
 impl Problem {
     /// That of a checked config, with none of what the chip, the batch and the operands add.
     pub fn new(config: &Config) -> Self {
+        let sizes = [config.head_size, config.value_size].map(|size| size as u32);
+        let mut aux = [None; Aux::COUNT];
+        [aux[Aux::KeyTokenScales as usize], aux[Aux::ValueTokenScales as usize]] =
+            config.scaled_by_token().map(|is_scaled| is_scaled.then_some(DType::F32));
+        let [cache, second] = config.cache_types().map(|dtype| match config.has_whole_eights() {
+            true => Format::new(dtype),
+            false => Format::new(dtype).in_eights(),
+        });
         Self {
             query_type: config.query_type,
-            cache: Format::new(config.cache_type),
+            cache,
+            second,
+            has_rope_cache: config.rope_cache_type.is_some(),
             out_type: DType::BF16,
             group: (config.heads / config.kv_heads) as u32,
-            head_size: config.head_size as u32,
+            head_size: sizes[0].next_multiple_of(8),
             rope_size: 0,
-            value_size: config.value_size as u32,
+            value_size: sizes[1].next_multiple_of(8),
+            padding: sizes.map(|size| size.next_multiple_of(8) - size),
             values_in_keys: config.values_in_keys,
             paging: None,
+            is_offset: false,
+            key_stride: 1,
             tma_keys: None,
-            windowed: config.window_left.is_some(),
+            windowed: config.reach_left().is_some(),
+            chunked: config.chunk.is_some(),
+            scales_by_request: false,
             tree_window: false,
             scoring: Scoring::Scaled,
-            aux: Default::default(),
+            aux,
             custom: None,
             extras: Default::default(),
             batch_invariant: config.batch_invariant,
@@ -136,6 +174,37 @@ impl Problem {
         self.aux[aux as usize].is_some()
     }
 
+    /// Whether rows may start at any element, so that threads must piece them together. Their strides then count elements.
+    pub fn is_loose(&self) -> bool {
+        self.padding != [0, 0]
+    }
+
+    /// The type of the output.
+    pub fn out(&self) -> RowsType {
+        let grain = if self.is_loose() { Grain::Elements } else { Grain::Chunks };
+        RowsType { dtype: self.out_type, grain, is_written: true }
+    }
+
+    /// The elements of a key that each of the two caches holds.
+    pub fn stored_sizes(&self) -> [u32; 2] {
+        match (self.has_rope_cache, self.values_in_keys) {
+            (true, _) => [self.value_size, self.head_size - self.value_size],
+            (_, true) => [self.head_size, 0],
+            _ => [self.head_size, self.value_size],
+        }
+    }
+
+    /// Whether each key, and each value, has a scale of its own.
+    pub(crate) fn scaled_by_token(&self) -> [bool; 2] {
+        [Aux::KeyTokenScales, if self.values_in_keys { Aux::KeyTokenScales } else { Aux::ValueTokenScales }]
+            .map(|aux| self.has(aux))
+    }
+
+    /// Whether a bias that goes by distance may have hidden a key.
+    pub(crate) fn has_distance_biases(&self) -> bool {
+        self.has(Aux::RelativeBias) || self.has(Aux::DistanceBias)
+    }
+
     /// Whether anything but the host's scale and the soft cap changes a score, which rules out [`Scoring::Raw`].
     pub fn changes_scores(&self) -> bool {
         self.custom.is_some() || Aux::IN_SCORES.into_iter().any(|aux| self.has(aux))
@@ -143,7 +212,7 @@ impl Problem {
 
     /// Whether anything depends on the positions that a tree mask gives.
     pub(crate) fn moves_drafts(&self) -> bool {
-        let has_biases = self.has(Aux::Slopes) || self.has(Aux::RelativeBias);
+        let has_biases = self.has(Aux::Slopes) || self.has_distance_biases();
         self.has(Aux::Tree) && (self.tree_window || has_biases || self.custom.is_some())
     }
 
@@ -172,16 +241,24 @@ impl Problem {
     /// The type in which queries and keys are multiplied. A 16-bit one holds every fp8 and NVFP4 value exactly.
     pub(crate) fn key_type(&self) -> DType {
         let serves = |dtype: &DType| dtype.bytes() > 1 || self.fp8_products;
-        [self.query_type, self.cache.dtype].into_iter().find(serves).unwrap_or(DType::F16)
+        let rope = self.has_rope_cache.then_some(self.second.dtype);
+        [self.query_type, self.cache.dtype].into_iter().chain(rope).find(serves).unwrap_or(DType::F16)
     }
 
     /// The same for probabilities and values. fp8 becomes f16 in a quarter of the instructions that bf16 takes.
     pub(crate) fn value_type(&self) -> DType {
-        if self.cache.is_narrow() && !self.values_in_keys && !self.fp8_products {
+        if self.values_in_keys || self.fp8_products {
+            self.key_type()
+        } else if self.second.is_narrow() {
             DType::F16
         } else {
-            self.key_type()
+            self.second.dtype
         }
+    }
+
+    /// The type that values are stored in.
+    pub(crate) fn stored_value_type(&self) -> DType {
+        if self.values_in_keys { self.cache.dtype } else { self.second.dtype }
     }
 
     /// The most keys that are summed in one go. A key can cost a sum its last place, and all together should cost less

@@ -5,8 +5,9 @@ use cubecl::prelude::*;
 /// Sixteen bytes: the unit in which tiles move.
 pub type Chunk = Vector<u32, Const<4>>;
 
-// The words in a piece of a cache, and of a query.
+// The words in a piece of the keys, of the second cache, and of a query.
 define_size!(pub PieceWords);
+define_size!(pub SecondWords);
 define_size!(pub QueryWords);
 
 pub type Piece = Vector<u32, PieceWords>;

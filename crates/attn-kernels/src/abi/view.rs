@@ -2,7 +2,7 @@
 
 #![allow(missing_docs, reason = "CubeCL leaves what it generates undocumented")]
 
-use super::declare::{Words, scalars};
+use super::declare::{Words, scalars, sequence, slice};
 use super::number::element;
 use attn_spec::DType;
 use cubecl::prelude::*;
@@ -43,13 +43,11 @@ impl View {
         builder: &mut KernelBuilder,
         types: impl IntoIterator<Item = DType>,
     ) -> SequenceExpand<Self> {
-        let mut views = Sequence::<Self>::__expand_new(&builder.scope);
-        for dtype in types {
-            let words = <Box<[u32]> as LaunchArg>::expand(&BufferCompilationArg { inplace: None }, builder);
-            let view = ViewExpand { words, layout: ViewLayout::declare(builder), dtype };
-            views.__expand_push_method(&builder.scope, view);
-        }
-        views
+        sequence(builder, types, |builder, dtype| ViewExpand {
+            words: slice::<u32>(builder),
+            layout: ViewLayout::declare(builder),
+            dtype,
+        })
     }
 }
 

@@ -1,15 +1,22 @@
 //! Which keys a position sees, and so which tiles a work item visits and which of them need a mask.
 
 use super::declare::scalars;
+use super::view::ViewLayout;
 use cubecl::prelude::*;
 
 scalars! {
-    /// How far a query sees to each side of its position.
+    /// How far a query sees to each side of its position. Positions count from that of a request's first key, which lies at
+    /// `key_offset` of its sequence.
     pub struct Window {
-        /// Keys before the position.
+        /// Positions before it.
         left: i32,
-        /// Keys after the position: 0 if causal.
+        /// Positions after it: 0 if causal, unless spans decide that.
         right: i32,
+        /// The positions in a chunk, or 0; and how far a tree mask may move a query or a key across the edge of one.
+        chunk: u32,
+        drafts: i32,
+        /// Positions from one key to the next.
+        stride: u32,
     }
 }
 
@@ -20,39 +27,66 @@ impl Window {
 
 #[cube]
 impl Window {
+    /// Where the chunk of `position` starts. All that lie before the sequence are alike, since they have no keys.
+    pub(crate) fn chunk_start(&self, position: i32, key_offset: u32) -> i32 {
+        let own = position + key_offset as i32;
+        let start = own as u32 / self.chunk.max(1) * self.chunk;
+        select(own < 0, -(self.chunk as i32), start as i32) - key_offset as i32
+    }
+
+    pub(crate) fn keys_before(&self, position: i32) -> u32 {
+        let mut keys = position.max(0) as u32;
+        if self.stride > 1 {
+            keys = div_ceil(keys, self.stride);
+        }
+        keys
+    }
+
     /// The first key that `position` sees.
-    pub(crate) fn first_key(&self, position: i32) -> u32 {
-        (position - self.left).max(0) as u32
+    pub(crate) fn first_key(&self, position: i32, key_offset: u32) -> u32 {
+        let mut first = position - self.left;
+        if self.chunk != 0 {
+            first = first.max(self.chunk_start(position - self.drafts, key_offset));
+        }
+        self.keys_before(first)
     }
 
-    /// One past the last key that `position` sees.
-    pub(crate) fn end_key(&self, position: i32, kv_len: u32) -> u32 {
-        ((position + self.right + 1).max(0) as u32).min(kv_len)
+    /// One past the last key that `position` sees, of those before its [`horizon`].
+    pub(crate) fn end_key(&self, position: i32, key_offset: u32, horizon: i32, kv_len: u32) -> u32 {
+        let mut end = (position + self.right + 1).min(horizon);
+        if self.chunk != 0 {
+            end = end.min(self.chunk_start(position, key_offset) + self.chunk as i32 + self.drafts);
+        }
+        self.keys_before(end).min(kv_len)
     }
+}
 
-    /// The tiles that hold a key that some of these positions see: (the first, how many).
-    pub(crate) fn any_tiles(
-        &self,
-        first_position: i32,
-        last_position: i32,
-        kv_len: u32,
-        tile_keys: u32,
-    ) -> (u32, u32) {
-        let (first_key, end_key) = (self.first_key(first_position), self.end_key(last_position, kv_len));
-        let first = first_key / tile_keys;
-        (first, select(first_key < end_key, div_ceil(end_key, tile_keys) - first, 0u32))
-    }
+/// The tiles that hold any of these keys: (the first, how many).
+#[cube]
+pub fn tiles_of(first_key: u32, end_key: u32, tile_keys: u32) -> (u32, u32) {
+    let first = first_key / tile_keys;
+    (first, select(first_key < end_key, div_ceil(end_key, tile_keys) - first, 0u32))
+}
 
-    /// The tiles whose every key they all see: (the first, the end).
-    pub(crate) fn clear_tiles(
-        &self,
-        first_position: i32,
-        last_position: i32,
-        kv_len: u32,
-        tile_keys: u32,
-    ) -> (u32, u32) {
-        (div_ceil(self.first_key(last_position), tile_keys), self.end_key(first_position, kv_len) / tile_keys)
+/// An entry of one word or two, as the nearest i32.
+#[cube]
+fn span_bound(words: &[u32], at: usize, spans: &ViewLayout) -> i32 {
+    let (low, high) = (words[at] as i32, words[at + spans.d.last as usize] as i32);
+    select(spans.d.last == 0 || high == low >> 31, low, (high >> 31) ^ i32::MAX)
+}
+
+/// The first position that causality hides from `position`, given `[requests, count, 2, words]` spans. It never falls as
+/// `position` rises.
+#[cube]
+pub fn horizon(words: &[u32], spans: &ViewLayout, request: u32, position: i32, key_offset: u32) -> i32 {
+    let own = position + key_offset as i32;
+    let mut end = own + 1;
+    for span in 0..spans.b.last + 1 {
+        let at = spans.a.offset(request) + spans.b.offset(span);
+        let stop = span_bound(words, at + spans.c.stride as usize, spans);
+        end = select(span_bound(words, at, spans) <= own, end.max(stop), end);
     }
+    end - key_offset as i32
 }
 
 #[cube]

@@ -8,6 +8,7 @@
 //! | `rescale` | `acc *= exp(old row_max - row_max)` |
 //! | `pv` | `acc += probs V` |
 
+use super::token_scales::{self, Gains};
 use super::{bank, epilogue, relay, score, segments, softmax::Softmax, splits};
 use crate::abi::{Args, Item, Scoring, number::finite_bf16_pair};
 use crate::chip::{self, Block};
@@ -25,6 +26,8 @@ pub struct Attention {
     pub low_probs: Array<u32>,
     pub acc: RegisterTile,
     pub softmax: Softmax,
+    /// Where values have scales of their own.
+    pub gains: Gains,
     #[cube(comptime)]
     block: Block,
 }
@@ -41,6 +44,7 @@ impl Attention {
             low_probs: Array::<u32>::new(words),
             acc: RegisterTile::zeros(fragment, fragment.per_row(block.warps.columns)),
             softmax: Softmax::new(args.problem, fragment.rows, block.arch),
+            gains: Gains::new(fragment.rows),
             block,
         }
     }
@@ -48,6 +52,7 @@ impl Attention {
     /// Forgets all keys. It leaves `scores` alone, which may already be the next item's.
     pub fn reset(&mut self) {
         self.softmax.reset();
+        self.gains.reset();
         self.acc.clear();
     }
 
@@ -73,29 +78,44 @@ impl Attention {
         }
     }
 
-    /// For the item's `n`th tile. It leaves `probs` and `acc` alone, so the previous tile's `pv` may still be running.
-    pub fn update_softmax(&mut self, item: &Item, n: u32, args: &Args, smem: &mut Smem) {
+    /// For the item's `n`th tile, which was copied as the `step`th. It leaves `probs` and `acc` alone, so the previous tile's
+    /// `pv` may still be running.
+    pub fn update_softmax(&mut self, item: &Item, n: u32, step: u32, args: &Args, smem: &mut Smem) {
         let block = comptime![self.block];
         if block.shares_scores {
             relay::receive(&mut self.scores, smem, block);
         }
+        // A decode fills few of its rows, and the time that the others would take is the expanders'.
+        let skips_rows = block.widens_late() && block.has_spare_registers();
+        if comptime![args.problem.scaled_by_token()[0]] {
+            let has_rows = if skips_rows { epilogue::has_rows(0usize, item, block) } else { true.runtime() };
+            if has_rows {
+                token_scales::multiply(&mut self.scores, step, block.warps.fragment.rows, false, smem, block);
+            }
+        }
         score::apply(&mut self.scores, item, &Cursor::at(item, n, block), args, smem, block);
-        let factor = args.to_base_2();
         if block.bank.is_some() {
             if bank::ends_run(n, block) {
-                bank::close(&mut self.softmax, factor, n, smem, block);
+                bank::close(&mut self.softmax, args.to_base_2(), n, smem, block);
                 self.softmax.reset();
             }
         }
-        // A decode fills few of its rows, and the time that the others would take is the expanders'.
-        let skips_rows = block.keys.ty.widens_late() && block.has_spare_registers();
         let is_full = if skips_rows { epilogue::has_rows(1usize, item, block) } else { true.runtime() };
         if is_full {
-            self.softmax.absorb(&mut self.scores, factor, block.warps.fragment.rows, smem);
+            self.weigh(block.warps.fragment.rows, step, args, smem);
         } else if epilogue::has_rows(0usize, item, block) {
-            self.softmax.absorb(&mut self.scores, factor, 1usize, smem);
+            self.weigh(1usize, step, args, smem);
         } else {
-            self.softmax.absorb(&mut self.scores, factor, 0usize, smem);
+            self.weigh(0usize, step, args, smem);
+        }
+    }
+
+    /// Replaces the scores of a lane's first `rows` by the weights of their stored values.
+    fn weigh(&mut self, #[comptime] rows: usize, step: u32, args: &Args, smem: &mut Smem) {
+        self.softmax.absorb(&mut self.scores, args.to_base_2(), rows, smem);
+        if comptime![args.problem.scaled_by_token()[1]] {
+            token_scales::multiply(&mut self.scores, step, rows, true, smem, self.block);
+            self.gains.apply(&mut self.scores, &mut self.softmax, rows, smem, self.block);
         }
     }
 
@@ -154,7 +174,11 @@ impl Attention {
                 bank::settle(&mut self.acc, item.tiles, smem, false, block);
             }
         }
-        let mut stats = self.softmax.normalise(&mut self.acc, scale, spoilt, smem, problem.cache.dtype);
+        let mut stats =
+            self.softmax.normalise(&mut self.acc, scale, spoilt, smem, problem.stored_value_type());
+        if problem.scaled_by_token()[1] {
+            self.gains.remove(&mut self.acc);
+        }
 
         // Batch-invariant segments fold one by one, so where blocks share them each leaves its own result.
         let carries = if problem.batch_invariant { item.whole == 1 } else { true.runtime() };

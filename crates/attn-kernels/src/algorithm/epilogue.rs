@@ -2,9 +2,9 @@
 
 use super::regroup::{own_eight, regroup};
 use super::stats::{RowStats, Stats};
-use crate::abi::{Args, Aux, Chunk, Item, chunk_of, two};
+use crate::abi::{Args, Aux, Item, two};
 use crate::chip::{self, Arch, Block};
-use crate::kv::{is_prefix, split_of};
+use crate::kv::{is_prefix, split_of, store};
 use crate::layout::{RegisterTile, Smem, Warps, lane_row, part, warp_column, warp_row};
 use attn_spec::DType;
 use cubecl::prelude::*;
@@ -31,14 +31,23 @@ pub fn eight_words(
     words
 }
 
-/// Writes the result of [`eight_words`] at `at`, which counts eights of elements.
+/// Writes the result of [`eight_words`] into the output's row at `start`, so many eights `ahead` of its `first`.
 #[cube]
-pub fn store_eight(out: &mut [Chunk], at: usize, words: &Array<u32>) {
-    if words.len().comptime() == 4 {
-        out[at] = chunk_of(words, 0usize);
+pub fn store_eight(
+    words: &Array<u32>,
+    start: usize,
+    first: u32,
+    ahead: u32,
+    args: &mut Args,
+    #[comptime] arch: Arch,
+) {
+    let size = comptime![args.problem.value_size - args.problem.padding[1]];
+    if comptime![args.problem.is_loose()] {
+        store(&mut args.out, words, start, (8 * (first + ahead), size.runtime()), 8usize, arch);
     } else {
-        out[2 * at] = chunk_of(words, 0usize);
-        out[2 * at + 1] = chunk_of(words, 4usize);
+        // What is ahead stays a constant, and so part of the instruction.
+        let start = start + first as usize * comptime![args.problem.out_type.bytes() / 2];
+        store(&mut args.out, words, start, (8 * ahead, size.runtime()), 8usize, arch);
     }
 }
 
@@ -73,7 +82,7 @@ pub fn conclude(
             }
         }
     }
-    let v_scale = args.scaled(args.scalars.v_scale, item.kv_head, Aux::ValueScale);
+    let v_scale = args.scaled(args.scalars.v_scale, item.request, item.kv_head, Aux::ValueScale);
     if v_scale != 1.0 {
         #[unroll]
         for i in 0..means.data.len() {
@@ -202,14 +211,14 @@ fn write_rows(
     for held in 0..warps.fragment.rows {
         if has_rows(held, item, block) {
             let row = lane_row(held, warps);
-            let start = item.offset(row, &args.scalars.out, problem.group) + first as usize;
+            let start = item.start(row, &args.out, problem.group);
             #[unroll]
             for group in 0..comptime![means.per_row / 8] {
                 let mut words = eight_words(means, held, group, problem.out_type, block.arch);
                 let ahead = group as u32 * warps.fragment.partners;
                 regroup(&mut words, smem, block);
                 if row < item.rows && first + ahead < problem.value_size / 8 {
-                    store_eight(&mut args.slices.out, start + ahead as usize, &words);
+                    store_eight(&words, start, first, ahead, args, block.arch);
                 }
             }
             if is_first_partner(warps) && row < item.rows {

@@ -10,9 +10,10 @@ mod segments;
 mod softmax;
 mod splits;
 mod stats;
+mod token_scales;
 
 pub use attention::Attention;
-pub use epilogue::{eight_words, store_eight};
+pub use epilogue::eight_words;
 pub use score::survey_unit;
 pub use segments::carry_chunks;
 pub use splits::merge_share;

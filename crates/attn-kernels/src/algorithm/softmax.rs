@@ -35,16 +35,16 @@ pub struct Softmax {
     /// This lane's share of the sum of the probabilities.
     pub row_sum: Array<f32>,
     /// What the latest rise of the maximum did to all earlier probabilities.
-    decay: Array<f32>,
+    pub decay: Array<f32>,
     /// What to add to a score in base 2, once any maximum that is not [`NEAR`] has been taken from it.
     shift: Array<f32>,
     has_far_max: bool,
     /// Whether any of the warp's maxima is far, or would move for a score of zero.
     is_wary: bool,
     #[cube(comptime)]
-    lift: f32,
+    pub lift: f32,
     #[cube(comptime)]
-    slack: f32,
+    pub slack: f32,
     #[cube(comptime)]
     arch: Arch,
 }

@@ -196,8 +196,7 @@ fn write_cell(blend: &mut Blend, item: &Item, cell: u32, args: &mut Args, #[comp
     let (row, chunk) = place(cell, args);
     let stats = conclude(&mut blend.means, &blend.stats, item, row, args);
     let words = eight_words(&blend.means, 0usize, 0usize, args.problem.out_type, arch);
-    let start = item.offset(row, &args.scalars.out, args.problem.group);
-    store_eight(&mut args.slices.out, start + chunk, &words);
+    store_eight(&words, item.start(row, &args.out, args.problem.group), chunk as u32, 0u32, args, arch);
     if chunk == 0 {
         write_lse(&stats.get(0usize), item, row, args, arch);
     }

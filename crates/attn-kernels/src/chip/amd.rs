@@ -193,6 +193,7 @@ pub mod tests {
             dtype: DType::BF16,
             rows: 256,
             columns: 576,
+            padding: None,
             panels: 9,
             spread: 1,
             swizzle,

@@ -42,7 +42,7 @@ pub struct Arch {
     /// Whether the driver may end long loops early.
     pub(super) may_cut_loops: bool,
     /// Whether an asynchronous copy can put any lane's piece anywhere in shared memory.
-    pub(super) copies_anywhere: bool,
+    pub(crate) copies_anywhere: bool,
     /// Whether each lane keeps its part of the queries in registers, so that they take no shared memory.
     pub(super) holds_queries: bool,
     /// Whether the next tile's pieces are loaded into registers, and wait there while this one is used.
@@ -91,9 +91,10 @@ pub(crate) struct Fp8Products {
     pub probs: fn(&Scope, &RegisterTileExpand, usize) -> NativeExpand<u32>,
 }
 
-/// Whether a config asks for products in fp8, and has values that can be transposed.
+/// Whether a config asks for products in fp8, and has values that can be transposed. Weights in e4m3 have no range for
+/// the values' own scales.
 pub(super) fn suits_fp8_products(config: &Config) -> bool {
-    config.fp8_products && config.has_narrow_heads()
+    config.fp8_products && config.has_narrow_heads() && !config.token_scales
 }
 
 /// A chip's best tiles, and how far they may be changed.

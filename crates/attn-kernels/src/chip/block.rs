@@ -31,6 +31,10 @@ pub struct Block {
     pub(crate) keys: Stages,
     /// The keys' stages again, if values are in the keys.
     pub(crate) values: Stages,
+    /// The two parts of the keys' tile, if they come from two tensors.
+    pub(crate) key_parts: Option<[TileType; 2]>,
+    /// The word from which the tokens' own scales lie, if they have any.
+    pub(crate) token_scales: Option<u32>,
     /// Where products in fp8 keep their second level of sums.
     pub(crate) bank: Option<u32>,
     /// Where shared probabilities or scores pass, where items are posted, and where the chip's own chunks start.
@@ -38,24 +42,27 @@ pub struct Block {
     pub(crate) mailbox: u32,
     pub(crate) scratch: u32,
     pub(crate) chunks: u32,
-    /// One for the meeting of splits, then the chip's own.
+    /// One for the meeting of splits, then the chip's own, then any scales.
     pub(crate) words: u32,
 }
 
-/// The tiles of the queries, the keys, and values that are apart from them.
+/// The tiles of the queries, of the keys as their first cache has them, and of the second cache.
 fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [TileType; 3] {
     let landing = |stored: Format, has_late_copies: bool| match (stored.dtype, has_late_copies) {
         (DType::F32, _) if !arch.multiplies_f32 => Landing::Split,
+        _ if problem.is_loose() => Landing::Expanded,
         _ if !stored.is_narrow() || problem.fp8_products => Landing::Ready,
         (_, false) => Landing::Expanded,
         _ if problem.tma_keys.is_none() => Landing::Raw,
         _ => Landing::Packed,
     };
+    let [head_padding, value_padding] = problem.padding.map(|padding| problem.is_loose().then_some(padding));
     let queries = TileType {
         operand: Operand::Queries,
         dtype: problem.key_type(),
         rows: tiles.rows,
         columns: 0,
+        padding: head_padding,
         panels: 0,
         spread: 1,
         swizzle: arch.swizzle,
@@ -67,24 +74,53 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
     }
     .with_columns(problem.head_size);
 
-    let (stored, landing) = (problem.cache, landing(problem.cache, arch.copies_anywhere));
+    let mut landings = [problem.cache, problem.second].map(|stored| landing(stored, arch.copies_anywhere));
+    // A pipeline holds the pieces of both caches in registers, or of neither.
+    if landings.contains(&Landing::Expanded) {
+        landings = [Landing::Expanded; 2];
+    }
     let value_panels = queries.with_columns(warps.across * warps.columns).panels;
     let panels = queries.panels.max(if problem.values_in_keys { value_panels } else { 0 });
-    let (rows, is_held) = (tiles.keys, (arch.holds_copies)(landing));
-    let mut keys = TileType { operand: Operand::Keys, rows, panels, stored, landing, is_held, ..queries };
+    let (stored, is_held) = (problem.cache, (arch.holds_copies)(landings[0]) && !problem.is_loose());
+    let mut keys = TileType {
+        operand: Operand::Keys,
+        rows: tiles.keys,
+        panels,
+        stored,
+        landing: landings[0],
+        is_held,
+        ..queries
+    };
     // Eight neighbours read 128 bytes in a row, where the copy can put them anywhere.
     keys.row_loaders = match stored.shuffled {
         Some(_) if arch.copies_anywhere => 1,
         None if keys.widens_late() && panels > 1 => 8,
-        _ => 8 / keys.piece_chunks().max(1),
+        _ => 8 / keys.chunks(stored.piece_values.min(problem.second.piece_values)).max(1),
     };
+    let landing = arch.fp8_products.filter(|_| problem.fp8_products).map_or(landings[1], |fp8| fp8.values);
+    let second = TileType { stored: problem.second, landing, ..keys };
+    if problem.has_rope_cache {
+        return [queries, keys, second.split(problem.value_size, Operand::KeyRope).1];
+    }
     let (dtype, columns) = (problem.value_type(), problem.value_size);
-    let landing = arch.fp8_products.filter(|_| problem.fp8_products).map_or(landing, |fp8| fp8.values);
     [
         queries,
         keys,
-        TileType { operand: Operand::Values, dtype, columns, landing, panels: value_panels, ..keys },
+        TileType {
+            operand: Operand::Values,
+            dtype,
+            columns,
+            padding: value_padding,
+            panels: value_panels,
+            ..second
+        },
     ]
+}
+
+/// The tiles whose scales are kept at once. A tile's are still in use when its keys' stage is refilled, and held pieces are
+/// fetched one tile further ahead.
+pub fn scale_slots(tiles: Tiles) -> u32 {
+    tiles.stages + 2
 }
 
 impl Block {
@@ -103,13 +139,24 @@ impl Block {
         let shares_scores =
             arch.divides_scores && warps.across > 1 && tiles.keys.is_multiple_of(warps.across * warps.rows);
         let relayed = match (shares_probs, shares_scores) {
-            // Each lane's probabilities, and one chunk for its softmax.
-            (true, _) => (warps.fragment.registers(tiles.keys) as u32 / 8 + 1) * warps.threads() / 2,
+            // Each lane's probabilities, one chunk for its softmax, and one for any gains.
+            (true, _) => {
+                let state = 1 + u32::from(problem.scaled_by_token()[1]);
+                (warps.fragment.registers(tiles.keys) as u32 / 8 + state) * warps.threads() / 2
+            }
             (_, true) => tiles.rows * tiles.keys / 4,
             _ => 0,
         };
-        let [q, k, v] = tile_types(arch, problem, tiles, warps);
+        let [q, mut k, v] = tile_types(arch, problem, tiles, warps);
+        let key_parts = problem.has_rope_cache.then(|| [k.split(problem.value_size, v.operand).0, v]);
+        // The whole tile is ready only when its later part is.
+        if problem.has_rope_cache && v.expands_late() {
+            k.landing = v.landing;
+        }
         let (scratch_chunks, scratch_words) = (arch.scratch)(tiles, warps, k);
+
+        let (words, has_token_scales) =
+            ((1 + scratch_words).next_multiple_of(4), problem.scaled_by_token().contains(&true));
 
         let mut room = Allocator::default();
         let queries =
@@ -119,11 +166,18 @@ impl Block {
             arch,
             tiles,
             warps,
-            gathers: problem.tma_keys.is_none() || problem.paging.is_some() || problem.windowed,
+            gathers: problem.tma_keys.is_none()
+                || problem.paging.is_some()
+                || problem.windowed
+                || problem.is_offset,
             tma_keys: problem.tma_keys,
             stretch: problem.skips_tiles.then(|| problem.stretch_tiles(tiles.keys)),
             goes_backwards: problem.has(Aux::Slopes),
-            shares_prefixes: shares_prefixes(problem.paging.is_some(), problem.batch_invariant, tiles),
+            shares_prefixes: shares_prefixes(
+                problem.paging.is_some() && !problem.is_offset,
+                problem.batch_invariant,
+                tiles,
+            ),
             shares_probs,
             shares_scores,
             staggers: arch.staggers
@@ -134,6 +188,8 @@ impl Block {
             queries,
             keys,
             values: if problem.values_in_keys { keys } else { room.stages(v, tiles.stages) },
+            key_parts,
+            token_scales: has_token_scales.then_some(words),
             bank: problem.has_bank.then(|| {
                 room.chunks(tiles.rows * warps.columns / 8 + warps.fragment.rows as u32 * warps.threads())
             }),
@@ -141,7 +197,7 @@ impl Block {
             mailbox: room.chunks(MAILBOX_SLOTS * (SLOT_CHUNKS + u32::from(problem.skips_tiles))),
             scratch: room.chunks(scratch_chunks),
             chunks: room.end,
-            words: (1 + scratch_words).next_multiple_of(4),
+            words: words + u32::from(has_token_scales) * scale_slots(tiles) * 2 * tiles.keys,
         }
     }
 
@@ -162,9 +218,29 @@ impl Block {
 
     /// Whether TMA can move this kind of cache. With fp8 latents, a producer that also gathers needs spare registers.
     pub fn suits_tma(&self) -> bool {
-        let dtype = self.keys.ty.stored.dtype;
-        let fits = dtype.bytes() > 1 || (dtype.is_fp8() && (self.has_spare_registers() || self.has_values()));
-        self.arch.has_tma && self.keys.ty.stored == Format::new(dtype) && fits
+        let takes_fp8 = self.has_spare_registers() || self.has_values();
+        let suits = |ty: TileType| {
+            let dtype = ty.stored.dtype;
+            ty.stored == Format::new(dtype)
+                && ty.padding.is_none()
+                && (dtype.bytes() > 1 || (dtype.is_fp8() && takes_fp8))
+        };
+        self.arch.has_tma && self.copied_tiles().into_iter().all(suits)
+    }
+
+    /// What is copied apart of a tile of this type.
+    pub(crate) fn parts(&self, ty: TileType) -> Vec<TileType> {
+        self.key_parts.filter(|_| ty.operand == Operand::Keys).map_or(vec![ty], Vec::from)
+    }
+
+    /// All that is copied for one tile of keys.
+    pub(crate) fn copied_tiles(&self) -> Vec<TileType> {
+        self.parts(self.keys.ty).into_iter().chain(self.has_values().then_some(self.values.ty)).collect()
+    }
+
+    /// Whether anything is made wider after it has landed.
+    pub(crate) fn widens_late(&self) -> bool {
+        self.keys.ty.widens_late() || self.values.ty.widens_late()
     }
 
     /// The threads that compute.
@@ -175,8 +251,10 @@ impl Block {
     /// The words that a lane holds of the queries, and of pieces on their way.
     pub(crate) fn held_words(&self) -> (u32, u32) {
         let queries = self.queries.ty.panels * 32 / self.warps.fragment.partners;
-        let pieces = |stages: Stages| ThreadMap::copying(stages.ty).held_words();
-        (queries, pieces(self.keys).max(pieces(self.values)))
+        (
+            queries,
+            self.copied_tiles().into_iter().map(|ty| ThreadMap::copying(ty).held_words()).fold(0, u32::max),
+        )
     }
 
     /// The chunks from one slot of the mailbox to the next.
@@ -196,7 +274,8 @@ impl Block {
 
     /// The warpgroups that work on tiles after they have landed: where there is room, one for the keys and one for the values.
     pub(crate) fn expanders(&self) -> u32 {
-        let has_two = self.has_spare_registers() && self.has_values() && self.keys.ty.expands_late();
-        u32::from(self.arch.producers > 0 && self.values.ty.expands_late()) << u32::from(has_two)
+        let [keys, values] = [self.keys, self.values].map(|stages| stages.ty.expands_late());
+        let has_two = self.has_spare_registers() && self.has_values() && keys && values;
+        u32::from(self.arch.producers > 0 && (keys || values)) << u32::from(has_two)
     }
 }

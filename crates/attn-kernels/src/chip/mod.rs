@@ -24,4 +24,4 @@ pub use {amd::opaque, gfx950::take_precedence};
 // For `fp8_products` that have a bank, or transpose their values.
 pub use hopper::{f16_to_f32, fp8::transpose};
 // For chips that `copies_anywhere`, `looks_ahead` or `compares_three_integers`.
-pub use nvidia::{broadcast, copy_word, max_by_bits, peek, prefetch, sync_warp, uniform};
+pub use nvidia::{broadcast, copy_to_word, copy_word, max_by_bits, peek, prefetch, sync_warp, uniform};

@@ -17,6 +17,8 @@ pub fn fragment(tiles: Tiles) -> Fragment {
 native! {
     PureCpp fn shared_base(chunks: &Shared<[Chunk]>) -> u32 { "$out = __cvta_generic_to_shared($chunks);" }
 
+    PureCpp fn shared_words(words: &Shared<[u32]>) -> u32 { "$out = __cvta_generic_to_shared($words);" }
+
     Cpp fn address<T>(buffer: &[T], at: usize) -> u64 { "$out = reinterpret_cast<uint64_t>($buffer + $at);" }
 
     Cpp fn half_address(buffer: &mut [Atomic<u32>], at: usize) -> u64 {
@@ -152,6 +154,17 @@ pub fn load_words(to: &mut Array<u32>, words: &[u32], at: usize) {
 #[cube]
 pub fn copy_word(smem: &Smem, to: u32, words: &[u32], at: usize, live: bool) {
     copy_async(shared_address(smem, to), address::<u32>(words, at), select(live, 4u32, 0u32), 4usize);
+}
+
+/// The same, to one of the block's words.
+#[cube]
+pub fn copy_to_word(smem: &Smem, to: u32, words: &[u32], at: usize, live: bool) {
+    copy_async(
+        shared_words(&smem.words) + 4 * to,
+        address::<u32>(words, at),
+        select(live, 4u32, 0u32),
+        4usize,
+    );
 }
 
 /// Asks the L2 cache for `bytes` from `source[at]`.

@@ -1,4 +1,4 @@
-//! From a key's number to its page and slot. Dense keys are one page a request.
+//! From a key's number to its page and slot. Dense keys are one page a request, and packed keys one in all.
 
 use super::cursor::Cursor;
 use crate::abi::{Args, Item, NOWHERE, Problem, index_at, report};
@@ -13,12 +13,25 @@ use cubecl::prelude::*;
 pub fn are_readable(item: &Item, first: u32, count: u32, args: &Args) -> bool {
     let inside = first + count <= item.kv_len;
     let windowed = comptime![args.problem.windowed];
-    if windowed { inside && first >= args.scalars.window.first_key(item.position) } else { inside }
+    if windowed { inside && first >= args.first_key(item, item.position) } else { inside }
+}
+
+/// How far a key lies from the start of its request's first page.
+#[cube]
+fn depth(item: &Item, key: u32, args: &Args) -> u32 {
+    if comptime![args.problem.is_offset] { item.first_slot + key } else { key }
 }
 
 #[cube]
-pub fn slot_of(key: u32, args: &Args) -> u32 {
-    if let Some(paging) = comptime![args.problem.paging] { key % paging.page_size } else { key }
+pub fn slot_of(item: &Item, key: u32, args: &Args) -> u32 {
+    let depth = depth(item, key, args);
+    if let Some(paging) = comptime![args.problem.paging] { depth % paging.page_size } else { depth }
+}
+
+/// That of a request whose keys are not paged.
+#[cube]
+pub fn only_page(item: &Item, args: &Args) -> u32 {
+    if comptime![args.problem.is_offset] { item.first_entry } else { item.request }
 }
 
 /// A key's page by a table that may yet change, unchecked, or [`NOWHERE`] if the key must not be read.
@@ -27,10 +40,10 @@ pub fn peek_page(item: &Item, key: u32, args: &Args) -> u32 {
     let mut page = NOWHERE.runtime();
     if are_readable(item, key, 1u32, args) {
         page = if let Some(paging) = comptime![args.problem.paging] {
-            let entry = (item.first_entry + key / paging.page_size) as usize;
+            let entry = (item.first_entry + depth(item, key, args) / paging.page_size) as usize;
             chip::peek(&args.slices.table, entry * (1 + paging.wide as usize))
         } else {
-            item.request
+            only_page(item, args)
         };
     }
     page
@@ -43,7 +56,7 @@ pub struct Lookups {
     pub sharers: u32,
     /// Those of one loader, and the keys from one to the next.
     pub count: u32,
-    stride: u32,
+    pub stride: u32,
     /// Whether a warp's rows of a pass lie in one page, whose id is then a scalar.
     pub are_scalar: bool,
 }
@@ -55,6 +68,7 @@ impl Lookups {
             if block.arch.looks_ahead && problem.paging.is_some() { block.keys.ty.row_loaders } else { 1 };
         let warp_rows = block.warps.fragment.lanes.div_ceil(block.keys.ty.row_loaders);
         let are_scalar = block.arch.has_scalar_registers
+            && !problem.is_offset
             && problem.paging.is_some_and(|paging| paging.page_size % warp_rows == 0);
         Self { sharers, count: map.passes().div_ceil(sharers), stride: sharers * map.pass_rows, are_scalar }
     }
@@ -100,10 +114,10 @@ impl Pages {
         for i in 0..lookups.count {
             pages.ids[i as usize] = if let Some(paging) = comptime![args.problem.paging] {
                 let key = (first_key + i * lookups.stride).min(item.kv_len.max(1) - 1);
-                let entry = item.first_entry + key / paging.page_size;
+                let entry = item.first_entry + depth(item, key, args) / paging.page_size;
                 index_at(&args.slices.table, entry as usize * (1 + paging.wide as usize), paging.wide)
             } else {
-                item.request
+                only_page(item, args)
             };
         }
         pages

@@ -1,7 +1,7 @@
 //! Where a token's bytes lie in a cache and what they mean: one description for the writer and the reader.
 
+use crate::abi::Format;
 use crate::abi::number::{Narrow, encode};
-use crate::abi::{Format, Piece, PieceWords, vector_of};
 use crate::chip::{self, Arch, ieee};
 use crate::layout::TileType;
 use attn_spec::DType;
@@ -101,10 +101,14 @@ fn quantise_group(
     scale
 }
 
-/// The piece that stores `values`, and in NVFP4 its two scale bytes.
+/// The words that store `values`, and in NVFP4 their two scale bytes.
 #[cube]
-pub fn encode_piece(values: &Array<f32>, #[comptime] dtype: DType, #[comptime] arch: Arch) -> (Piece, u32) {
-    let mut words = Array::<u32>::new(4usize);
+pub fn encode_piece(
+    values: &Array<f32>,
+    #[comptime] dtype: DType,
+    #[comptime] arch: Arch,
+) -> (Array<u32>, u32) {
+    let mut words = Array::<u32>::new(8usize);
     let mut scales = 0u32;
     if dtype == DType::Nvfp4 {
         let first = quantise_group(values, &mut words, 0usize, arch);
@@ -112,7 +116,7 @@ pub fn encode_piece(values: &Array<f32>, #[comptime] dtype: DType, #[comptime] a
         scales = chip::pair(first, second, DType::E4M3, arch);
     } else if dtype == DType::F32 {
         #[unroll]
-        for i in 0..4usize {
+        for i in 0..values.len() {
             words[i] = u32::reinterpret(values[i]);
         }
     } else {
@@ -123,5 +127,5 @@ pub fn encode_piece(values: &Array<f32>, #[comptime] dtype: DType, #[comptime] a
                 chip::pair(values[2 * i], values[2 * i + 1], dtype, arch) << (byte as u32 % 4 * 8);
         }
     }
-    (vector_of::<PieceWords>(&words, 0usize), scales)
+    (words, scales)
 }

@@ -2,10 +2,10 @@
 //!
 //! Rows that must not be read arrive as zeros: masking a score is not enough, since 0 x NaN is NaN.
 
-use super::address::{Pages, are_readable, gathered_key, slot_of};
+use super::address::{Pages, are_readable, gathered_key, only_page, slot_of};
 use super::cursor::Cursor;
 use super::owner::Owner;
-use super::piece::{Row, copy_row};
+use super::piece::{Row, copy_row, parts_of};
 use crate::abi::{Args, Item, NOWHERE, Strides};
 use crate::chip::{self, Block};
 use crate::layout::{Operand, Place, Smem, ThreadMap, Tile};
@@ -17,7 +17,7 @@ fn strides(#[comptime] operand: Operand, args: &Args) -> &Strides {
         Operand::Queries => &args.scalars.q,
         Operand::QueryRope => &args.scalars.q_rope,
         Operand::Keys => &args.scalars.k,
-        Operand::Values => &args.scalars.v,
+        _ => &args.scalars.second,
     }
 }
 
@@ -53,18 +53,24 @@ pub fn gather_plain(
     #[comptime] block: Block,
 ) {
     let map = comptime![ThreadMap::copying(tile.ty)];
-    let strides = strides(tile.ty.operand, args);
-    let first = strides.offset(item.request, from.first_key() + Place::copying(tile, 0u32).row, item.kv_head);
+    let parts = parts_of(tile, block);
+    let first_slot = slot_of(item, from.first_key() + Place::copying(tile, 0u32).row, args);
     #[unroll]
-    for pass in 0..map.passes() {
-        let to = Place::copying(tile, pass);
-        let slot = slot_of(from.first_key() + to.row, args);
-        let start = if comptime![pages.lookups.are_scalar] {
-            strides.offset(pages.ids[pass as usize], slot, item.kv_head)
-        } else {
-            first + strides.offset(0u32, pass * map.pass_rows, 0u32)
-        };
-        copy_row(Row { start, slot, live: true }, &to, args, smem, block.arch);
+    for n in 0..parts.len() {
+        let part = parts.index(n);
+        let strides = strides(part.ty.operand, args);
+        let first = strides.offset(only_page(item, args), first_slot, item.kv_head);
+        #[unroll]
+        for pass in 0..map.passes() {
+            let to = Place::copying(part, pass);
+            let slot = slot_of(item, from.first_key() + to.row, args);
+            let start = if comptime![pages.lookups.are_scalar] {
+                strides.offset(pages.ids[pass as usize], slot, item.kv_head)
+            } else {
+                first + strides.offset(0u32, pass * map.pass_rows, 0u32)
+            };
+            copy_row(Row { start, slot, live: true }, &to, args, smem, block.arch);
+        }
     }
 }
 
@@ -80,10 +86,11 @@ pub fn gather(
     #[comptime] block: Block,
 ) {
     let (map, sharers) = comptime![(ThreadMap::copying(tile.ty), pages.lookups.sharers)];
-    let (first_key, strides) = (from.first_key(), strides(tile.ty.operand, args));
-    let is_plain = if comptime![args.problem.paging.is_none() && block.tma_keys.is_none()] {
+    let (first_key, parts) = (from.first_key(), parts_of(tile, block));
+    let has_one_page = comptime![args.problem.paging.is_none() && block.tma_keys.is_none()];
+    let is_plain = if comptime![has_one_page && !args.problem.is_offset] {
         are_readable(item, first_key, block.tiles.keys, args)
-    } else if comptime![pages.lookups.are_scalar && !tile.ty.is_held] {
+    } else if comptime![has_one_page || (pages.lookups.are_scalar && !tile.ty.is_held)] {
         are_readable(item, first_key, block.tiles.keys, args) & (pages.highest() < args.scalars.pages)
     } else {
         false.runtime()
@@ -96,10 +103,14 @@ pub fn gather(
         for pass in 0..map.passes() {
             let own = pages[(pass / sharers) as usize];
             let page = if sharers > 1 { chip::broadcast(own, pass % sharers, sharers) } else { own };
-            let to = Place::copying(tile, pass);
-            let (slot, live) = (slot_of(first_key + to.row, args), page != NOWHERE);
-            let start = select(live, strides.offset(page, slot, item.kv_head), 0usize);
-            copy_row(Row { start, slot, live }, &to, args, smem, block.arch);
+            #[unroll]
+            for n in 0..parts.len() {
+                let to = Place::copying(parts.index(n), pass);
+                let (slot, live) = (slot_of(item, first_key + to.row, args), page != NOWHERE);
+                let start =
+                    select(live, strides(to.ty.operand, args).offset(page, slot, item.kv_head), 0usize);
+                copy_row(Row { start, slot, live }, &to, args, smem, block.arch);
+            }
         }
     }
 }

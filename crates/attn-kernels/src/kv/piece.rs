@@ -4,8 +4,9 @@
 //! that many can be in flight. A held piece is loaded into registers, and lands when the tile is free.
 
 use super::format::{decode_chunk, locate};
+use super::loose::read_piece;
 use super::split::split_tile;
-use crate::abi::{Args, Chunk, PieceWords, QueryWords, chunk_of};
+use crate::abi::{Args, Chunk, PieceWords, QueryWords, SecondWords, chunk_of};
 use crate::chip::{self, Arch, Block};
 use crate::layout::{Landing, Operand, Place, Smem, ThreadMap, Tile, TileType};
 use attn_spec::DType;
@@ -28,18 +29,21 @@ pub struct Row {
 /// Copies this thread's pieces of a row, from the tensor that its tile is for.
 #[cube]
 pub fn copy_row(from: Row, to: &Place, args: &Args, smem: &mut Smem, #[comptime] arch: Arch) {
-    let slices = &args.slices;
+    let (slices, scalars) = (&args.slices, &args.scalars);
     match comptime![to.ty.operand] {
-        Operand::Queries => copy_pieces::<QueryWords>(&slices.q, from, to, args, smem, arch),
-        Operand::QueryRope => copy_pieces::<QueryWords>(&slices.q_rope, from, to, args, smem, arch),
-        Operand::Keys => copy_pieces::<PieceWords>(&slices.k, from, to, args, smem, arch),
-        Operand::Values => copy_pieces::<PieceWords>(&slices.v, from, to, args, smem, arch),
+        Operand::Queries => copy_pieces::<QueryWords>(&slices.q, scalars.first_q, from, to, args, smem, arch),
+        Operand::QueryRope => {
+            copy_pieces::<QueryWords>(&slices.q_rope, scalars.first_q_rope, from, to, args, smem, arch)
+        }
+        Operand::Keys => copy_pieces::<PieceWords>(&slices.k, scalars.first_k, from, to, args, smem, arch),
+        _ => copy_pieces::<SecondWords>(&slices.second, scalars.first_second, from, to, args, smem, arch),
     }
 }
 
 #[cube]
 fn copy_pieces<N: Size>(
     source: &[Vector<u32, N>],
+    first: u32,
     from: Row,
     to: &Place,
     args: &Args,
@@ -56,7 +60,10 @@ fn copy_pieces<N: Size>(
                 locate(from.start, from.slot, select(filled, to.piece(access), 0u32), format);
             let live = from.live && filled;
             let scale_shift = scales_at as u32 % 2 * 16;
-            if ty.is_held {
+            if ty.padding.is_some() {
+                let stored = read_piece::<N>(source, from.start + first as usize, to.piece(access), ty);
+                expand::<Const<4>>(select(live, stored, Chunk::new(0u32)), 0u32, to, access, smem, arch);
+            } else if ty.is_held {
                 // Nothing is computed from a piece until it lands, since that would wait for its load.
                 let (stored, held) = (source[at], to.held(access));
                 #[unroll]
@@ -100,9 +107,24 @@ fn copy_pieces<N: Size>(
     }
 }
 
+/// The parts of a tile that come from different tensors.
+#[cube]
+pub fn parts_of(tile: &Tile, #[comptime] block: Block) -> Sequence<Tile> {
+    tile.divide(comptime![block.parts(tile.ty)])
+}
+
 /// Writes the pieces that this thread holds of a tile.
 #[cube]
-pub fn land_tile(tile: &Tile, smem: &mut Smem, #[comptime] arch: Arch) {
+pub fn land_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
+    let parts = parts_of(tile, block);
+    #[unroll]
+    for n in 0..parts.len() {
+        land_part(parts.index(n), smem, block.arch);
+    }
+}
+
+#[cube]
+fn land_part(tile: &Tile, smem: &mut Smem, #[comptime] arch: Arch) {
     let map = comptime![ThreadMap::copying(tile.ty)];
     #[unroll]
     for n in 0..map.passes() * map.accesses() {
@@ -148,10 +170,16 @@ fn batch_size(ty: TileType, block: Block) -> u32 {
 /// Makes a tile what products read, once all its pieces have landed.
 #[cube]
 pub fn expand_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
-    match comptime![tile.ty.landing] {
-        Landing::Transposed => chip::transpose(tile, smem),
-        Landing::Split => split_tile(tile, smem, block),
-        _ => widen_tile(tile, smem, block),
+    let parts = parts_of(tile, block);
+    #[unroll]
+    for n in 0..parts.len() {
+        let part = parts.index(n);
+        match comptime![part.ty.landing] {
+            Landing::Transposed => chip::transpose(part, smem),
+            Landing::Split => split_tile(part, smem, block),
+            Landing::Raw | Landing::Packed => widen_tile(part, smem, block),
+            _ => {}
+        }
     }
 }
 

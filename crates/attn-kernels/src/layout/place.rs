@@ -3,7 +3,7 @@
 use super::tile::{Landing, Operand, Tile, TileType, chunk_at, swizzle};
 use cubecl::prelude::*;
 
-/// A held piece of the keys and one of the values, each with room for four words of notes.
+/// A held piece of the keys and one of the second cache, each with room for four words of notes.
 const HELD_WORDS: u32 = 16;
 
 /// How the loaders cover a tile: in passes over its rows, and in each pass in accesses along them.
@@ -39,6 +39,11 @@ impl ThreadMap {
 
     pub fn accesses(self) -> u32 {
         self.row_pieces().div_ceil(self.access_pieces())
+    }
+
+    /// The loaders of the first fold.
+    pub fn first_loaders(self) -> u32 {
+        self.across * self.pass_rows
     }
 
     /// Those in which every loader takes part, over all passes.
@@ -150,8 +155,7 @@ impl Place {
 
     /// Where a held piece waits, before its notes.
     pub fn held(&self, #[comptime] access: u32) -> usize {
-        let (accesses, side) =
-            comptime![(self.map.accesses(), u32::from(self.ty.operand == Operand::Values))];
+        let (accesses, side) = comptime![(self.map.accesses(), u32::from(self.ty.operand != Operand::Keys))];
         ((self.pass * accesses + access) * HELD_WORDS + 8 * side) as usize
     }
 

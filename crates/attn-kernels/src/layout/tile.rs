@@ -10,6 +10,8 @@ pub enum Operand {
     /// The queries' last columns, where they come from a tensor of their own.
     QueryRope,
     Keys,
+    /// The keys' last columns, likewise.
+    KeyRope,
     Values,
 }
 
@@ -44,6 +46,8 @@ pub struct TileType {
     pub rows: u32,
     /// The elements of a row that hold data; the rest of its panels are zero.
     pub columns: u32,
+    /// If rows are loose: how many of those columns they lack.
+    pub padding: Option<u32>,
     pub panels: u32,
     /// 2 if the panels of another tile lie between its own, and otherwise 1.
     pub spread: u32,
@@ -68,6 +72,21 @@ impl TileType {
     pub fn with_columns(self, columns: u32) -> Self {
         let together = if self.landing == Landing::Split { 2 } else { 1 };
         Self { columns, panels: self.chunks(columns).div_ceil(8).next_multiple_of(together), ..self }
+    }
+
+    /// Its first `columns`, which must be whole panels if there are more, and the rest as a tile of `other`.
+    pub fn split(self, columns: u32, other: Operand) -> (Self, Self) {
+        let padding = self.padding.map(|padding| if columns < self.columns { 0 } else { padding });
+        let first = Self { padding, ..self.with_columns(columns) };
+        (
+            first,
+            Self {
+                operand: other,
+                columns: self.columns - columns,
+                panels: self.panels - first.panels,
+                ..self
+            },
+        )
     }
 
     /// The distance to the same place so many panels and rows on. The rows must be whole periods of the swizzle.
@@ -130,11 +149,21 @@ impl Tile {
         Tile { start: stage * stages.ty.size() + stages.first, ty: stages.ty }
     }
 
-    /// The first `columns`, which must be whole panels if there are more, and the rest as a tile of `other`.
+    /// See [`TileType::split`].
     pub fn split(&self, #[comptime] columns: u32, #[comptime] other: Operand) -> (Tile, Tile) {
-        let first = comptime![self.ty.with_columns(columns)];
-        let rest = comptime![TileType { operand: other, ..self.ty.with_columns(self.ty.columns - columns) }];
+        let (first, rest) = comptime![self.ty.split(columns, other)];
         (Tile { start: self.start, ty: first }, Tile { start: self.start + first.size(), ty: rest })
+    }
+
+    /// The panels that each of `types` has in turn.
+    pub fn divide(&self, #[comptime] types: Vec<TileType>) -> Sequence<Tile> {
+        let mut parts = Sequence::<Tile>::new();
+        #[unroll]
+        for n in 0..comptime![types.len()] {
+            let before = comptime![types[..n].iter().map(|ty| ty.size()).sum::<u32>()];
+            parts.push(Tile { start: self.start + before, ty: comptime![types[n]] });
+        }
+        parts
     }
 
     /// What products read: of a split tile, the high or the low part.

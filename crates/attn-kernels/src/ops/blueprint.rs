@@ -35,20 +35,28 @@ impl Blueprint {
             true => Ok(()),
             false => Err(Error::Unsupported(Lack::Feature(format!("attention on {arch:?} needs {need}")))),
         };
-        let Problem { head_size, rope_size, value_size, values_in_keys, cache, .. } = *problem;
+        let Problem { head_size, rope_size, value_size, values_in_keys, cache, second, .. } = *problem;
         require(
             [head_size, rope_size, value_size].iter().all(|size| size % 8 == 0),
             "sizes in whole eights",
         )?;
         require(!values_in_keys || value_size <= head_size, "values that fit in their keys")?;
         let is_f32 = problem.query_type == DType::F32;
-        require(is_f32 == (cache.dtype == DType::F32), "f32 in both queries and cache, or in neither")?;
+        let are_alike = [cache, second].iter().all(|format| is_f32 == (format.dtype == DType::F32));
+        require(are_alike, "f32 in both queries and cache, or in neither")?;
+        let has_whole_latents =
+            values_in_keys && value_size % 64 == 0 && value_size < head_size && cache.shuffled.is_none();
+        require(
+            !problem.has_rope_cache || has_whole_latents,
+            "plain latents of whole panels beside RoPE keys",
+        )?;
         require(
             !is_f32 || arch.multiplies_f32 || (!values_in_keys && value_size <= 256),
             "narrower heads in f32",
         )?;
         if problem.fp8_products {
-            let is_e4m3 = problem.query_type == DType::E4M3 && cache == Format::new(DType::E4M3);
+            let is_e4m3 =
+                problem.query_type == DType::E4M3 && [cache, second] == [Format::new(DType::E4M3); 2];
             require(
                 arch.fp8_products.is_some() && is_e4m3 && !values_in_keys,
                 "e4m3 rows that are aligned to 16 bytes for products in fp8",

@@ -1,15 +1,16 @@
 //! The kernels as plain, hashable data, and their way into CubeCL or to C++ source.
 
-use super::copy::{self, CopyScalars, CopySlices};
+use super::copy::{self, CopyBlueprint, CopyScalars, CopySlices};
 use super::merge::{self, MergeBlueprint, MergeScalars, Partial};
-use super::write::{self, WriteBlueprint, WriteScalars, WriteSlices};
-use super::{attend, blueprint::Blueprint, plan};
+use super::plan::{self, PlanBlueprint};
+use super::write::{self, WriteArgs, WriteBlueprint};
+use super::{attend, blueprint::Blueprint};
 use crate::abi::{
-    Args, FLAT_THREADS, PLAN_THREADS, PieceWords, PlanScalars, PlanSlices, PrefixScalars, Problem, View,
-    declare::Words,
+    Args, FLAT_THREADS, PLAN_THREADS, PlanScalars, PlanSlices, PrefixScalars, Problem, Rows,
+    declare::{Words, sequence, slice},
 };
 use crate::chip::Arch;
-use attn_spec::{DType, Error, Result};
+use attn_spec::{Error, Result};
 use cubecl::ir::settings::Dim3;
 use cubecl::ir::{DeviceIdentity, HardwareProperties, MemoryDeviceProperties};
 use cubecl::prelude::*;
@@ -20,11 +21,12 @@ use cubecl_runtime::compiler::Compiler;
 
 /// A kernel. Its arguments are its tensor maps, then its buffers, then one block of scalars.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(clippy::large_enum_variant, reason = "a kernel is plain data, which can be copied")]
 pub enum Kernel {
     /// Lists the items of a batch's shared prefixes. It takes the arguments of the next, and then its own.
-    FindPrefixes(Arch),
+    FindPrefixes(PlanBlueprint),
     /// Lists a batch's work items.
-    Plan(Arch),
+    Plan(PlanBlueprint),
     /// Finds which of their tiles are hidden. It takes the arguments of the next, but no tensor maps.
     Survey(Blueprint),
     /// Runs them.
@@ -33,8 +35,8 @@ pub enum Kernel {
     MergeSplits(Problem, Arch),
     /// Writes tokens into a cache.
     Write(WriteBlueprint),
-    /// Copies pages, in pieces of this many bytes.
-    CopyPages(Arch, usize),
+    /// Copies pages.
+    CopyPages(CopyBlueprint),
     /// Merges results.
     Merge(MergeBlueprint),
 }
@@ -96,7 +98,7 @@ impl Kernel {
             | Self::Attend(Blueprint { arch, .. })
             | Self::MergeSplits(_, arch)
             | Self::Write(WriteBlueprint { arch, .. })
-            | Self::CopyPages(arch, _)
+            | Self::CopyPages(CopyBlueprint { arch, .. })
             | Self::Merge(MergeBlueprint { arch, .. }) => arch.has_wide_addresses,
         };
         if wide { AddressType::U64 } else { AddressType::U32 }
@@ -157,17 +159,16 @@ impl CubeKernel for Kernel {
         let mut builder = KernelBuilder::new(settings.kernel_name(self.entry_point()));
         builder.device_properties(&any_device());
         match *self {
-            Self::FindPrefixes(arch) => {
+            Self::FindPrefixes(PlanBlueprint { arch, is_general }) => {
                 let (mut slices, scalars) =
-                    (PlanSlices::declare(&mut builder), PlanScalars::declare(&mut builder));
-                let table =
-                    <Box<[u32]> as LaunchArg>::expand(&BufferCompilationArg { inplace: None }, &mut builder);
+                    (PlanSlices::declare(&mut builder), PlanScalars::declare_for(&mut builder, is_general));
+                let table = slice::<u32>(&mut builder);
                 let room = PrefixScalars::declare(&mut builder);
                 plan::find_prefixes::expand(&builder.scope, &mut slices, &scalars, &table, &room, arch);
             }
-            Self::Plan(arch) => {
+            Self::Plan(PlanBlueprint { arch, is_general }) => {
                 let (mut slices, scalars) =
-                    (PlanSlices::declare(&mut builder), PlanScalars::declare(&mut builder));
+                    (PlanSlices::declare(&mut builder), PlanScalars::declare_for(&mut builder, is_general));
                 plan::plan::expand(&builder.scope, &mut slices, &scalars, arch);
             }
             Self::Survey(bp) => {
@@ -183,29 +184,19 @@ impl CubeKernel for Kernel {
                 attend::merge_all::expand(&builder.scope, &mut args, arch);
             }
             Self::Write(bp) => {
-                builder.scope.register_size::<PieceWords>(bp.format.piece_bytes() / 4);
-                let (mut slices, scalars) =
-                    (WriteSlices::declare(&mut builder), WriteScalars::declare(&mut builder));
-                let scales = View::declare(
-                    &mut builder,
-                    bp.device_scales.map(|given| given.then_some(DType::F32)).into_iter().flatten(),
-                );
-                write::write::expand(&builder.scope, &mut slices, &scalars, &scales, bp);
+                let mut args = WriteArgs::declare(&mut builder, bp);
+                write::write::expand(&builder.scope, &mut args);
             }
-            Self::CopyPages(_, piece_bytes) => {
-                builder.scope.register_size::<PieceWords>(piece_bytes / 4);
-                let (mut slices, scalars) =
+            Self::CopyPages(bp) => {
+                let (slices, scalars) =
                     (CopySlices::declare(&mut builder), CopyScalars::declare(&mut builder));
-                copy::copy::expand(&builder.scope, &mut slices, &scalars);
+                let [source, mut target] = bp.rows.map(|ty| Rows::declare(&mut builder, ty));
+                copy::copy::expand(&builder.scope, &source, &mut target, &slices, &scalars, bp);
             }
             Self::Merge(bp) => {
                 let scalars = MergeScalars::declare(&mut builder);
-                let mut result = Partial::declare(&mut builder, bp.out_type);
-                let mut parts = Sequence::<Partial>::__expand_new(&builder.scope);
-                for dtype in bp.parts.into_iter().flatten() {
-                    let part = Partial::declare(&mut builder, dtype);
-                    parts.__expand_push_method(&builder.scope, part);
-                }
+                let mut result = Partial::declare(&mut builder, bp.out);
+                let parts = sequence(&mut builder, bp.parts.into_iter().flatten(), Partial::declare);
                 merge::merge::expand(&builder.scope, &mut result, &parts, &scalars, bp);
             }
         }

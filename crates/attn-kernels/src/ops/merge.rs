@@ -1,11 +1,12 @@
 //! Merges results that separate calls gave, eight columns to a thread.
 
 use super::flat::flat_thread;
-use crate::abi::declare::{Words, buffers, scalars};
-use crate::abi::{Chunk, Strides, number::element};
-use crate::algorithm::{Blend, Stats, eight_words, is_infinite, store_eight};
+use crate::abi::declare::{Words, scalars, slice};
+use crate::abi::{Rows, RowsType, Strides, number::element_of};
+use crate::algorithm::{Blend, Stats, eight_words, is_infinite};
 use crate::chip::Arch;
-use attn_spec::{DType, MAX_MERGED};
+use crate::kv::store;
+use attn_spec::MAX_MERGED;
 use cubecl::prelude::*;
 
 /// The compile-time parameters of a merge.
@@ -14,30 +15,11 @@ pub struct MergeBlueprint {
     /// The instruction set.
     pub arch: Arch,
     /// The type of each part.
-    pub parts: [Option<DType>; MAX_MERGED],
+    pub parts: [Option<RowsType>; MAX_MERGED],
     /// The type of the output.
-    pub out_type: DType,
+    pub out: RowsType,
     /// Whether the log-sum-exp is written.
     pub lse: bool,
-}
-
-buffers! {
-    /// The buffers of one result. A merge takes those of its output, then of each part.
-    pub struct PartialBuffers for PartialSlices {
-        out: Chunk,
-        /// The bits of the log-sum-exp.
-        lse: u32,
-    }
-}
-
-scalars! {
-    /// The strides of one result. They follow [`MergeScalars`], in the order of the buffers.
-    pub struct PartialScalars {
-        /// In eights of elements.
-        out: Strides,
-        /// In elements.
-        lse: Strides,
-    }
 }
 
 scalars! {
@@ -47,28 +29,30 @@ scalars! {
         /// Tokens a request.
         len: u32,
         heads: u32,
-        /// Eights of elements in a value.
-        eights: u32,
+        /// The elements in a value, and their eights.
+size: u32,
+eights: u32,
         /// The factor that takes the caller's log-sum-exp to base 2.
         log2_per_lse: f32,
         lse_per_log2: f32,
     }
 }
 
+/// One result. A merge takes its output, then each part. Each has its values, and then its log-sum-exp.
 #[derive(CubeType)]
 pub struct Partial {
-    slices: PartialSlices,
-    strides: PartialScalars,
-    #[cube(comptime)]
-    dtype: DType,
+    out: Rows,
+    /// The bits of the log-sum-exp.
+    lse: Box<[u32]>,
+    lse_strides: Strides,
 }
 
 impl Partial {
-    pub fn declare(builder: &mut KernelBuilder, dtype: DType) -> PartialExpand {
+    pub fn declare(builder: &mut KernelBuilder, ty: RowsType) -> PartialExpand {
         PartialExpand {
-            slices: PartialSlices::declare(builder),
-            strides: PartialScalars::declare(builder),
-            dtype,
+            out: Rows::declare(builder, ty),
+            lse: slice::<u32>(builder),
+            lse_strides: Strides::declare(builder),
         }
     }
 }
@@ -80,7 +64,7 @@ pub fn merge(
     scalars: &MergeScalars,
     #[comptime] bp: MergeBlueprint,
 ) {
-    let (row, eight) = (flat_thread() / scalars.eights, (flat_thread() % scalars.eights) as usize);
+    let (row, column) = (flat_thread() / scalars.eights, flat_thread() % scalars.eights * 8);
     let (head, token) = (row % scalars.heads, row / scalars.heads % scalars.len);
     let request = row / scalars.heads / scalars.len;
     if request >= scalars.requests {
@@ -91,25 +75,24 @@ pub fn merge(
     #[unroll]
     for index in 0..parts.len() {
         let part = parts.index(index);
-        let (dtype, per_word) = comptime![(part.dtype, 4 / part.dtype.bytes())];
-        let lse = f32::reinterpret(part.slices.lse[part.strides.lse.offset(request, token, head)]);
+        let lse = f32::reinterpret(part.lse[part.lse_strides.offset(request, token, head)]);
         // Other libraries mark an empty part with plus infinity.
         let is_empty = is_infinite(lse);
-        let first = (part.strides.out.offset(request, token, head) + eight) * (2 / per_word);
+        let words = part.out.read(part.out.start(request, token, head), column, scalars.size, 8usize);
         let mut values = Array::<f32>::new(8usize);
         #[unroll]
         for i in 0..8usize {
-            let word = part.slices.out[first + i / per_word / 4].extract(i / per_word % 4);
-            values[i] = select(is_empty, 0.0f32, element(word, (i % per_word) as u32, dtype));
+            values[i] = select(is_empty, 0.0f32, element_of(&words, i, part.out.ty.dtype));
         }
         blend.add(&Stats::of(lse, !is_empty), scalars.log2_per_lse, &values, 0usize);
     }
 
-    let words = eight_words(&blend.means, 0usize, 0usize, bp.out_type, bp.arch);
-    store_eight(&mut result.slices.out, result.strides.out.offset(request, token, head) + eight, &words);
+    let words = eight_words(&blend.means, 0usize, 0usize, bp.out.dtype, bp.arch);
+    let start = result.out.start(request, token, head);
+    store(&mut result.out, &words, start, (column, scalars.size), 8usize, bp.arch);
     if bp.lse {
-        if eight == 0 {
-            result.slices.lse[result.strides.lse.offset(request, token, head)] =
+        if column == 0 {
+            result.lse[result.lse_strides.offset(request, token, head)] =
                 blend.stats.get(0usize).lse(scalars.lse_per_log2, 1.0f32, bp.arch);
         }
     }

@@ -10,7 +10,10 @@ mod plan;
 mod write;
 
 pub use blueprint::Blueprint;
-pub use copy::{CopyBuffers, CopyScalars};
+pub use copy::{CopyBlueprint, CopyBuffers, CopyScalars};
 pub use kernel::{Dialect, Kernel, Source};
-pub use merge::{MergeBlueprint, MergeScalars, PartialBuffers, PartialScalars};
-pub use write::{WriteBlueprint, WriteBuffers, WriteScalars};
+pub use merge::{MergeBlueprint, MergeScalars};
+pub use plan::PlanBlueprint;
+pub use write::{
+    MOST_ROWS, PartScalars, PartType, RopeType, SegmentType, WriteBlueprint, WriteBuffers, WriteScalars,
+};

@@ -8,6 +8,15 @@ use crate::chip::{self, Arch};
 use crate::plan::{Order, Placement, Request, Share, Tail, Unit, Work, best_density, list_prefixes};
 use cubecl::prelude::*;
 
+/// The compile-time parameters of planning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PlanBlueprint {
+    /// The instruction set.
+    pub arch: Arch,
+    /// Whether there may be chunks, spans, first slots, a stride of keys or lengths of queries.
+    pub is_general: bool,
+}
+
 /// A request's items run over its units, then their splits.
 #[cube]
 fn locate(
@@ -15,11 +24,12 @@ fn locate(
     placement: &Placement,
     request: &Request,
     order: &Order,
+    slices: &PlanSlices,
     scalars: &PlanScalars,
 ) -> (Unit, Share) {
     let (splits, partials) = order.splits_of(placement.request);
     let split = (item - placement.first_item) % splits;
-    let unit = Unit::new((item - placement.first_item) / splits, request, scalars);
+    let unit = Unit::new((item - placement.first_item) / splits, request, slices, scalars);
     let partial_row = placement.first_partial + partials * (unit.kv_head * request.rows + unit.first_row);
     (unit, Share { split, splits, partials, partial_row, first_item: item - split })
 }
@@ -36,7 +46,7 @@ pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Ar
         items = slices.items[scalars.records as usize].extract(0usize);
     }
     let mut partials = 0u32;
-    let all_requests = scalars.requests + 2 * scalars.ragged;
+    let all_requests = scalars.batch.all_requests();
     for first in range_stepped(0u32, all_requests, PLAN_THREADS) {
         let count = (all_requests - first).min(PLAN_THREADS);
         let request = Request::read(first + UNIT_POS_X.min(count - 1), work.fall, slices, scalars);
@@ -51,7 +61,7 @@ pub fn plan(slices: &mut PlanSlices, scalars: &PlanScalars, #[comptime] arch: Ar
             let number = classes.item_at(tail.unsplit(place));
             let placement = order.owner(number, count);
             let request = Request::read(placement.request, work.fall, slices, scalars);
-            let (unit, share) = locate(number, &placement, &request, &order, scalars);
+            let (unit, share) = locate(number, &placement, &request, &order, slices, scalars);
             let item = unit.item(&tail.share(place, &share, scalars), &request, scalars);
             item.write(&mut slices.items, Item::place(place));
             slices.counters[place as usize + 1] = 0;

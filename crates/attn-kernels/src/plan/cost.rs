@@ -100,8 +100,8 @@ pub fn best_density(work: &Work, slices: &PlanSlices, scalars: &PlanScalars) -> 
     let has_choice = longest_splits(TEAM - 1, work, scalars) > 1.0;
     let mut tally = Tally { items: 0.0f32, splits: 0.0f32, long: 0.0f32, least: NEVER };
     let (mut units, mut shortest, mut longest) = (list::<f32>(), list::<f32>(), list::<f32>());
-    for first in range_stepped(0u32, scalars.requests, PLAN_THREADS) {
-        let (me, count) = (UNIT_POS_X as usize, (scalars.requests - first).min(PLAN_THREADS));
+    for first in range_stepped(0u32, scalars.batch.requests, PLAN_THREADS) {
+        let (me, count) = (UNIT_POS_X as usize, (scalars.batch.requests - first).min(PLAN_THREADS));
         let request = Request::read(first + UNIT_POS_X.min(count - 1), false, slices, scalars);
         sync_cube();
         units[me] = select(UNIT_POS_X < count, request.units(scalars), 0u32) as f32;

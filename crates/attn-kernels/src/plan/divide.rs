@@ -3,7 +3,7 @@
 use super::cost::splits_at;
 use super::request::{Request, TileRange};
 use super::work::Work;
-use crate::abi::{Chunk, Item, PlanScalars, div_ceil};
+use crate::abi::{Chunk, Item, PlanScalars, PlanSlices, div_ceil};
 use cubecl::prelude::*;
 
 /// (the items that share a row tile's keys, the partial results that they leave for each row).
@@ -47,15 +47,15 @@ pub struct Share {
 impl Unit {
     /// Units run over sections of KV heads, then row tiles from the last, then the section's heads. Under a causal
     /// mask the first row tile has the fewest keys, so that is the one that may not be full.
-    pub fn new(index: u32, request: &Request, scalars: &PlanScalars) -> Unit {
+    pub fn new(index: u32, request: &Request, slices: &PlanSlices, scalars: &PlanScalars) -> Unit {
         let row_tiles = request.row_tiles(scalars).max(1);
-        let section_heads = (scalars.cached_keys / request.kv_len.max(1)).clamp(1, scalars.kv_heads);
+        let section_heads = (scalars.cached_keys / request.lengths.kv_len.max(1)).clamp(1, scalars.kv_heads);
         let first_head = (index / (section_heads * row_tiles) * section_heads).min(scalars.kv_heads - 1);
         let heads = section_heads.min(scalars.kv_heads - first_head);
         let in_section = index - first_head * row_tiles;
         let end_row = request.rows - in_section / heads * scalars.tile_rows;
         let rows = end_row.min(scalars.tile_rows);
-        let range = request.key_tiles(end_row - rows, rows, scalars);
+        let range = request.key_tiles(end_row - rows, rows, slices, scalars);
         Unit { kv_head: first_head + in_section % heads, first_row: end_row - rows, rows, range }
     }
 
@@ -80,26 +80,27 @@ impl Unit {
             splits: select(segmented, grains, splits + request.prefix_results),
             counter: share.first_item + 1,
             partial_row: share.partial_row,
-            request: request.number,
+            request: request.lengths.number,
             kv_head: self.kv_head,
             first_row: self.first_row,
             rows: self.rows,
-            first_token: request.first_token,
-            position: request.position,
-            kv_len: request.kv_len,
-            first_entry: request.first_entry,
+            first_token: request.lengths.first_token,
+            position: request.lengths.position,
+            kv_len: request.lengths.kv_len,
+            first_entry: request.lengths.first_entry,
             first_tile,
             tiles,
             first_clear: range.first_clear,
             clear_tiles: range.end_clear.max(range.first_clear) - range.first_clear,
-            key_offset: request.key_offset,
-            q_len: request.rows / scalars.group,
+            key_offset: request.lengths.key_offset,
+            q_len: request.lengths.q_len,
             later_tiles: all_tiles - tiles,
             whole: (splits + request.prefix_results == 1 || !fits) as u32,
             resumes: 0u32,
-            spoilt: request.spoilt as u32,
+            spoilt: request.lengths.spoilt as u32,
             is_prefix: 0u32,
             has_prefix: request.prefix_results.min(1),
+            first_slot: request.lengths.first_slot,
             coverage: Chunk::new(0u32),
             at: 0usize,
             streams: request.streams(scalars) as u32,

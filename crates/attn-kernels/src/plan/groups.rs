@@ -44,7 +44,7 @@ pub struct Member {
 
 #[cube]
 fn first_page(request: &Request, scalars: &PlanScalars) -> u32 {
-    scalars.window.first_key(request.position) / scalars.page_size
+    scalars.window.first_key(request.lengths.position, request.lengths.key_offset) / scalars.batch.page_size
 }
 
 #[cube]
@@ -70,16 +70,19 @@ impl Board {
 
     /// Only keys before a request's first query are shared, and only by requests that fit a tile together.
     pub fn join(&mut self, request: &Request, exists: bool, scalars: &PlanScalars) -> Member {
-        let (me, position) = (UNIT_POS_X as usize, request.position.max(0) as u32);
+        let (me, position) = (UNIT_POS_X as usize, request.lengths.position.max(0) as u32);
         let may_share = exists && request.rows > 0 && 2 * request.rows <= scalars.tile_rows;
         sync_cube();
         self.rows[me] = request.rows;
-        self.key_offsets[me] = request.key_offset;
+        self.key_offsets[me] = request.lengths.key_offset;
         self.positions[me] = position;
-        self.first_entries[me] = request.first_entry;
-        self.limits[me] = select(may_share, position.min(request.kv_len), 0u32);
+        self.first_entries[me] = request.lengths.first_entry;
+        self.limits[me] =
+            select(may_share, scalars.window.keys_before(position as i32).min(request.lengths.kv_len), 0u32);
         // Windows that start near each other all hold the same one of every so many pages.
-        let step = (scalars.window.left as u32 / scalars.page_size / 2).max(1);
+        let step = (scalars.window.keys_before(scalars.window.left) / scalars.batch.page_size / 2).max(1);
+        // Those in one chunk start together.
+        let step = select(scalars.window.left as u32 + 1 == scalars.window.chunk, 1u32, step);
         let probe = div_ceil(first_page(request, scalars), step) * step;
         Member { size: 2u32, rank: 0u32, leader: UNIT_POS_X, common: 0u32, probe, kind: probe }
     }
@@ -95,7 +98,7 @@ impl Board {
     ) {
         let me = UNIT_POS_X as usize;
         let mut page = NOWHERE.runtime();
-        if member.size > 1 && member.probe < div_ceil(self.limits[me], scalars.page_size) {
+        if member.size > 1 && member.probe < div_ceil(self.limits[me], scalars.batch.page_size) {
             page = page_at(self.first_entries[me] + member.probe, table, wide);
         }
         self.pages[me] = page;
@@ -134,20 +137,20 @@ impl Board {
     ) {
         let (me, leader) = (UNIT_POS_X as usize, member.leader as usize);
         let limit = self.limits[me].min(self.limits[leader]);
-        let mut end = select(member.size > 1, div_ceil(limit, scalars.page_size), 0u32);
-        let mut page = first_page(request, scalars).max(member.common / scalars.page_size);
+        let mut end = select(member.size > 1, div_ceil(limit, scalars.batch.page_size), 0u32);
+        let mut page = first_page(request, scalars).max(member.common / scalars.batch.page_size);
         while page < end {
             let last = (end - 1).min(page + BATCH);
             #[unroll]
             for i in 0..BATCH {
                 let at = (page + i).min(last);
-                let is_same = page_at(request.first_entry + at, table, wide)
+                let is_same = page_at(request.lengths.first_entry + at, table, wide)
                     == page_at(self.first_entries[leader] + at, table, wide);
                 end = select(is_same, end, end.min(at));
             }
             page += BATCH;
         }
-        self.matches[me] = (end * scalars.page_size).min(limit);
+        self.matches[me] = (end * scalars.batch.page_size).min(limit);
         self.leaders[me] = select(member.size > 1, member.leader, NOWHERE);
         sync_cube();
         member.common = self.matches[me];
@@ -162,7 +165,7 @@ impl Board {
                 );
             }
         }
-        member.probe = div_ceil(member.common, scalars.page_size);
+        member.probe = div_ceil(member.common, scalars.batch.page_size);
         member.kind = member.leader;
     }
 }

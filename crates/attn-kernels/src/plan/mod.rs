@@ -3,6 +3,7 @@
 mod cost;
 mod divide;
 mod groups;
+mod lengths;
 mod order;
 mod prefixes;
 mod reduce;
@@ -14,4 +15,4 @@ pub use cost::best_density;
 pub use divide::{Share, Unit};
 pub use order::{Order, Placement};
 pub use prefixes::list_prefixes;
-pub use {request::Request, tail::Tail, work::Work};
+pub use {lengths::Lengths, request::Request, tail::Tail, work::Work};

@@ -31,7 +31,9 @@ struct Prefix {
 #[cube]
 impl Prefix {
     fn new(member: &Member, request: &Request, board: &Board, scalars: &PlanScalars) -> Prefix {
-        let first_key = scalars.window.first_key(board.positions[member.leader as usize] as i32);
+        let first_key = scalars
+            .window
+            .first_key(board.positions[member.leader as usize] as i32, request.lengths.key_offset);
         let first_tile = request.own_tile.max(first_key / scalars.tile_keys);
         let tiles = (member.common / scalars.tile_keys).max(first_tile) - first_tile;
         let (size, together) =
@@ -83,8 +85,8 @@ pub fn list_prefixes(slices: &mut PlanSlices, scalars: &PlanScalars, table: &[u3
     let mut demands = list::<u32>();
     let mut items = 0u32;
     let mut partials = 0.0f32;
-    for first in range_stepped(0u32, scalars.requests, PLAN_THREADS) {
-        let count = (scalars.requests - first).min(PLAN_THREADS);
+    for first in range_stepped(0u32, scalars.batch.requests, PLAN_THREADS) {
+        let count = (scalars.batch.requests - first).min(PLAN_THREADS);
         let mut request = Request::read(first + me.min(count - 1), fall, slices, scalars);
         let mut member = board.join(&request, me < count, scalars);
         for level in 0..PREFIX_LEVELS {
@@ -108,16 +110,21 @@ pub fn list_prefixes(slices: &mut PlanSlices, scalars: &PlanScalars, table: &[u3
                 if splits > 0 {
                     // Groups lie in the order of their leaders.
                     let mut first_item = items;
-                    let mut first_member =
-                        record(room.records, scalars.requests) as u32 + level * scalars.requests + first;
+                    let mut first_member = record(room.records, scalars.batch.requests) as u32
+                        + level * scalars.batch.requests
+                        + first;
                     for other in 0..count as usize {
                         let is_before = board.leaders[other] < member.leader;
                         first_item += select(is_before, demands[other], 0u32);
                         first_member += is_before as u32;
                     }
-                    let meeting = record(room.records, request.number) as u32 + 1;
-                    slices.items[(first_member + member.rank) as usize] =
-                        chunk(request.number, request.first_token, request.position as u32, meeting);
+                    let meeting = record(room.records, request.lengths.number) as u32 + 1;
+                    slices.items[(first_member + member.rank) as usize] = chunk(
+                        request.lengths.number,
+                        request.lengths.first_token,
+                        request.lengths.position as u32,
+                        meeting,
+                    );
                     for n in range_stepped(member.rank, own_items, member.size) {
                         let mut item = prefix.item(n, splits, first_member, member.size, &request, scalars);
                         item.position = board.positions[member.leader as usize] as i32;

@@ -28,7 +28,7 @@ impl Tail {
     ) -> Tail {
         let (end, left_over) = (order.at(count), classes.end % scalars.blocks);
         let first = classes.end - left_over;
-        let is_last = end.request == scalars.requests + 2 * scalars.ragged && first >= classes.first;
+        let is_last = end.request == scalars.batch.all_requests() && first >= classes.first;
         let is_whole = end.first_partial == 0 && scalars.batch_invariant == 0;
         let room = scalars
             .blocks

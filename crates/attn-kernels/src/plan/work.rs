@@ -1,7 +1,8 @@
 //! How much work a batch is, in key tiles: as floats, because they can pass 2^32.
 
+use super::lengths::Tokens;
 use super::reduce::{Reduce, over_block};
-use super::request::{Request, Tokens};
+use super::request::Request;
 use crate::abi::{PLAN_THREADS, PlanScalars, PlanSlices};
 use cubecl::prelude::*;
 
@@ -24,7 +25,7 @@ impl Work {
         let mut time = 0.0f32;
         let mut streaming = 0.0f32;
         let mut longest = 1.0f32;
-        for index in range_stepped(UNIT_POS_X, scalars.requests, PLAN_THREADS) {
+        for index in range_stepped(UNIT_POS_X, scalars.batch.requests, PLAN_THREADS) {
             let request = Request::read(index, false, slices, scalars);
             let (units, tiles) = (request.units(scalars) as f32, request.longest(scalars) as f32);
             let mean = 0.5 * (tiles + request.shortest(scalars) as f32);
@@ -47,9 +48,9 @@ impl Work {
 #[cube]
 pub fn offsets_fall(slices: &PlanSlices, scalars: &PlanScalars) -> bool {
     let mut fall = false;
-    if scalars.ragged != 0 {
-        for index in range_stepped(UNIT_POS_X, scalars.requests, PLAN_THREADS) {
-            fall |= Tokens::read(index, slices, scalars).fall;
+    if scalars.batch.ragged != 0 {
+        for index in range_stepped(UNIT_POS_X, scalars.batch.requests, PLAN_THREADS) {
+            fall |= Tokens::read(index, &slices.batch, &scalars.batch).fall;
         }
         fall = over_block(select(fall, 1.0f32, 0.0f32), Reduce::Max) > 0.0;
     }

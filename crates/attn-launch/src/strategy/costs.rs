@@ -41,9 +41,8 @@ pub fn merges_apart(outline: &Outline, bp: &Blueprint) -> bool {
 pub fn of_parts(outline: &Outline, bp: &Blueprint) -> Costs {
     let Blueprint { problem, tiles, .. } = bp;
     let (sizes, share) = (problem.head_size + problem.value_size, outline.resident as f32);
-    let stored = if problem.values_in_keys { problem.head_size } else { sizes };
-    let bytes = share * (tiles.keys * stored) as f32 * problem.cache.piece_bytes() as f32
-        / problem.cache.piece_values as f32;
+    let [first, second] = problem.stored_sizes();
+    let bytes = share * (tiles.keys * (problem.cache.bytes(first) + problem.second.bytes(second))) as f32;
     let slowdown = if bp.block().workers() <= LONE_THREADS { LONE_SLOWDOWN } else { 1.0 };
     let tile_us = (share * (2 * tiles.rows * tiles.keys * sizes) as f32 * slowdown / FLOPS_PER_US)
         .max(bytes / OWN_BYTES_PER_US);

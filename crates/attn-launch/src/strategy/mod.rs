@@ -11,7 +11,7 @@ pub mod tuning;
 pub use attn_kernels::Tiles;
 use attn_kernels::{Arch, Blueprint, Costs};
 use attn_spec::{Batch, Config, DeviceInfo, Error, Result, Target};
-use outline::{Outline, is_paged, is_uniform, tiled_rows};
+use outline::{Outline, has_plain_pages, is_general, is_uniform, tiled_rows};
 pub use room::Room;
 use room::{MAX_BLOCKS, MAX_WAVES};
 
@@ -65,6 +65,8 @@ pub struct Strategy {
     pub item_rows: u32,
     /// Whether a second launch merges the splits.
     pub merges_apart: bool,
+    /// Whether the plan needs its general kernel.
+    pub(crate) is_general: bool,
     pub(crate) costs: Costs,
     /// The keys, over all heads, that stay in the last-level cache.
     pub cached_keys: u32,
@@ -95,6 +97,7 @@ impl Strategy {
             wave: outline.wave as u32,
             item_rows: outline.most_rows as u32,
             merges_apart: costs::merges_apart(&outline, &bp),
+            is_general: is_general(config, batch),
             costs: costs::of_parts(&outline, &bp),
             cached_keys: (CACHED_BYTES / key_bytes) as u32,
             room: Room::new(device, &outline, &bp, choice.waves, config, batch),
@@ -124,8 +127,13 @@ impl Strategy {
 
     /// That of an empty batch, with each launch that some batch with the keys of `like` would take. They touch no tensor.
     pub(crate) fn with_every_launch<B>(self, config: &Config, like: &Batch<B>) -> Self {
-        let room = self.room.with_every_launch(is_paged(like) && !config.batch_invariant);
-        Self { merges_apart: self.merges_apart || !config.batch_invariant, room, ..self }
+        let room = self.room.with_every_launch(has_plain_pages(like) && !config.batch_invariant);
+        Self {
+            merges_apart: self.merges_apart || !config.batch_invariant,
+            is_general: is_general(config, like),
+            room,
+            ..self
+        }
     }
 
     /// A block for each item, and as many along its stretches as keep the device busy.

@@ -1,7 +1,7 @@
 //! What a batch's shapes say of its work. Its lengths are on the device.
 
 use attn_kernels::Blueprint;
-use attn_spec::{Batch, Config, DeviceInfo, Keys, Queries};
+use attn_spec::{Batch, Config, DeviceInfo, Queries};
 
 /// A ragged batch that may hold a request of so many rows takes their tiles, which serve its decodes well enough.
 const MIXED_ROWS: usize = 256;
@@ -11,7 +11,20 @@ pub fn is_uniform<B>(batch: &Batch<B>) -> bool {
 }
 
 pub fn is_paged<B>(batch: &Batch<B>) -> bool {
-    !matches!(batch.keys, Keys::Dense { .. })
+    batch.keys.page_ids().is_some()
+}
+
+/// Whether equal page ids at equal places are equal keys.
+pub fn has_plain_pages<B>(batch: &Batch<B>) -> bool {
+    is_paged(batch) && batch.first_slots.is_none()
+}
+
+/// Whether the plan must know of more than windows and lengths.
+pub fn is_general<B>(config: &Config, batch: &Batch<B>) -> bool {
+    let Batch { query_lens, first_slots, spans, key_stride, .. } = batch;
+    config.chunk.is_some()
+        || *key_stride > 1
+        || [query_lens, first_slots, spans].iter().any(|list| list.is_some())
 }
 
 /// The rows of an average request.
@@ -28,9 +41,16 @@ pub fn tiled_rows<B>(config: &Config, batch: &Batch<B>) -> usize {
 
 /// The most keys that a query can see.
 pub fn most_keys<B>(config: &Config, batch: &Batch<B>) -> usize {
-    let span = config.window_left.zip(if config.causal { Some(0) } else { config.window_right });
+    let span = config.window_left.zip(if config.causal && batch.spans.is_none() {
+        Some(0)
+    } else {
+        config.window_right
+    });
     let reach = span.map_or(usize::MAX, |(left, right)| left.saturating_add(right).saturating_add(1));
-    batch.keys.capacity(config.page_size).min(reach)
+    batch
+        .keys
+        .capacity(config.page_size)
+        .min(reach.min(config.chunk.unwrap_or(usize::MAX)).div_ceil(batch.key_stride))
 }
 
 /// A batch in the tiles of one kernel. A unit is a row tile of one KV head.
@@ -60,6 +80,9 @@ impl Outline {
                 (all_rows / tile_rows + (batch.requests + 2) * config.kv_heads, all_rows / config.kv_heads)
             }
         };
+        // What a request does not use is one more.
+        let most_units =
+            most_units + batch.query_lens.as_ref().map_or(0, |_| batch.requests * config.kv_heads);
         let resident = bp.block().resident_blocks(device.shared_memory) as usize;
         Self {
             units: units.max(1),

@@ -1,6 +1,6 @@
 //! What a workspace sets aside, and where. Its size follows the queries' shape, and never the keys'.
 
-use super::outline::{Outline, is_paged, is_uniform, most_keys};
+use super::outline::{Outline, has_plain_pages, is_uniform, most_keys};
 use attn_kernels::{
     Blueprint, CoverageLayout, ITEM_BYTES, MAX_SPLITS, PrefixScalars, prefix_chunks, shares_prefixes,
 };
@@ -45,7 +45,7 @@ pub struct Room {
 /// The (items, rows of partial results) for shared prefixes: none if the batch can have none.
 fn for_prefixes<B>(outline: &Outline, bp: &Blueprint, config: &Config, batch: &Batch<B>) -> (usize, usize) {
     let tile_rows = bp.tiles.rows as usize;
-    let may_share = shares_prefixes(is_paged(batch), config.batch_invariant, bp.tiles)
+    let may_share = shares_prefixes(has_plain_pages(batch), config.batch_invariant, bp.tiles)
         && (2..=MAX_SHARING_REQUESTS).contains(&batch.requests)
         && (!is_uniform(batch) || 2 * outline.most_rows <= tile_rows);
     let units = batch.requests * config.kv_heads;
@@ -54,7 +54,7 @@ fn for_prefixes<B>(outline: &Outline, bp: &Blueprint, config: &Config, batch: &B
     match may_share {
         true => (
             (units + 2 * outline.wave).min(MAX_PREFIX_ITEMS),
-            partials.min(PARTIAL_SCRATCH / (4 * config.value_size)),
+            partials.min(PARTIAL_SCRATCH / (4 * bp.problem.value_size as usize)),
         ),
         false => (0, 0),
     }
@@ -91,7 +91,7 @@ impl Room {
         batch: &Batch<B>,
     ) -> Self {
         let (wave, row_bytes, all_rows) =
-            (outline.wave, 4 * config.value_size, batch.tokens() * config.heads);
+            (outline.wave, 4 * bp.problem.value_size as usize, batch.tokens() * config.heads);
         // Many units balance themselves.
         let affordable = (2 * MAX_WAVES * wave / outline.units)
             .min(PARTIAL_SCRATCH / (wave * outline.most_rows * row_bytes));

@@ -21,11 +21,11 @@ pub fn hides(bias: f32) -> bool {
 /// Also multiplies the scores by `scale` first.
 #[cube]
 pub fn alibi(scores: &mut RegisterTile, scale: f32, row: &Row, keys: &Keys, args: &Args) {
-    let slope = -args.aux(Aux::Slopes).get(row.head, 0u32, 0u32, 0u32);
+    let slope = -args.aux(Aux::Slopes).get(row.head, row.request, 0u32, 0u32);
     let first = row.distance(keys, 0usize) as f32;
     // Far from the query the bias is linear in the column, and little of it cancels.
     let has_lags = comptime![args.problem.moves_drafts()];
-    let is_far = if has_lags { false.runtime() } else { first.abs() >= comptime![2.0 * keys.in_tile as f32] };
+    let is_far = if has_lags { false.runtime() } else { first.abs() >= comptime![2.0 * keys.extent as f32] };
     if is_far {
         let (start, step) = (slope * first.abs(), select(first > 0.0, -slope, slope));
         #[unroll]
@@ -60,11 +60,51 @@ pub fn relative(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, 
                 for n in batch * BATCH..end {
                     let distance = row.distance(keys, n) as u32;
                     let added = select(distance <= bias.layout.d.last, bias.number(start, distance), 0.0f32);
-                    scores.set(row.held, n, select(hides(added), HIDDEN, scores.get(row.held, n) + added));
+                    add(scores, row.held, n, added, false);
                 }
             }
         }
     }
+}
+
+/// The bias that all tokens share. Most tiles lie wholly beyond one end of its table.
+#[cube]
+pub fn by_distance(scores: &mut RegisterTile, row: &Row, keys: &Keys, args: &Args) {
+    let problem = comptime![args.problem];
+    let table = args.aux(Aux::DistanceBias);
+    let (start, extent) = (table.row(row.head, 0u32, 0u32), (table.layout.d.last / 2) as i32);
+    let first = row.distance(keys, 0usize);
+    let is_far = if problem.moves_drafts() {
+        false.runtime()
+    } else {
+        first.abs() >= extent + comptime![keys.extent as i32]
+    };
+    if is_far {
+        let added = table.number(start, (extent - first).max(0) as u32);
+        #[unroll]
+        for n in 0..scores.per_row {
+            add(scores, row.held, n, added, problem.has(Aux::RelativeBias));
+        }
+    } else {
+        #[unroll]
+        for n in 0..scores.per_row {
+            let added = table.number(start, (extent - row.distance(keys, n)).max(0) as u32);
+            add(scores, row.held, n, added, problem.has(Aux::RelativeBias));
+        }
+    }
+}
+
+#[cube]
+fn add(
+    scores: &mut RegisterTile,
+    #[comptime] held: usize,
+    #[comptime] n: usize,
+    bias: f32,
+    #[comptime] may_be_hidden: bool,
+) {
+    let score = scores.get(held, n);
+    let was_hidden = if may_be_hidden { score == HIDDEN } else { false.runtime() };
+    scores.set(held, n, select(hides(bias) | was_hidden, HIDDEN, score + bias));
 }
 
 /// Also multiplies the scores by `scale` first.
@@ -78,14 +118,14 @@ pub fn tensor(
     #[comptime] arch: Arch,
 ) {
     // Choosing takes the scarcer units, so a sum first tells whether anything may be hidden.
-    let always_chooses = comptime![!arch.is_ieee || args.problem.has(Aux::RelativeBias)];
+    let always_chooses = comptime![!arch.is_ieee || args.problem.has_distance_biases()];
     let mut size = 0.0f32;
     #[unroll]
     for n in 0..scores.per_row {
         let (score, added) = (scores.get(row.held, n), bias.number(n));
         let sum = fma(score, scale, added);
         let was_hidden =
-            if comptime![args.problem.has(Aux::RelativeBias)] { score == HIDDEN } else { false.runtime() };
+            if comptime![args.problem.has_distance_biases()] { score == HIDDEN } else { false.runtime() };
         scores.set(
             row.held,
             n,

@@ -1,7 +1,7 @@
 //! The mask and the bias, which are grids of queries by keys.
 
 use super::position::{Keys, Row};
-use crate::abi::number::element;
+use crate::abi::number::element_of;
 use crate::abi::{Args, Aux, Item, View, report};
 use crate::algorithm::regroup::{own_eight, regroup};
 use crate::chip::{self, Arch, Block};
@@ -9,7 +9,7 @@ use crate::layout::{Smem, part};
 use attn_spec::{DType, Status};
 use cubecl::prelude::*;
 
-/// Eight neighbouring elements of a grid.
+/// The elements of a grid for eight neighbouring keys.
 #[derive(CubeType)]
 pub struct Eight {
     /// Where their row starts, and the first's place in it.
@@ -24,12 +24,13 @@ pub fn has_whole_eights(place: u32, count: u32, args: &Args, #[comptime] grid: A
     is_aligned && place % 8 == 0 && place + (count - 1) <= args.aux(grid).layout.d.last
 }
 
-/// The words of each of `eights`.
+/// The words of each of `eights`, whose keys lie `stride` apart.
 #[cube]
 pub fn read(
     view: &View,
     eights: &Sequence<Eight>,
     are_whole: bool,
+    #[comptime] stride: u32,
     #[comptime] arch: Arch,
 ) -> Sequence<Array<u32>> {
     let (count, per_word) = comptime![(2 * view.dtype.bytes(), 4 / view.dtype.bytes() as u32)];
@@ -58,8 +59,8 @@ pub fn read(
                 words[count - 1] = 0;
                 #[unroll]
                 for i in 0..per_word {
-                    words[count - 1] |=
-                        view.bits(eight.row, eight.place + word * per_word + i) << (32 / per_word * i);
+                    words[count - 1] |= view.bits(eight.row, eight.place + (word * per_word + i) * stride)
+                        << (32 / per_word * i);
                 }
             }
         }
@@ -78,8 +79,7 @@ pub struct Elements {
 #[cube]
 impl Elements {
     pub fn number(&self, #[comptime] n: usize) -> f32 {
-        let per_word = comptime![4 / self.dtype.bytes()];
-        element(self.eights.index(n / 8)[n % 8 / per_word], (n % per_word) as u32, self.dtype)
+        element_of(self.eights.index(n / 8), n % 8, self.dtype)
     }
 
     pub fn is_true(&self, #[comptime] n: usize) -> bool {
@@ -98,16 +98,18 @@ pub fn read_row(
     #[comptime] block: Block,
 ) -> Elements {
     let (view, fragment) = (args.aux(grid), block.warps.fragment);
-    let (start, place) = (view.row(row.request, row.head, row.query), item.key_offset + keys.tile_first);
+    let stride = comptime![args.problem.key_stride];
+    let (start, place) =
+        (view.row(row.request, row.head, row.query), item.key_offset + keys.tile_first * stride);
     let groups = comptime![fragment.per_row(block.tiles.keys).div_ceil(8)];
     let are_whole = has_whole_eights(place, 8 * fragment.partners * groups as u32, args, grid);
     // Each lane reads whole eights, and trades them for its own runs.
     let mut eights = Sequence::<Eight>::new();
     #[unroll]
     for group in 0..groups {
-        eights.push(Eight { row: start, place: place + 8 * own_eight(group as u32, block.warps) });
+        eights.push(Eight { row: start, place: place + 8 * stride * own_eight(group as u32, block.warps) });
     }
-    let stored = read(view, &eights, are_whole, block.arch);
+    let stored = read(view, &eights, are_whole, stride, block.arch);
     if block.arch.looks_ahead {
         prefetch_next(view, start, place, block);
     }
@@ -158,7 +160,8 @@ fn outgrows(item: &Item, args: &Args, #[comptime] tensor: Aux) -> u32 {
     if comptime![args.problem.has(tensor)] {
         let layout = &args.aux(tensor).layout;
         let few_rows = layout.c.last > 0 && item.q_len - 1 > layout.c.last;
-        let few_columns = layout.d.last > 0 && item.key_offset + item.kv_len - 1 > layout.d.last;
+        let last_key = item.key_offset + (item.kv_len - 1) * comptime![args.problem.key_stride];
+        let few_columns = layout.d.last > 0 && last_key > layout.d.last;
         outgrown = (few_rows || few_columns || args.scalars.covers_nothing == 1) && item.kv_len > 0;
         if outgrown && UNIT_POS_X == 0 {
             report(&args.slices.status, Status::BAD_LENGTH);

@@ -1,4 +1,4 @@
-//! What hides keys by their place: a tensor, the windows and the request's end.
+//! What hides keys by their place: a tensor, the windows, the chunks and the request's end.
 
 use super::grid::Elements;
 use super::position::{Keys, Row, hide_unless};
@@ -26,8 +26,8 @@ pub fn window(scores: &mut RegisterTile, keys: &Keys, item: &Item, args: &Args, 
     for held in 0..warps.fragment.rows {
         let owner = Owner::of(item, lane_row(held, warps), args, block);
         let position = owner.position + owner.query as i32;
-        let first = args.scalars.window.first_key(position) as i32 - keys.first as i32;
-        let end = args.scalars.window.end_key(position, item.kv_len) as i32 - keys.first as i32;
+        let first = args.first_key(item, position) as i32 - keys.first_key as i32;
+        let end = args.end_key(item, owner.request, position) as i32 - keys.first_key as i32;
         #[unroll]
         for n in 0..scores.per_row {
             let column = warps.fragment.column(n) as i32;

@@ -28,16 +28,19 @@ enum Scaler {
     Alibi,
     Bias,
     Alone,
+    /// Alone too, where the rows of a shared prefix may each have another.
+    Rows,
 }
 
 impl Scaler {
     fn of(problem: &Problem, block: Block) -> Self {
         match problem.scoring {
             Scoring::Raw => Self::Softmax,
+            _ if problem.scales_by_request => Self::Rows,
             // The scale over the cap may be subnormal.
             Scoring::Capped if block.arch.is_ieee => Self::Cap,
             Scoring::Scaled if problem.has(Aux::Slopes) => Self::Alibi,
-            Scoring::Scaled if problem.has(Aux::Bias) && !problem.has(Aux::RelativeBias) => Self::Bias,
+            Scoring::Scaled if problem.has(Aux::Bias) && !problem.has_distance_biases() => Self::Bias,
             _ => Self::Alone,
         }
     }
@@ -56,6 +59,24 @@ fn multiply(scores: &mut RegisterTile, scale: f32) {
     }
 }
 
+#[cube]
+fn scale_of(request: u32, item: &Item, args: &Args) -> f32 {
+    let scale = args.scaled(args.scalars.scale, request, item.kv_head, Aux::QueryScale);
+    args.scaled(scale, request, item.kv_head, Aux::KeyScale)
+}
+
+#[cube]
+fn multiply_rows(scores: &mut RegisterTile, item: &Item, args: &Args, #[comptime] block: Block) {
+    #[unroll]
+    for held in 0..block.warps.fragment.rows {
+        let scale = scale_of(Row::new(held, item, args, block).request, item, args);
+        #[unroll]
+        for n in 0..scores.per_row {
+            scores.set(held, n, fma(scores.get(held, n), scale, 0.0f32));
+        }
+    }
+}
+
 /// Makes scores of a tile's products, but for the scale if they stay [`Scoring::Raw`].
 #[cube]
 pub fn apply(
@@ -67,11 +88,13 @@ pub fn apply(
     #[comptime] block: Block,
 ) {
     let (problem, fragment) = comptime![(args.problem, scores.fragment)];
-    let scale = args.scaled(args.scalars.scale, item.kv_head, Aux::QueryScale);
-    let scale = args.scaled(scale, item.kv_head, Aux::KeyScale);
+    let scale = scale_of(0u32, item, args);
     let scaler = comptime![Scaler::of(&problem, block)];
     if scaler == Scaler::Alone {
         multiply(scores, scale);
+    }
+    if scaler == Scaler::Rows {
+        multiply_rows(scores, item, args, block);
     }
     if problem.scoring == Scoring::Capped {
         cap::apply(scores, scale_at(Scaler::Cap, scaler, scale), args, block.arch);
@@ -91,6 +114,9 @@ pub fn apply(
         if problem.has(Aux::RelativeBias) {
             bias::relative(scores, &row, &keys, item, args);
         }
+        if problem.has(Aux::DistanceBias) {
+            bias::by_distance(scores, &row, &keys, args);
+        }
         if problem.has(Aux::Bias) {
             if tile.is_touched {
                 let values = grid::read_row(&row, &keys, item, args, smem, Aux::Bias, block);
@@ -107,7 +133,7 @@ pub fn apply(
             tree::mask(scores, &row, &keys, item, args);
         }
         if problem.tree_window {
-            tree::window(scores, &row, &keys, args);
+            tree::window(scores, &row, &keys, item, args);
         }
     }
     if chip::seldom(tile.needs_mask(), block.arch) {

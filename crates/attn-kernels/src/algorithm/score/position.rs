@@ -24,40 +24,47 @@ fn lag(request: u32, first_token: u32, query: u32, args: &Args) -> u32 {
 /// A lane's keys of a tile.
 #[derive(CubeType)]
 pub struct Keys {
-    /// The place of the tile's first and of the lane's, counted from the request's first key.
+    /// The number of the tile's first and of the lane's among the request's keys.
     pub tile_first: u32,
+    pub first_key: u32,
+    /// The place of the lane's first, counted from the request's.
     pub first: u32,
     /// The [`lag`] of each: 0 for one that is not among the queries.
     pub lags: Array<u32>,
     #[cube(comptime)]
     fragment: Fragment,
     #[cube(comptime)]
-    pub in_tile: u32,
+    stride: u32,
+    /// The places that a tile covers.
+    #[cube(comptime)]
+    pub extent: u32,
 }
 
 #[cube]
 impl Keys {
     pub fn new(tile_first: u32, item: &Item, args: &Args, #[comptime] block: Block) -> Keys {
-        let (fragment, in_tile) = (block.warps.fragment, block.tiles.keys);
-        let first = tile_first + part(block.warps) * fragment.run as u32;
-        let mut lags = Array::<u32>::new(fragment.per_row(in_tile));
+        let (fragment, stride) = comptime![(block.warps.fragment, args.problem.key_stride)];
+        let first_key = tile_first + part(block.warps) * fragment.run as u32;
+        let first = first_key * stride;
+        let extent = comptime![block.tiles.keys * stride];
+        let mut lags = Array::<u32>::new(fragment.per_row(block.tiles.keys));
         if comptime![args.problem.moves_drafts()] {
             let first_draft = first as i32 - item.position;
-            if first_draft > -(in_tile as i32) && first_draft < item.q_len as i32 {
+            if first_draft > -(extent as i32) && first_draft < item.q_len as i32 {
                 #[unroll]
                 for n in 0..lags.len() {
-                    let draft = (first_draft + fragment.column(n) as i32) as u32;
+                    let draft = (first_draft + (fragment.column(n) * stride) as i32) as u32;
                     lags[n] =
                         lag(item.request, item.first_token, select(draft < item.q_len, draft, 0u32), args);
                 }
             }
         }
-        Keys { tile_first, first, lags, fragment, in_tile }
+        Keys { tile_first, first_key, first, lags, fragment, stride, extent }
     }
 
     /// How far the `n`th lies after the first.
     pub fn column(&self, #[comptime] n: usize) -> u32 {
-        comptime![self.fragment.column(n)].runtime()
+        comptime![self.fragment.column(n) * self.stride].runtime()
     }
 
     /// The place of the `n`th in its sequence.

@@ -3,7 +3,9 @@
 use super::bias::hides;
 use super::grid::{Eight, has_whole_eights, read};
 use crate::abi::number::element;
-use crate::abi::{Args, Aux, Chunk, FLAT_THREADS, Item, Span, View, bits_before, div_ceil, judge_tile};
+use crate::abi::{
+    Args, Aux, Chunk, FLAT_THREADS, Item, Span, View, bits_before, div_ceil, judge_tile, tiles_of,
+};
 use crate::chip::Block;
 use attn_spec::DType;
 use cubecl::prelude::*;
@@ -38,10 +40,9 @@ pub fn survey_unit(item: &Item, is_listed: bool, args: &mut Args, #[comptime] bl
             item.query_and_head(0u32, args.problem.group).0,
             item.query_and_head(item.rows, args.problem.group).0,
         );
-        let (first, count) = args.scalars.window.any_tiles(
-            item.position + queries.0 as i32,
-            item.position + queries.1 as i32,
-            item.kv_len,
+        let (first, count) = tiles_of(
+            args.first_key(item, item.position + queries.0 as i32),
+            args.end_key(item, item.request, item.position + queries.1 as i32),
             keys,
         );
         let origin = stretch * size;
@@ -126,7 +127,8 @@ fn read_grid(
         let by_head = view.layout.b.last > 0;
         let rows = select(by_head, item.rows, (queries.1 - queries.0).min(view.layout.c.last) + 1);
         for column in range_stepped(tiles.first * eights + UNIT_POS_X, tiles.end * eights, FLAT_THREADS) {
-            let place = item.key_offset + 8 * (tiles.origin * eights + column);
+            let stride = comptime![args.problem.key_stride];
+            let place = item.key_offset + 8 * stride * (tiles.origin * eights + column);
             let mut row = 0u32;
             let mut shown = false;
             let mut touched = false;
@@ -140,7 +142,7 @@ fn read_grid(
                         place,
                     });
                 }
-                let words = read(view, &batch, has_whole_eights(place, 8u32, args, grid), block.arch);
+                let words = read(view, &batch, has_whole_eights(place, 8u32, args, grid), stride, block.arch);
                 #[unroll]
                 for n in 0..BATCH as usize * per_row {
                     let found = judge_word(words.index(n / per_row)[n % per_row], dtype);
@@ -184,15 +186,13 @@ fn ask_hook(
 ) {
     if let Some(hook) = comptime![args.problem.custom.filter(|hook| hook.judges_tiles())] {
         if UNIT_POS_X >= tiles.first && UNIT_POS_X < tiles.end {
-            let (group, has_tree) = comptime![(args.problem.group, args.problem.has(Aux::Tree))];
+            let (group, stride, has_tree) =
+                comptime![(args.problem.group, args.problem.key_stride, args.problem.has(Aux::Tree))];
             let (first_key, origin) =
                 ((tiles.origin + UNIT_POS_X) * keys, item.position + item.key_offset as i32);
             // A tree mask moves a draft back, at most to the first.
-            let least_key = if has_tree {
-                (item.key_offset + first_key).min(origin.max(0) as u32)
-            } else {
-                item.key_offset + first_key
-            };
+            let place = item.key_offset + first_key * stride;
+            let least_key = if has_tree { place.min(origin.max(0) as u32) } else { place };
             let span = Span {
                 request: item.request,
                 first_head: item.kv_head * group,
@@ -202,7 +202,7 @@ fn ask_hook(
                 first_position: if has_tree { origin } else { origin + queries.0 as i32 },
                 last_position: origin + queries.1 as i32,
                 first_key: least_key,
-                last_key: item.key_offset + (first_key + keys).min(item.kv_len) - 1,
+                last_key: item.key_offset + ((first_key + keys).min(item.kv_len) - 1) * stride,
             };
             let (is_hidden, is_untouched) = judge_tile(&span, &args.extras, hook);
             note(findings, 2usize, UNIT_POS_X, (!is_hidden, !is_untouched));

@@ -1,4 +1,4 @@
-//! Tree masks: which drafts a query sees, and the windows that go by their positions.
+//! Tree masks: which drafts a query sees, and the windows and chunks that go by their positions.
 
 use super::position::{Keys, Row, hide_unless};
 use crate::abi::{Args, Aux, Item};
@@ -8,9 +8,9 @@ use cubecl::prelude::*;
 #[cube]
 pub fn mask(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, args: &Args) {
     let (tree, first_draft) = (args.aux(Aux::Tree), keys.first as i32 - item.position);
-    let in_tile = comptime![keys.in_tile as i32];
+    let extent = comptime![keys.extent as i32];
     // Only then may the query's words have a bit for any of the keys.
-    if first_draft > -in_tile && first_draft >> 5 <= args.aux(Aux::Tree).layout.d.last as i32 {
+    if first_draft > -extent && first_draft >> 5 <= args.aux(Aux::Tree).layout.d.last as i32 {
         #[unroll]
         for n in 0..scores.per_row {
             let draft = first_draft + keys.column(n) as i32;
@@ -27,11 +27,18 @@ pub fn mask(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, args
 }
 
 #[cube]
-pub fn window(scores: &mut RegisterTile, row: &Row, keys: &Keys, args: &Args) {
+pub fn window(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, args: &Args) {
     let window = &args.scalars.tree_window;
+    let mut left = window.left;
+    let mut right = window.right;
+    if comptime![args.problem.chunked] {
+        let start = window.chunk_start(row.position, item.key_offset);
+        left = left.min(row.position - start);
+        right = right.min(start + window.chunk as i32 - 1 - row.position);
+    }
     #[unroll]
     for n in 0..scores.per_row {
         let distance = row.distance(keys, n);
-        hide_unless(distance <= window.left && distance >= -window.right, scores, row.held, n);
+        hide_unless(distance <= left && distance >= -right, scores, row.held, n);
     }
 }

@@ -8,7 +8,7 @@ mod tiles;
 use super::native::{native, preamble};
 use super::{amd, arch::Arch, block::Block, portable};
 use crate::abi::{Chunk, number};
-use crate::layout::{Landing, Smem, Swizzle, ThreadMap, TileType};
+use crate::layout::{Landing, Smem, Swizzle, ThreadMap};
 use amd::round_pair;
 pub use amd::{exp2, may_hold_in_warp, uniform};
 use attn_spec::{DType, Target};
@@ -97,9 +97,8 @@ pub fn start_copy<T: CubePrimitive>(smem: &Smem, to: u32, source: &[T], at: usiz
 
 /// The loads that every wave issues for the tiles in flight. Any other load only makes a wait safer.
 fn loads_in_flight(block: Block) -> u32 {
-    let loads = |ty: TileType| ThreadMap::copying(ty).whole_accesses();
-    let values = if block.has_values() { loads(block.values.ty) } else { 0 };
-    ((block.tiles.stages - 1) * (loads(block.keys.ty) + values)).min(MAX_VMCNT)
+    let loads: u32 = block.copied_tiles().into_iter().map(|ty| ThreadMap::copying(ty).whole_accesses()).sum();
+    ((block.tiles.stages - 1) * loads).min(MAX_VMCNT)
 }
 
 /// The chip counts loads, not groups of them, so near the end of an item it must wait for all.

@@ -14,7 +14,7 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
         Tiles { rows: 64, stages: 2, ..Tiles::LEAST }
     } else if rows > 64 && widest <= 256 {
         prefill(config, widest)
-    } else if config.cache_type.bytes() == 1 {
+    } else if config.has_narrow_cache() {
         narrow_decode(config, rows, widest)
     } else {
         decode(rows, widest)
@@ -25,7 +25,7 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
 fn prefill(config: &Config, widest: usize) -> Tiles {
     let base = Tiles { rows: 256, warp_rows: 32, stages: 3, overlapped: true, ..Tiles::LEAST };
     // A narrow cache waits in registers, which costs as many as 64 more elements of a head.
-    let elements = config.head_size + config.value_size + 64 * usize::from(config.cache_type.bytes() == 1);
+    let elements = config.head_size + config.value_size + 64 * usize::from(config.has_narrow_cache());
     match (widest, elements) {
         _ if config.values_in_keys => Tiles { rows: 128, keys: 64, stages: 2, overlapped: false, ..base },
         (..=64, _) => Tiles { keys: 128, ..base },

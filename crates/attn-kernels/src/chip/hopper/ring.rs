@@ -6,12 +6,17 @@ use super::wgmma::PANEL_COLUMNS;
 use crate::abi::Tiles;
 use crate::chip::nvidia::{shared_address, sync_warp};
 use crate::chip::{block::Block, native::native};
-use crate::layout::{Smem, Stages, Tile};
+use crate::layout::{Operand, Smem, Stages, Tile, TileType};
 use cubecl::prelude::*;
 
 /// Two chunks hold one stage's barriers, and the last the [`Relay`]'s.
 pub fn barrier_chunks(tiles: Tiles) -> u32 {
     2 * (tiles.query_stages + 2 * tiles.stages) + 1
+}
+
+/// The boxes along a row. One of fp8 ends up filling two panels.
+fn boxes(ty: TileType) -> u32 {
+    ty.panels.div_ceil(ty.piece_chunks())
 }
 
 native! {
@@ -108,32 +113,58 @@ impl Ring {
         self.tile(step)
     }
 
+    /// Producers: makes the hand-over of a stage wait for the copies that this thread has started.
+    pub fn include_copies(&self, step: u32) {
+        hold_for_copies(self.filled(step));
+    }
+
     /// Producers: hands over a stage that they filled thread by thread.
     pub fn publish(&self, step: u32) {
-        hold_for_copies(self.filled(step));
+        self.include_copies(step);
         sync_warp();
         if UNIT_POS_X % 32 == 0 {
             arrive(self.filled(step));
         }
     }
 
-    /// Producers: fills a stage with TMA. This thread copies one panel of the rows from `row`,
-    /// if there is such a panel; whatever lies outside the tensor arrives as zeros. What is `read_once` leaves
-    /// the L2 cache first.
-    pub fn fill(&self, step: u32, map: u64, row: u32, panel: u32, place: (u32, u32, u32), read_once: u32) {
-        // A box of fp8 ends up filling two panels.
-        let (ty, box_panels) = comptime![(self.stages.ty, self.stages.ty.piece_chunks())];
-        let panels = ty.panels.div_ceil(box_panels);
-        let tile = self.reserve(step);
+    /// Producers: fills the `parts` of a reserved stage with TMA, from the maps of (the keys, the second cache). This
+    /// thread copies its `own` (first row, box along it), if there is such a box; whatever lies outside the tensor arrives
+    /// as zeros. What is `read_once` leaves the L2 cache first.
+    pub fn fill(
+        &self,
+        step: u32,
+        parts: &Sequence<Tile>,
+        maps: (u64, u64),
+        own: (u32, u32),
+        place: (u32, u32, u32),
+        read_once: u32,
+    ) {
+        let mut panels = 0u32;
+        #[unroll]
+        for n in 0..parts.len() {
+            let part = parts.index(n);
+            panels += comptime![boxes(part.ty)];
+        }
         // Whatever a lane has said of its item must come before the arrival.
         sync_warp();
         if UNIT_POS_X % 32 == 0 {
-            arrive_expecting(self.filled(step), ty.ahead(panels, 0) * 16 / (WARPGROUP / 32));
+            arrive_expecting(
+                self.filled(step),
+                panels * comptime![self.stages.ty.panel_size() * 16 / (WARPGROUP / 32)],
+            );
         }
-        if panel < panels {
-            let to = self.base + (tile.start + panel * ty.ahead(box_panels, 0) + row * 8) * 16;
-            let (page, slot, head) = place;
-            copy_box(to, map, panel * PANEL_COLUMNS, slot, head, page, self.filled(step), read_once);
+        let (page, slot, head) = place;
+        let mut nth = own.1;
+        #[unroll]
+        for n in 0..parts.len() {
+            let part = parts.index(n);
+            let ty = comptime![part.ty];
+            if nth < comptime![boxes(ty)] {
+                let to = self.base + (part.start + nth * ty.ahead(ty.piece_chunks(), 0) + own.0 * 8) * 16;
+                let map = if ty.operand == Operand::Keys { maps.0 } else { maps.1 };
+                copy_box(to, map, nth * PANEL_COLUMNS, slot, head, page, self.filled(step), read_once);
+            }
+            nth -= comptime![boxes(ty)];
         }
     }
 

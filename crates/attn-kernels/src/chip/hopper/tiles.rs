@@ -55,15 +55,15 @@ fn decode(config: &Config, base: Tiles) -> Tiles {
         (config.page_size.is_multiple_of(8), if config.values_in_keys { 0 } else { config.value_size });
     let (bytes, key_bytes): (usize, _) =
         (if has_tma { 96 << 10 } else { 128 << 10 }, 2 * (config.head_size + value_size));
-    let is_short = config.window_left.is_some_and(|keys| keys < 1024);
+    let is_short = config.reach_left().is_some_and(|keys| keys < 1024);
     let keys = if has_tma && !is_short && config.head_size.max(config.value_size) <= 128 { 128 } else { 64 };
     Tiles { keys: keys as u32, stages: bytes.div_ceil(keys * key_bytes).clamp(2, 6) as u32, ..base }
 }
 
 /// A third warpgroup hides more of the softmax and reads keys less often, but its larger items fill the device less evenly.
 fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
-    // The warpgroups that expand a narrow cache take registers.
-    let narrow = config.cache_type.bytes() == 1;
+    // The warpgroups that expand a narrow cache take registers, and so do the tokens' own scales.
+    let (narrow, may_be_tall) = (config.has_narrow_cache(), !config.token_scales);
     let base = Tiles { query_stages: 2, ..Tiles::LEAST };
     let widest = config.head_size.max(config.value_size);
     if suits_fp8_products(config) {
@@ -83,8 +83,12 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
         (..=64, ..=128) if narrow => Tiles { rows: 64, keys: 128, stages: 4, ..base },
         (..=64, _) if narrow => Tiles { rows: 64, keys: 64, stages: 6, ..base },
         (..=64, _) => decode(config, Tiles { rows: 64, ..base }),
-        (4097.., _) if narrow && widest <= 64 => Tiles { rows: 192, keys: 128, stages: 4, ..base },
-        (4097.., _) if narrow && widest <= 128 => Tiles { rows: 192, keys: 64, stages: 4, ..base },
+        (4097.., _) if narrow && may_be_tall && widest <= 64 => {
+            Tiles { rows: 192, keys: 128, stages: 4, ..base }
+        }
+        (4097.., _) if narrow && may_be_tall && widest <= 128 => {
+            Tiles { rows: 192, keys: 64, stages: 4, ..base }
+        }
         (_, ..=64) if narrow => Tiles { rows: 128, keys: 128, stages: 4, ..base },
         (_, ..=128) if narrow => Tiles { rows: 128, keys: 96, stages: 3, ..base },
         _ if narrow => Tiles { rows: 128, keys: 48, stages: 3, ..base },
@@ -99,7 +103,7 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
     // With values in the keys, overlapping would hold two stages at once and starve the copies. With small
     // heads it would take the registers of a producer that mixes TMA and gathers. f32 has too few stages for it,
     // and three warpgroups beside one that expands too few registers.
-    let mixes_copies = config.page_size.is_multiple_of(8) || config.window_left.is_some();
+    let mixes_copies = config.page_size.is_multiple_of(8) || config.reach_left().is_some();
     let in_order = config.values_in_keys
         || config.query_type == DType::F32
         || tiles.column_warps > 1
@@ -108,8 +112,11 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
     Tiles { overlapped: !in_order, ..tiles }
 }
 
-/// Three warpgroups that overlap their products have no registers left to read a mask or a bias.
+/// Three warpgroups that overlap their products have no registers left to read a mask or a bias, and in their largest tiles
+/// none for a producer that mixes TMA and gathers.
 fn adapted(tiles: Tiles, problem: &Problem) -> Tiles {
     let reads_grids = problem.has(Aux::Mask) || problem.has(Aux::Bias);
-    Tiles { overlapped: tiles.overlapped && !(reads_grids && tiles.rows > 128), ..tiles }
+    let lacks_registers =
+        (reads_grids && tiles.rows > 128) || (problem.is_offset && tiles.rows * tiles.keys > 128 * 128);
+    Tiles { overlapped: tiles.overlapped && !lacks_registers, ..tiles }
 }

@@ -2,7 +2,9 @@
 
 use crate::abi::{Args, Item, NOWHERE};
 use crate::chip::{self, Block};
-use crate::kv::{Cursor, Pages, are_readable, expand_tile, gather, gather_plain, land_tile, looked_up_key};
+use crate::kv::{
+    Cursor, Pages, are_readable, expand_tile, gather, gather_plain, gather_scales, land_tile, looked_up_key,
+};
 use crate::layout::{Operand, Smem, Stages, Tile};
 use crate::pipeline::queue;
 use cubecl::prelude::*;
@@ -42,6 +44,9 @@ impl Copies {
                 self.next.set(&look_up(&item, n + 1, args, smem, block));
             }
             gather(&item, &tile, &self.latest, &Tile::staged(n, stages), args, smem, block);
+            if comptime![block.token_scales.is_some() && stages.ty.operand == Operand::Keys] {
+                gather_scales(&item, &tile, &self.latest, n, args, smem, block);
+            }
         }
         chip::commit_copies(block.arch);
     }
@@ -56,7 +61,7 @@ impl Copies {
     /// Starts to fill the stage of the `n`th tile. Held pieces, which must have been fetched, make way for the next tile's.
     pub fn supply(&mut self, #[comptime] stages: Stages, n: u32, item: &Item, args: &Args, smem: &mut Smem) {
         if stages.ty.is_held {
-            land_tile(&Tile::staged(n, stages), smem, comptime![self.block.arch]);
+            land_tile(&Tile::staged(n, stages), smem, self.block);
         }
         self.fetch(stages, n + stages.ty.is_held as u32, item, args, smem);
     }
@@ -68,7 +73,8 @@ impl Copies {
         let (values, keys) = (Cursor::at(item, n, block), Cursor::at(item, n + 1, block));
         let pages = look_up(item, n + 1, args, smem, block);
         let mut needs_checks = true;
-        if comptime![!block.keys.ty.is_held && (pages.lookups.are_scalar || args.problem.paging.is_none())] {
+        let may_be_plain = comptime![!block.keys.ty.is_held && block.token_scales.is_none()];
+        if comptime![may_be_plain && (pages.lookups.are_scalar || args.problem.paging.is_none())] {
             // Hidden from the compiler, these stay selections of numbers, which are quicker than logic on masks.
             let page = select(
                 are_readable(item, keys.first_key(), block.tiles.keys, args),

@@ -51,7 +51,7 @@ pub fn walk(
             sync_cube();
         }
         if busy {
-            attention.update_softmax(&queue::recall(item, copies.turn, smem, block), n, args, smem);
+            attention.update_softmax(&queue::recall(item, copies.turn, smem, block), n, n, args, smem);
             attention.round_probs();
             attention.rescale(n, smem);
             attention.pv(&Tile::staged(n, values), smem);

@@ -71,7 +71,7 @@ fn alternate(
         chip::take_precedence(false);
         copies.advance(n + 1, (next, last), item, args, smem);
         if computes {
-            attention.update_softmax(item, n, args, smem);
+            attention.update_softmax(item, n, n, args, smem);
             attention.round_probs();
             attention.rescale(n, smem);
         }

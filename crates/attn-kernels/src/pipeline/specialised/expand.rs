@@ -30,7 +30,7 @@ pub fn run(rings: &Rings, expander: u32, smem: &mut Smem, #[comptime] block: Blo
                     rings.k.publish_expanded(step);
                 }
             }
-            if block.has_values() {
+            if block.has_values() && block.values.ty.expands_late() {
                 if expander == block.expanders() - 1 {
                     expand_tile(&rings.v.acquire_pieces(step), smem, block);
                     rings.v.publish_expanded(step);

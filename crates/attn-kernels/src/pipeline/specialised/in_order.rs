@@ -31,10 +31,10 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] block: B
                 pass_turn(block);
                 await_products(&mut attention.scores, 0u32);
                 rings.release_scored(turn, step, n + 1 == tiles);
-                attention.update_softmax(&item, n, args, smem);
+                attention.update_softmax(&item, n, step, args, smem);
                 attention.round_probs();
                 if block.shares_probs {
-                    send(&mut attention, step, smem, block);
+                    send(&mut attention, step, args, smem, block);
                 }
             }
             attention.rescale(n, smem);
@@ -58,7 +58,7 @@ fn place(#[comptime] n: usize, #[comptime] block: Block) -> usize {
 }
 
 #[cube]
-fn send(attention: &mut Attention, step: u32, smem: &mut Smem, #[comptime] block: Block) {
+fn send(attention: &mut Attention, step: u32, args: &Args, smem: &mut Smem, #[comptime] block: Block) {
     let (row_max, row_sum) = (&attention.softmax.row_max, &attention.softmax.row_sum);
     let relay = Relay::new(smem, block);
     relay.begin_sending(step);
@@ -66,6 +66,11 @@ fn send(attention: &mut Attention, step: u32, smem: &mut Smem, #[comptime] block
     #[unroll]
     for n in 0..attention.probs.len().comptime() / 4 {
         smem.chunks[place(n + 1, block)] = chunk_of(&attention.probs, 4 * n);
+    }
+    if comptime![args.problem.scaled_by_token()[1]] {
+        let gain = &attention.gains.gain;
+        smem.chunks[place(attention.probs.len().comptime() / 4 + 1, block)] =
+            float_chunk(gain[0], gain[1], 0.0f32, 0.0f32);
     }
     relay.end_sending();
 }
@@ -79,6 +84,10 @@ fn receive(attention: &mut Attention, step: u32, args: &Args, smem: &mut Smem, #
     for row in 0..2usize {
         attention.softmax.move_max(row, float_of(state, row), args.to_base_2());
         attention.softmax.row_sum[row] = float_of(state, 2 + row);
+        if comptime![args.problem.scaled_by_token()[1]] {
+            let gains = smem.chunks[place(attention.probs.len().comptime() / 4 + 1, block)];
+            attention.gains.change(row, float_of(gains, row), &mut attention.softmax);
+        }
     }
     #[unroll]
     for i in 0..attention.probs.len() {

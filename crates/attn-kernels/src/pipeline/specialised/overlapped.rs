@@ -78,7 +78,7 @@ fn walk(
 ) {
     let block = comptime![rings.block];
     rings.release_scored(at.turn, at.step, tiles == 1);
-    attention.update_softmax(item, 0u32, args, smem);
+    attention.update_softmax(item, 0u32, at.step, args, smem);
     attention.round_probs();
     for n in 1..tiles {
         let step = at.step + n;
@@ -91,7 +91,7 @@ fn walk(
 
         await_products(&mut attention.scores, block.values.ty.terms());
         rings.release_scored(at.turn, step, n + 1 == tiles);
-        attention.update_softmax(item, n, args, smem);
+        attention.update_softmax(item, n, step, args, smem);
 
         finish_softmax_first(attention, step, rings);
         await_products(&mut attention.acc, 0u32);

@@ -2,7 +2,7 @@
 //!
 //! That kernel may still change them, or the page table. L2 is coherent, so at worst a request is wasted.
 
-use crate::abi::{Args, Item, Piece};
+use crate::abi::{Args, Item, Piece, SecondWords};
 use crate::chip::{self, Block};
 use crate::kv::{Cursor, peek_page, slot_of};
 use cubecl::prelude::*;
@@ -14,17 +14,22 @@ const BYTES: u32 = 64 << 10;
 #[cube]
 pub fn first_rows(item: &Item, args: &Args, #[comptime] block: Block) {
     let problem = comptime![args.problem];
-    let key_bytes = problem.head_size * problem.cache.dtype.bytes() as u32;
-    let value_bytes = block.has_values() as u32 * problem.value_size * problem.cache.dtype.bytes() as u32;
-    if problem.cache.shuffled.is_none() {
-        let keys = (item.tiles * block.tiles.keys).min(BYTES / (key_bytes + value_bytes));
+    let sizes = comptime![problem.stored_sizes()];
+    let (key_bytes, second_bytes) =
+        comptime![(problem.cache.bytes(sizes[0]), problem.second.bytes(sizes[1]))];
+    if problem.cache.shuffled.is_none() && !problem.is_loose() {
+        let keys = (item.tiles * block.tiles.keys).min(BYTES / (key_bytes + second_bytes));
         for n in range_stepped(UNIT_POS_X, keys, block.workers()) {
             let key = Cursor::at(item, 0u32, block).first_key() + n;
             let page = peek_page(item, key, args);
             if page < args.scalars.pages {
-                let (slot, head) = (slot_of(key, args), item.kv_head);
+                let (slot, head) = (slot_of(item, key, args), item.kv_head);
                 chip::prefetch::<Piece>(&args.slices.k, args.scalars.k.offset(page, slot, head), key_bytes);
-                chip::prefetch::<Piece>(&args.slices.v, args.scalars.v.offset(page, slot, head), value_bytes);
+                chip::prefetch::<Vector<u32, SecondWords>>(
+                    &args.slices.second,
+                    args.scalars.second.offset(page, slot, head),
+                    second_bytes,
+                );
             }
         }
     }

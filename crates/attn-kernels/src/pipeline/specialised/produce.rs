@@ -3,7 +3,10 @@
 use super::rings::Rings;
 use crate::abi::{Args, Item};
 use crate::chip::{self, Block, Ring, WARPGROUP, uniform};
-use crate::kv::{Cursor, Pages, are_readable, copy_queries, gather, gathered_key, slot_of};
+use crate::kv::{
+    Cursor, Pages, are_readable, copy_queries, copy_scales, gather, gather_scales, gathered_key, parts_of,
+    slot_of,
+};
 use crate::layout::{Operand, Smem};
 use crate::pipeline::queue;
 use cubecl::prelude::*;
@@ -26,9 +29,7 @@ impl Lookahead {
     fn new(args: &Args, #[comptime] block: Block) -> Lookahead {
         let (mut ready, mut requested) = (Sequence::<Pages>::new(), Sequence::<Pages>::new());
         #[unroll]
-        for _ in
-            0..comptime![if block.has_spare_registers() || block.keys.ty.widens_late() { 4u32 } else { 1u32 }]
-        {
+        for _ in 0..comptime![if block.has_spare_registers() || block.widens_late() { 4u32 } else { 1u32 }] {
             ready.push(Pages::new(args, block));
             requested.push(Pages::new(args, block));
         }
@@ -175,22 +176,57 @@ fn fill(
 ) {
     let item = queue::item(at.0, smem, block);
     let tile = Cursor::at(&item, at.1, block);
+    let has_scales = comptime![block.token_scales.is_some() && ring.stages.ty.operand == Operand::Keys];
     let mut gathered = true;
     if block.tma_keys.is_some() {
         if goes_by_tma(&item, &tile, args, block) {
             let (row, panel) = own_box(block);
             let key = tile.first_key() + row;
             let checked = pages.checked(&item, key, 1u32, args, smem);
-            let map =
-                if comptime![ring.stages.ty.operand == Operand::Keys] { args.k_map } else { args.v_map };
-            ring.fill(step, map, row, panel, (checked[0], slot_of(key, args), item.kv_head), item.streams);
+            let (place, stage) = ((checked[0], slot_of(&item, key, args), item.kv_head), ring.reserve(step));
+            if has_scales {
+                copy_box_scales(step, place, args, smem, block);
+                ring.include_copies(step);
+            }
+            ring.fill(
+                step,
+                &parts_of(&stage, block),
+                (args.k_map, args.second_map),
+                (row, panel),
+                place,
+                item.streams,
+            );
             gathered = false;
         }
     }
     if block.gathers {
         if gathered {
             gather(&item, &tile, pages, &ring.reserve(step), args, smem, block);
+            if has_scales {
+                gather_scales(&item, &tile, pages, step, args, smem, block);
+            }
             ring.publish(step);
+        }
+    }
+}
+
+/// The threads that have a box's page, and its (page, slot, head) as their `place`, take turns at its keys' scales.
+#[cube]
+fn copy_box_scales(
+    step: u32,
+    place: (u32, u32, u32),
+    args: &Args,
+    smem: &mut Smem,
+    #[comptime] block: Block,
+) {
+    let box_keys = block.tma_keys.unwrap();
+    let sharers = comptime![WARPGROUP / (block.tiles.keys / box_keys)];
+    let (row, rank) = own_box(block);
+    #[unroll]
+    for round in 0..box_keys.div_ceil(sharers) {
+        let key = rank + round * sharers;
+        if rank < sharers && key < box_keys {
+            copy_scales(step, row + key, (place.0, place.1 + key, place.2), args, smem, block);
         }
     }
 }

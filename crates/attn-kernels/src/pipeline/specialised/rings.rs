@@ -34,7 +34,7 @@ impl Rings {
             chip::publish_barriers();
             if block.tma_keys.is_some() {
                 chip::prefetch_map(args.k_map);
-                chip::prefetch_map(args.v_map);
+                chip::prefetch_map(args.second_map);
             }
         }
         sync_cube();

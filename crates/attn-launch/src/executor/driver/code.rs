@@ -111,7 +111,8 @@ impl CodeCache {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use attn_kernels::Arch;
+    use crate::executor::driver::tests::copy_kernel;
+    use attn_kernels::{Arch, PlanBlueprint};
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
     fn sm(capability: u32) -> Arch {
@@ -119,7 +120,7 @@ mod tests {
     }
 
     fn kernel() -> Kernel {
-        Kernel::CopyPages(sm(80), 16)
+        copy_kernel(sm(80), 16)
     }
 
     /// Its code is its name and the source's length. It counts the sources generated for it, and those compiled.
@@ -154,8 +155,8 @@ mod tests {
         let work = |compiler, kernel| fetch(Some(folder.path()), compiler, kernel).1;
         assert_eq!([work("a", kernel()), work("a", kernel())], [[1, 1], [0, 0]]);
         assert_eq!(work("b", kernel()), [1, 1], "another compiler or chip");
-        assert_eq!(work("a", Kernel::CopyPages(sm(80), 8)), [1, 1], "another source");
-        assert_eq!(work("a", Kernel::CopyPages(sm(89), 16)), [1, 0], "the same source");
+        assert_eq!(work("a", copy_kernel(sm(80), 8)), [1, 1], "another source");
+        assert_eq!(work("a", copy_kernel(sm(89), 16)), [1, 0], "the same source");
     }
 
     #[test]
@@ -170,7 +171,14 @@ mod tests {
 
     #[test]
     fn a_source_hashes_alike_every_time() {
-        let source = || renumbered(&Kernel::Plan(sm(80)).source(Dialect::Cuda).unwrap().text);
+        let source = || {
+            renumbered(
+                &Kernel::Plan(PlanBlueprint { arch: sm(80), is_general: false })
+                    .source(Dialect::Cuda)
+                    .unwrap()
+                    .text,
+            )
+        };
         assert!(source() == source());
     }
 

@@ -195,7 +195,10 @@ impl Compiler for Hiprtc {
 fn toolkit_compiles_to_machine_code_or_says_why_not() {
     let nvrtc = |capability| Nvrtc::find(capability, Version(13, 0)).unwrap();
     let arch = attn_kernels::Arch::of(&attn_spec::Chip::Nvidia(90), attn_spec::Target::Hopper);
-    let source = attn_kernels::Kernel::Plan(arch).source(Dialect::Cuda).unwrap().text;
+    let source = attn_kernels::Kernel::Plan(attn_kernels::PlanBlueprint { arch, is_general: false })
+        .source(Dialect::Cuda)
+        .unwrap()
+        .text;
     assert!(nvrtc(90).compile(&source).unwrap().starts_with(b"\x7fELF"));
     assert!(nvrtc(90).compile("nonsense").unwrap_err().to_string().contains("error:"));
     assert_ne!(nvrtc(90).identity(), nvrtc(80).identity());

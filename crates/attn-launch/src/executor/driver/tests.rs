@@ -1,10 +1,17 @@
 use super::OwnStream;
 use super::code::Compiler;
 use crate::executor::backend::Backend;
-use attn_kernels::{Arch, Dialect, Kernel};
-use attn_spec::{Error, Result};
+use attn_kernels::{Arch, CopyBlueprint, Dialect, Grain, Kernel, RowsType};
+use attn_spec::{DType, Error, Result};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
+
+/// A kernel that is quick to compile.
+pub fn copy_kernel(arch: Arch, bytes: u32) -> Kernel {
+    let rows =
+        [false, true].map(|is_written| RowsType { dtype: DType::E4M3, grain: Grain::Words, is_written });
+    Kernel::CopyPages(CopyBlueprint { arch, rows, piece: bytes })
+}
 
 /// Says that it has begun, and fails once it is told to.
 struct Stuck(Sender<()>, Mutex<Receiver<()>>);
@@ -29,7 +36,7 @@ impl Compiler for Stuck {
 #[ignore = "needs the emulator: cargo xtask test"]
 fn emulator_compiling_one_kernel_holds_up_no_other() {
     let arch = Arch::of(&attn_spec::Chip::Amd("gfx950".into()), attn_spec::Target::Gfx950);
-    let [ready, slow] = [16, 8].map(|bytes| Kernel::CopyPages(arch, bytes));
+    let [ready, slow] = [16, 8].map(|bytes| copy_kernel(arch, bytes));
     let mut driver = OwnStream::hip(0).unwrap().0.with_code_cache(None);
     driver.function(ready).unwrap();
     let ((begin, begun), (tell, told)) = (channel(), channel());

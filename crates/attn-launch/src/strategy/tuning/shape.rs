@@ -68,7 +68,7 @@ impl Shape {
             ..
         } = *config;
         let page_size = is_paged(batch).then_some(config.page_size);
-        let windowed = config.window_left.is_some();
+        let windowed = config.reach_left().is_some();
         let model = Model {
             target,
             query_type,

@@ -1,0 +1,8 @@
+//! The values in index tensors, and their checks, for callers whose indices are in host memory.
+
+mod entries;
+mod request;
+mod writes;
+
+pub use request::Request;
+pub use writes::Destination;
