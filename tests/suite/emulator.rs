@@ -1,7 +1,9 @@
 //! The emulator is only evidence if a broken kernel fails on it. Each test here breaks one statement.
+#![cfg(unix)]
 
 use crate::devices::On;
 use crate::generate;
+use crate::hosts::emulator;
 use crate::support::{check, is_full_run};
 use attn_launch::{Config, DType, Target};
 use std::process::Command;
@@ -11,7 +13,8 @@ use std::process::Command;
 #[ignore = "needs the emulator: cargo xtask test"]
 fn emulator_runs_the_intact_kernel() {
     let target = std::env::var("ATTN_EMULATOR_CHIP").map_or(Target::Gfx950, |chip| chip.parse().unwrap());
-    let gpu = On::Hip(target).open_with(|device| device.multiprocessors = 1);
+    let on = if target == Target::Hopper { On::Cuda(target) } else { On::Hip(target) };
+    let gpu = on.open_with(|device| device.multiprocessors = 1);
     let config = Config::new(DType::BF16, 64, 8, 128).with_page_size(16);
     check("the kernel", &generate::plain(config, 8, 570), &gpu);
 }
@@ -24,7 +27,12 @@ fn assert_caught(nth: usize, old: &str, new: &str, symptoms: &[&str]) {
 
 #[track_caller]
 fn assert_caught_on(chip: Target, nth: usize, old: &str, new: &str, symptoms: &[&str]) {
+    let cuda = tempfile::tempdir().unwrap();
+    for name in ["libcuda.so", "libnvrtc.so"] {
+        std::os::unix::fs::symlink(emulator(), cuda.path().join(name)).unwrap();
+    }
     let output = Command::new(std::env::current_exe().unwrap())
+        .env("LD_LIBRARY_PATH", cuda.path())
         .args(["--ignored", "--exact", "emulator::emulator_runs_the_intact_kernel"])
         .env("ATTN_EMULATOR_SABOTAGE", format!("{nth}|{old}|{new}"))
         .env("ATTN_EMULATOR_CHIP", chip.to_string())
@@ -60,8 +68,8 @@ fn emulator_catches_a_removed_or_miscounted_wait() {
 fn emulator_catches_accesses_out_of_range() {
     // The first scalar is a stride of the queries.
     assert_caught(0, "scalars_u32[0]", "scalars_u32[0] * 100", &["outside a buffer"]);
-    assert_caught(0, "(unsigned)(size_t)(", "160 * 1024 + (unsigned)(size_t)(", &["outside LDS"]);
-    assert_caught(0, ")[v", ")[1 << 20 | v", &["outside LDS"]);
+    assert_caught(0, "(unsigned)(size_t)(", "160 * 1024 + (unsigned)(size_t)(", &["outside shared memory"]);
+    assert_caught(0, ")[v", ")[1 << 20 | v", &["outside shared memory"]);
 }
 
 #[test]
@@ -78,5 +86,23 @@ fn emulator_of_a_gfx942_refuses_what_the_chip_lacks() {
             name,
             &[&format!("'__builtin_amdgcn_{name}'")],
         );
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator: cargo xtask test"]
+fn emulator_of_an_h100_catches_broken_hand_overs() {
+    let faults = [
+        ("wgmma.wait_group.sync.aligned 0;", "wgmma.wait_group.sync.aligned 1;", " differ"),
+        (
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;",
+            "mbarrier.arrive.shared::cta.b64 _, [%0];",
+            "emulator: ",
+        ),
+        ("cp.async.mbarrier.arrive.shared::cta.b64 [%0];", "", " differ"),
+        (", 1073741888}", ", 1073741856}", " differ"),
+    ];
+    for (old, new, symptom) in faults.into_iter().take(if is_full_run() { usize::MAX } else { 1 }) {
+        assert_caught_on(Target::Hopper, 0, old, new, &[symptom]);
     }
 }

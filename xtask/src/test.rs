@@ -23,6 +23,12 @@ const NEEDS: [&str; 11] = [
 const SLOW_ON_VULKAN: [&str; 3] = ["random::wgpu_portable::attention", "invariance::wgpu", "shards::wgpu"];
 /// All that a default run has time for on a third emulated target.
 const GFX942_SAMPLE: [&str; 2] = ["vectors::hip_gfx942::paged_prefill", "vectors::hip_gfx942::token_decode"];
+/// What runs on the emulated H100, unless there are filters: by default, and in a full run.
+const CUDA_SAMPLE: [&str; 2] = ["vectors::cuda_hopper::paged_prefill", "vectors::cuda_sm80::paged_prefill"];
+const CUDA_IN_FULL: [&str; 4] = ["vectors::", "forms::", "random::cuda_hopper", "tile_classes::"];
+/// Tests of CUDA whose sizes only a card can afford, or which need more of it than the emulator has.
+const CUDA_ON_A_CARD: [&str; 7] =
+    ["extremes::", "streams::", "failures::", "::chain", "::needle", "cuda_offsets", "cuda_slices"];
 
 /// What a full run also runs from gfx950 machine code, unless it is given filters.
 const INTERPRETED: [&str; 2] = ["vectors::", "tile_classes::"];
@@ -69,10 +75,23 @@ impl Ignored<'_> {
         })
     }
 
+    fn emulate_cuda(&self, sh: &Shell, full: bool) -> Result<()> {
+        let chosen = Vec::from_iter(
+            if full { &CUDA_IN_FULL[..] } else { &CUDA_SAMPLE }.iter().map(|name| name.to_string()),
+        );
+        let mut tests = self.or_else(&chosen);
+        tests.environment.extend(tools::emulated_cuda(sh)?);
+        tests.run(sh, &["cuda_"], &CUDA_ON_A_CARD)
+    }
+
+    /// These filters, unless it has some.
+    fn or_else<'f>(&'f self, filters: &'f [String]) -> Ignored<'f> {
+        Ignored { filters: if self.filters.is_empty() { filters } else { self.filters }, ..self.clone() }
+    }
+
     fn interpret(&self, sh: &Shell) -> Result<()> {
         let chosen = INTERPRETED.map(String::from);
-        let mut tests =
-            Ignored { filters: if self.filters.is_empty() { &chosen } else { self.filters }, ..self.clone() };
+        let mut tests = self.or_else(&chosen);
         tests.environment.push("ATTN_EMULATOR_MACHINE_CODE=1".into());
         tests.run(sh, &["hip_gfx950"], &[])
     }
@@ -108,6 +127,7 @@ pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
     let (present, missing) = avx512_tests(sh);
     tests.run(sh, &[&["toolkit_", "emulator_"], &present[..]].concat(), &[])?;
     tests.emulate(sh, full)?;
+    tests.emulate_cuda(sh, full)?;
     if filters.is_empty() {
         let example = target_dir().join("debug/examples/documents");
         cmd!(sh, "env").args(&tests.environment).arg(example).quiet().run()?;
@@ -120,7 +140,8 @@ pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
         Ignored { build: &unfused, ..tests.clone() }.run(sh, &["wgpu_"], &[])?;
         install::all(sh, &tools::runner(&tests.environment))?;
     }
-    for name in ["cuda_"].into_iter().chain(missing) {
+    eprintln!("No test ran on an NVIDIA GPU, and only some cuda_* on the emulator: see `cargo xtask pack`.");
+    for name in missing {
         eprintln!("The tests named {name}* need such hardware and did not run: see `cargo xtask pack`.");
     }
     Ok(())

@@ -69,15 +69,27 @@ pub fn stand_in(sh: &Shell, program: &Path, answer: &str) -> Result<()> {
     Ok(std::fs::set_permissions(program, PermissionsExt::from_mode(0o755))?)
 }
 
+fn link_emulator(sh: &Shell, toolkit: &Path, names: [&str; 2]) -> Result<()> {
+    let libraries = sh.create_dir(toolkit.join("lib"))?;
+    for name in names {
+        sh.remove_path(libraries.join(name))?;
+        std::os::unix::fs::symlink(target_dir().join("release/libattn_emulator.so"), libraries.join(name))?;
+    }
+    Ok(())
+}
+
+/// What to add to the environment of [`emulated_rocm`] for the emulator to be CUDA's driver and NVRTC too.
+pub fn emulated_cuda(sh: &Shell) -> Result<Vec<String>> {
+    let cuda = target_dir().join("tools/emulated-cuda");
+    link_emulator(sh, &cuda, ["libcuda.so", "libnvrtc.so"])?;
+    Ok(vec![format!("CUDA_PATH={}", cuda.display()), format!("LD_LIBRARY_PATH={}/lib", cuda.display())])
+}
+
 /// The environment of a ROCm installation whose libraries are the emulator, which needs [`CLANG`].
 pub fn emulated_rocm(sh: &Shell) -> Result<Vec<String>> {
     cmd!(sh, "cargo build --release --locked -p attn-emulator").quiet().run()?;
     let rocm = target_dir().join("tools/rocm");
-    let libraries = sh.create_dir(rocm.join("lib"))?;
-    for name in ["libamdhip64.so", "libhiprtc.so"] {
-        sh.remove_path(libraries.join(name))?;
-        std::os::unix::fs::symlink(target_dir().join("release/libattn_emulator.so"), libraries.join(name))?;
-    }
+    link_emulator(sh, &rocm, ["libamdhip64.so", "libhiprtc.so"])?;
     stand_in(sh, &rocm.join("bin/hipconfig"), "$ROCM_PATH")?;
     let (rocm, path) = (rocm.display(), std::env::var("PATH")?);
     // The emulator has its own cache. A driver's would hide a change to it, or a sabotage.

@@ -1,20 +1,44 @@
-//! The chip that this process emulates: the one that `ATTN_EMULATOR_CHIP` names, or else the first.
+//! The chips that are emulated.
 
 pub struct Chip {
     pub name: &'static str,
-    pub compute_units: i32,
-    pub lds_bytes: usize,
-    /// The models of the instructions that are its own.
-    pub header: &'static str,
+    pub multiprocessors: i32,
+    pub lanes: i32,
+    pub shared_bytes: usize,
+    /// The models of its instructions.
+    pub headers: [&'static str; 2],
 }
 
-/// An MI355X and an MI300X.
-const CHIPS: [Chip; 2] = [
-    Chip { name: "gfx950", compute_units: 256, lds_bytes: 160 << 10, header: include_str!("host/gfx950.h") },
-    Chip { name: "gfx942", compute_units: 304, lds_bytes: 64 << 10, header: include_str!("host/gfx942.h") },
-];
+const AMD: &str = include_str!("host/amd.h");
 
-pub fn chip() -> &'static Chip {
-    let Ok(name) = std::env::var("ATTN_EMULATOR_CHIP") else { return &CHIPS[0] };
-    CHIPS.iter().find(|chip| chip.name == name).expect("ATTN_EMULATOR_CHIP is gfx950 or gfx942")
+const MI355X: Chip = Chip {
+    name: "gfx950",
+    multiprocessors: 256,
+    lanes: 64,
+    shared_bytes: 160 << 10,
+    headers: [AMD, include_str!("host/gfx950.h")],
+};
+
+const MI300X: Chip = Chip {
+    name: "gfx942",
+    multiprocessors: 304,
+    shared_bytes: 64 << 10,
+    headers: [AMD, include_str!("host/gfx942.h")],
+    ..MI355X
+};
+
+/// It has the instructions of the older NVIDIA chips too.
+pub const H100: Chip = Chip {
+    name: "sm_90a",
+    multiprocessors: 132,
+    lanes: 32,
+    shared_bytes: 227 << 10,
+    headers: [include_str!("host/nvidia.h"), include_str!("host/hopper.h")],
+};
+
+/// The one behind HIP: that which `ATTN_EMULATOR_CHIP` names, or else a gfx950.
+pub fn amd() -> &'static Chip {
+    let Ok(name) = std::env::var("ATTN_EMULATOR_CHIP") else { return &MI355X };
+    let named = [&MI355X, &MI300X].into_iter().find(|chip| chip.name == name);
+    named.expect("ATTN_EMULATOR_CHIP is gfx950 or gfx942")
 }

@@ -1,6 +1,6 @@
 //! Two devices, their memory, the streams that have nothing to order, and events that read the host's clock.
 
-use crate::{SUCCESS, chip::chip};
+use crate::{SUCCESS, chip::amd};
 use cubecl_hip_sys::hipDeviceProp_tR0600;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -37,20 +37,15 @@ pub unsafe extern "C" fn hipGetDevicePropertiesR0600(out: *mut hipDeviceProp_tR0
         &mut *out
     };
     set_text(&mut properties.name, "attn emulator");
-    set_text(&mut properties.gcnArchName, &format!("{}:sramecc+:xnack-", chip().name));
-    properties.warpSize = 64;
-    properties.multiProcessorCount = chip().compute_units;
-    properties.sharedMemPerBlock = chip().lds_bytes;
+    set_text(&mut properties.gcnArchName, &format!("{}:sramecc+:xnack-", amd().name));
+    properties.warpSize = amd().lanes;
+    properties.multiProcessorCount = amd().multiprocessors;
+    properties.sharedMemPerBlock = amd().shared_bytes;
     properties.maxThreadsPerBlock = 1024;
     properties.maxThreadsDim = [1024; 3];
     properties.maxGridSize = [i32::MAX, 65535, 65535];
     properties.textureAlignment = 256;
     SUCCESS
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn hipDeviceGetPCIBusId() -> i32 {
-    NOT_SUPPORTED
 }
 
 #[unsafe(no_mangle)]
@@ -76,7 +71,14 @@ pub unsafe extern "C" fn hipMemcpy2DAsync(
 }
 
 export! {
-    [hipMalloc, hipMallocAsync, hipHostMalloc, cuMemAllocAsync](out: *mut *mut c_void, bytes: usize) {
+    [hipDeviceGetPCIBusId, cuDeviceGetPCIBusId, cuDeviceGetLuid]() { NOT_SUPPORTED }
+    [cuDeviceTotalMem_v2](out: &mut usize) {
+        *out = MEMORY;
+        SUCCESS
+    }
+    [hipMalloc, hipMallocAsync, hipHostMalloc, cuMemAlloc_v2, cuMemAllocAsync, cuMemAllocHost_v2, cuMemHostAlloc](
+        out: *mut *mut c_void, bytes: usize
+    ) {
         // SAFETY: the size is a multiple of the alignment, and the caller passes room for the address.
         let memory = unsafe {
             out.write(aligned_alloc(4096, bytes.next_multiple_of(4096)));
@@ -84,13 +86,14 @@ export! {
         };
         if memory.is_null() { OUT_OF_MEMORY } else { SUCCESS }
     }
-    [hipFree, hipFreeAsync, hipFreeHost, hipHostFree, cuMemFreeAsync](memory: *mut c_void) {
+    [hipFree, hipFreeAsync, hipFreeHost, hipHostFree, cuMemFree_v2, cuMemFreeAsync, cuMemFreeHost](memory: *mut c_void) {
         // SAFETY: the caller passes what `hipMalloc` gave it.
         unsafe { free(memory) };
         SUCCESS
     }
     [
-        hipMemcpyHtoDAsync, hipMemcpyDtoHAsync, hipMemcpyDtoDAsync, cuMemcpyHtoDAsync_v2, cuMemcpyDtoHAsync_v2
+        hipMemcpyHtoDAsync, hipMemcpyDtoHAsync, hipMemcpyDtoDAsync, cuMemcpyHtoDAsync_v2, cuMemcpyDtoHAsync_v2,
+        cuMemcpyDtoDAsync_v2
     ](to: *mut u8, from: *const u8, bytes: usize) {
         // SAFETY: the caller passes `bytes` bytes on each side.
         unsafe { to.copy_from(from, bytes) };
@@ -144,13 +147,14 @@ export! {
         *event = Instant::now();
         SUCCESS
     }
-    [hipEventElapsedTime](milliseconds: &mut f32, start: &Instant, end: &Instant) {
+    [hipEventElapsedTime, cuEventElapsedTime](milliseconds: &mut f32, start: &Instant, end: &Instant) {
         *milliseconds = 1e3 * end.duration_since(*start).as_secs_f32();
         SUCCESS
     }
     [hipEventDestroy, cuEventDestroy_v2](_event: Box<Instant>) { SUCCESS }
     [
         hipSetDeviceFlags, hipMemPoolTrimTo, hipStreamDestroy, hipStreamSynchronize,
-        hipEventSynchronize, hipGraphUpload, hipGraphDestroy, hipModuleUnload
+        hipEventSynchronize, hipGraphUpload, hipGraphDestroy, hipModuleUnload, cuEventSynchronize, cuGraphUpload,
+        cuGraphDestroy
     ]() { SUCCESS }
 }

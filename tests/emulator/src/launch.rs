@@ -12,9 +12,8 @@ pub struct Launch {
     grid: [u32; 3],
     threads: u32,
     shared_bytes: u32,
-    /// Addresses. That of an argument passed by value points at `_value`, a copy.
-    arguments: Vec<usize>,
-    _value: Vec<usize>,
+    /// A copy of each.
+    arguments: Vec<Vec<usize>>,
 }
 
 type Graph = Vec<Launch>;
@@ -28,53 +27,40 @@ fn captures() -> MutexGuard<'static, Vec<(usize, Graph)>> {
 impl Launch {
     /// The caller holds the lock, which guards the kernel's globals, and the addresses are still valid.
     unsafe fn run(&self) {
-        let arguments = Vec::from_iter(
-            self.arguments.iter().map(|address| std::ptr::from_ref(address).cast_mut().cast()),
-        );
+        let arguments = Vec::from_iter(self.arguments.iter().map(|words| words.as_ptr().cast_mut().cast()));
         // SAFETY: these are the arguments that the kernel was launched with.
         unsafe {
             match &self.function.code {
                 Code::Host(entry) => entry(&self.grid, self.threads, self.shared_bytes, arguments.as_ptr()),
                 Code::Machine(kernel) => {
                     let mut kernel = kernel.lock().unwrap_or_else(PoisonError::into_inner);
-                    kernel.run(self.grid, self.threads, self.shared_bytes, &self.arguments);
+                    let mut addresses = Vec::from_iter(self.arguments.iter().map(|words| words[0]));
+                    if kernel.is_by_value {
+                        addresses[arguments.len() - 1] = arguments[arguments.len() - 1] as usize;
+                    }
+                    kernel.run(self.grid, self.threads, self.shared_bytes, &addresses);
                 }
             }
         }
     }
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn hipModuleLaunchKernel(
+/// `arguments` must point at each of the kernel's, whose addresses stay valid.
+pub unsafe fn launch(
     function: &'static Function,
-    grid_x: u32,
-    grid_y: u32,
-    grid_z: u32,
-    block_x: u32,
-    block_y: u32,
-    block_z: u32,
+    [grid, block]: [[u32; 3]; 2],
     shared_bytes: u32,
     stream: usize,
-    arguments: *const *const usize,
+    arguments: *const *const u8,
 ) -> i32 {
-    // SAFETY: the caller passes a pointer to each of the kernel's arguments.
-    let (mut arguments, value) = unsafe {
-        let pointers = std::slice::from_raw_parts(arguments, function.arguments);
-        let value =
-            std::slice::from_raw_parts(pointers[function.arguments - 1], function.value_bytes.div_ceil(8));
-        (Vec::from_iter(pointers.iter().map(|argument| argument.read())), value.to_vec())
+    let copy = |(n, bytes): (usize, &usize)| {
+        let mut words = vec![0usize; bytes.div_ceil(size_of::<usize>())];
+        // SAFETY: the argument has so many bytes.
+        unsafe { words.as_mut_ptr().cast::<u8>().copy_from(arguments.add(n).read(), *bytes) };
+        words
     };
-    if !value.is_empty() {
-        arguments[function.arguments - 1] = value.as_ptr() as usize;
-    }
-    let launch = Launch {
-        function,
-        grid: [grid_x, grid_y, grid_z],
-        threads: block_x * block_y * block_z,
-        shared_bytes,
-        arguments,
-        _value: value,
-    };
+    let arguments = function.argument_bytes.iter().enumerate().map(copy).collect();
+    let launch = Launch { function, grid, threads: block.iter().product(), shared_bytes, arguments };
     match captures().iter_mut().find(|capture| capture.0 == stream) {
         Some((_, graph)) => graph.push(launch),
         // SAFETY: the lock is held until the match ends, and the caller vouches for the addresses.
@@ -83,42 +69,39 @@ pub unsafe extern "C" fn hipModuleLaunchKernel(
     SUCCESS
 }
 
-#[unsafe(no_mangle)]
-pub extern "C" fn hipStreamBeginCapture(stream: usize) -> i32 {
-    captures().push((stream, Graph::new()));
-    SUCCESS
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn hipStreamEndCapture(stream: usize, out: &mut *mut Graph) -> i32 {
-    let ended = captures().extract_if(.., |capture| capture.0 == stream).next();
-    ended.map(|(_, graph)| *out = Box::into_raw(Box::new(graph))).map_or(ILLEGAL_STATE, |()| SUCCESS)
-}
-
-/// Callers look only for nodes that allocate, and there are none.
-#[unsafe(no_mangle)]
-pub extern "C" fn hipGraphGetNodes(_graph: *mut Graph, _nodes: *mut c_void, count: &mut usize) -> i32 {
-    *count = 0;
-    SUCCESS
-}
-
-// The executable graph takes over the captured one.
 export! {
-    [hipGraphInstantiate, hipGraphInstantiateWithFlags](out: &mut *mut Graph, graph: *mut Graph) {
+    [hipModuleLaunchKernel, cuLaunchKernel](
+        function: &'static Function, grid_x: u32, grid_y: u32, grid_z: u32, x: u32, y: u32, z: u32,
+        shared_bytes: u32, stream: usize, arguments: *const *const u8
+    ) {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { launch(function, [[grid_x, grid_y, grid_z], [x, y, z]], shared_bytes, stream, arguments) }
+    }
+    [hipStreamBeginCapture, cuStreamBeginCapture_v2](stream: usize) {
+        captures().push((stream, Graph::new()));
+        SUCCESS
+    }
+    [hipStreamEndCapture, cuStreamEndCapture](stream: usize, out: &mut *mut Graph) {
+        let ended = captures().extract_if(.., |capture| capture.0 == stream).next();
+        ended.map(|(_, graph)| *out = Box::into_raw(Box::new(graph))).map_or(ILLEGAL_STATE, |()| SUCCESS)
+    }
+    // Callers look only for nodes that allocate, and there are none.
+    [hipGraphGetNodes, cuGraphGetNodes](_graph: *mut Graph, _nodes: *mut c_void, count: &mut usize) {
+        *count = 0;
+        SUCCESS
+    }
+    // The executable graph takes over the captured one.
+    [
+        hipGraphInstantiate, hipGraphInstantiateWithFlags, cuGraphInstantiateWithFlags
+    ](out: &mut *mut Graph, graph: *mut Graph) {
         *out = graph;
         SUCCESS
     }
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn hipGraphLaunch(graph: &Graph) -> i32 {
-    let _running = captures();
-    // SAFETY: the lock is held, and the caller keeps a graph's buffers alive.
-    graph.iter().for_each(|launch| unsafe { launch.run() });
-    SUCCESS
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn hipGraphExecDestroy(_graph: Box<Graph>) -> i32 {
-    SUCCESS
+    [hipGraphLaunch, cuGraphLaunch](graph: &Graph) {
+        let _running = captures();
+        // SAFETY: the lock is held, and the caller keeps a graph's buffers alive.
+        graph.iter().for_each(|launch| unsafe { launch.run() });
+        SUCCESS
+    }
+    [hipGraphExecDestroy, cuGraphExecDestroy](_graph: Box<Graph>) { SUCCESS }
 }

@@ -1,5 +1,6 @@
 //! Compiling a kernel into a host library, and loading it. A program's "code" is that library's path.
 
+use crate::chip::{Chip, H100, amd};
 use crate::machine_code::{self, Interpreted};
 use crate::{SUCCESS, names, translate};
 use libloading::Library;
@@ -32,23 +33,22 @@ pub enum Code {
 /// A module has one kernel, so this is the handle of both.
 pub struct Function {
     pub code: Code,
-    pub arguments: usize,
-    /// The size of the last argument, unless that is an address like the others.
-    pub value_bytes: usize,
+    pub argument_bytes: Vec<usize>,
 }
 
 pub struct Program {
     source: String,
+    chip: &'static Chip,
     log: CString,
     code: CString,
 }
 
 /// Compiles into the `cache` folder of `ROCM_PATH`, unless the same source is already there.
-fn compile(source: &str) -> io::Result<PathBuf> {
+fn compile(source: &str, chip: &Chip) -> io::Result<PathBuf> {
     let (source, flags, extension) = if machine_code::is_chosen() {
         (machine_code::to_chip(source), machine_code::FLAGS, machine_code::EXTENSION)
     } else {
-        (translate::to_host(source), FLAGS, "so")
+        (translate::to_host(source, chip), FLAGS, "so")
     };
     let source = source.map_err(io::Error::other)?;
     let mut hasher = DefaultHasher::new();
@@ -70,97 +70,86 @@ fn compile(source: &str) -> io::Result<PathBuf> {
     Ok(library)
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn hiprtcCreateProgram(out: *mut *mut Program, source: *const c_char) -> i32 {
-    // SAFETY: the caller passes a C string, and room for the handle.
-    unsafe {
-        let source = CStr::from_ptr(source).to_string_lossy().into_owned();
-        out.write(Box::into_raw(Box::new(Program {
-            source,
-            log: CString::default(),
-            code: CString::default(),
-        })));
-    }
+/// `source` must be a C string.
+unsafe fn create(source: *const c_char, chip: &'static Chip) -> *mut Program {
+    // SAFETY: the caller vouches for it.
+    let source = unsafe { CStr::from_ptr(source) }.to_string_lossy().into_owned();
+    Box::into_raw(Box::new(Program { source, chip, log: CString::default(), code: CString::default() }))
+}
+
+/// `out` must have room for `text` and its zero.
+unsafe fn copy(text: &CStr, out: *mut c_char) -> i32 {
+    // SAFETY: the caller vouches for the room.
+    unsafe { out.copy_from(text.as_ptr(), text.count_bytes() + 1) };
     SUCCESS
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn hiprtcDestroyProgram(program: *mut *mut Program) -> i32 {
-    // SAFETY: the handle is one that `hiprtcCreateProgram` boxed, and is not used again.
-    drop(unsafe { Box::from_raw(program.read()) });
-    SUCCESS
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn hiprtcCompileProgram(program: &mut Program) -> i32 {
-    let c_string = |text: String| CString::new(text).unwrap_or_default();
-    match compile(&program.source) {
-        Ok(library) => program.code = c_string(library.display().to_string()),
-        Err(error) => program.log = c_string(format!("{COMPILER}: {error}")),
-    }
-    if program.code.is_empty() { COMPILATION_FAILED } else { SUCCESS }
-}
-
-macro_rules! getters {
-    ($($field:ident: $size:ident, $get:ident;)*) => {$(
-        #[unsafe(no_mangle)]
-        pub unsafe extern "C" fn $size(program: &Program, out: *mut usize) -> i32 {
-            // SAFETY: the caller passes room for the size.
-            unsafe { out.write(program.$field.count_bytes() + 1) };
-            SUCCESS
-        }
-
-        #[unsafe(no_mangle)]
-        pub unsafe extern "C" fn $get(program: &Program, out: *mut c_char) -> i32 {
-            // SAFETY: the caller passes room for as many bytes as it was told.
-            unsafe { out.copy_from(program.$field.as_ptr(), program.$field.count_bytes() + 1) };
-            SUCCESS
-        }
-    )*};
-}
-
-getters! {
-    log: hiprtcGetProgramLogSize, hiprtcGetProgramLog;
-    code: hiprtcGetCodeSize, hiprtcGetCode;
 }
 
 fn interpreted(path: &str) -> Function {
     let kernel = Interpreted::load(path.as_ref()).unwrap_or_else(|error| machine_code::fail(&error));
-    Function {
-        arguments: kernel.elements.len() + 1,
-        value_bytes: if kernel.is_by_value { kernel.info_bytes } else { 0 },
-        code: Code::Machine(Mutex::new(kernel)),
-    }
+    let mut argument_bytes = vec![size_of::<usize>(); kernel.elements.len()];
+    argument_bytes.push(if kernel.is_by_value { kernel.info_bytes } else { size_of::<usize>() });
+    Function { argument_bytes, code: Code::Machine(Mutex::new(kernel)) }
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn hipModuleLoadData(out: *mut &'static Function, code: *const c_char) -> i32 {
-    if machine_code::is_chosen() {
-        // SAFETY: `code` is the path that `compile` gave, and the caller passes room for the handle.
-        unsafe { out.write(Box::leak(Box::new(interpreted(&CStr::from_ptr(code).to_string_lossy())))) };
-        return SUCCESS;
-    }
-    // SAFETY: `code` is the path of a library that `compile` made, whose symbols have these types. The
-    // library is never unloaded, and the caller passes room for the handle.
-    let loaded = unsafe {
-        Library::new(&*CStr::from_ptr(code).to_string_lossy()).and_then(|library| {
-            let library = Box::leak(Box::new(library));
-            let arguments = library.get::<*const usize>("emulator_arguments")?.read();
-            let value_bytes = library.get::<*const usize>("emulator_value_bytes")?.read();
-            out.write(Box::leak(Box::new(Function {
-                code: Code::Host(*library.get("emulator_entry")?),
-                arguments,
-                value_bytes,
-            })));
-            Ok(())
-        })
+/// `path` must be one that [`compile`] gave.
+pub unsafe fn load(path: &str, out: &mut Option<&'static Function>) -> i32 {
+    // SAFETY: the symbols of such a library have these types, and it is never unloaded.
+    let on_host = || unsafe {
+        let library = Box::leak(Box::new(Library::new(path).ok()?));
+        let sizes = *library.get::<*const usize>("emulator_argument_bytes").ok()?;
+        let argument_bytes = (0..).map(|n| sizes.add(n).read()).take_while(|bytes| *bytes > 0).collect();
+        Some(Function { code: Code::Host(*library.get("emulator_entry").ok()?), argument_bytes })
     };
-    loaded.map_or(INVALID_IMAGE, |()| SUCCESS)
+    let function = if machine_code::is_chosen() { Some(interpreted(path)) } else { on_host() };
+    *out = function.map(|function| &*Box::leak(Box::new(function)));
+    out.map_or(INVALID_IMAGE, |_| SUCCESS)
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn hipModuleGetFunction(out: *mut &'static Function, module: &'static Function) -> i32 {
-    // SAFETY: the caller passes room for the handle.
-    unsafe { out.write(module) };
-    SUCCESS
+export! {
+    [hiprtcCreateProgram](out: &mut *mut Program, source: *const c_char) {
+        // SAFETY: the caller passes a C string.
+        *out = unsafe { create(source, amd()) };
+        SUCCESS
+    }
+    [nvrtcCreateProgram](out: &mut *mut Program, source: *const c_char) {
+        // SAFETY: the caller passes a C string.
+        *out = unsafe { create(source, &H100) };
+        SUCCESS
+    }
+    [hiprtcDestroyProgram, nvrtcDestroyProgram](program: &mut Option<Box<Program>>) {
+        *program = None;
+        SUCCESS
+    }
+    [hiprtcCompileProgram, nvrtcCompileProgram](program: &mut Program) {
+        let c_string = |text: String| CString::new(text).unwrap_or_default();
+        match compile(&program.source, program.chip) {
+            Ok(library) => program.code = c_string(library.display().to_string()),
+            Err(error) => program.log = c_string(format!("{COMPILER}: {error}")),
+        }
+        if program.code.is_empty() { COMPILATION_FAILED } else { SUCCESS }
+    }
+    [hiprtcGetProgramLogSize, nvrtcGetProgramLogSize](program: &Program, out: &mut usize) {
+        *out = program.log.count_bytes() + 1;
+        SUCCESS
+    }
+    [hiprtcGetCodeSize, nvrtcGetCUBINSize, nvrtcGetPTXSize](program: &Program, out: &mut usize) {
+        *out = program.code.count_bytes() + 1;
+        SUCCESS
+    }
+    [hiprtcGetProgramLog, nvrtcGetProgramLog](program: &Program, out: *mut c_char) {
+        // SAFETY: the caller passes room for as many bytes as it was told.
+        unsafe { copy(&program.log, out) }
+    }
+    [hiprtcGetCode, nvrtcGetCUBIN, nvrtcGetPTX](program: &Program, out: *mut c_char) {
+        // SAFETY: the caller passes room for as many bytes as it was told.
+        unsafe { copy(&program.code, out) }
+    }
+    [hipModuleLoadData](out: &mut Option<&'static Function>, code: *const c_char) {
+        // SAFETY: the caller passes the code that it was given.
+        unsafe { load(&CStr::from_ptr(code).to_string_lossy(), out) }
+    }
+    [hipModuleGetFunction, cuModuleGetFunction](out: &mut usize, module: usize) {
+        *out = module;
+        SUCCESS
+    }
 }

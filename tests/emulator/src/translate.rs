@@ -1,18 +1,22 @@
-//! From a kernel's HIP source to C++ for the host. It relies on how CubeCL and `attn-kernels` print code, and
+//! From a kernel's HIP or CUDA source to C++ for the host. It relies on how CubeCL and `attn-kernels` print code, and
 //! refuses what it does not recognise.
 
-use crate::chip::chip;
+use crate::{chip::Chip, ptx};
 
 pub const SIGNATURE: &str = "extern \"C\" __global__";
 
-fn headers() -> String {
+fn headers(chip: &Chip) -> String {
     [
-        &format!("#define EMULATOR_LDS_BYTES {}\n", chip().lds_bytes),
+        &format!(
+            "#define EMULATOR_LANES {}\n#define EMULATOR_SHARED_BYTES {}\n",
+            chip.lanes, chip.shared_bytes
+        ),
         include_str!("host/lanes.h"),
-        include_str!("host/amd.h"),
-        chip().header,
+        include_str!("host/numbers.h"),
         include_str!("host/memory.h"),
-        include_str!("host/hip.h"),
+        &chip.headers.concat(),
+        include_str!("host/builtins.h"),
+        include_str!("host/entry.h"),
     ]
     .concat()
 }
@@ -21,42 +25,43 @@ fn headers() -> String {
 fn signature(line: &str) -> Option<(String, &str)> {
     let (head, parameters) = line.rsplit_once('(')?;
     let (buffers, info) = parameters.rsplit_once(", ")?;
-    let slice = |buffer: &str| {
-        let (element, name) = buffer.split_once("* const __restrict__")?;
-        Some(format!("emulator::Slice<{element}> const{name}, "))
+    let slice = |buffer: &str| match buffer.split_once("* const __restrict__") {
+        Some((element, name)) => Some(format!("emulator::Slice<{element}> const{name}, ")),
+        None => buffer.contains("CUtensorMap").then(|| format!("{buffer}, ")),
     };
     let slices: String = buffers.split(", ").map(slice).collect::<Option<_>>()?;
     Some((format!("{head}({slices}{info}"), head.rsplit(' ').next()?))
 }
 
-/// Replaces an `asm volatile(...)` by a call of its model.
-fn assembly(before: &str, statement: &str) -> Option<String> {
-    let (statement, after) = statement.split_once("\"memory\");")?;
-    let call = match statement.strip_prefix("\"s_waitcnt vmcnt(") {
-        Some(count) => format!("await_loads({})", count.split_once(')')?.0),
-        None if statement.contains("global_load_lds_dwordx4") => {
-            let operand = |constraint| Some(statement.split_once(constraint)?.1.split_once(')')?.0);
-            format!("load_to_lds({}, {})", operand("\"{m0}\"(")?, operand("\"v\"(")?)
-        }
-        None => return None,
-    };
-    Some(format!("{before}emulator::{call};{after}"))
+/// The call that models what follows `asm(` for an AMD chip.
+fn amd_call(assembly: &str) -> Option<String> {
+    let operand = |constraint| Some(assembly.split_once(constraint)?.1.split_once(')')?.0);
+    if assembly.contains("global_load_lds_dwordx4") {
+        Some(format!("emulator::load_to_lds({}, {});", operand("\"{m0}\"(")?, operand("\"v\"(")?))
+    } else {
+        Some(format!("emulator::await_loads({});", operand("\"s_waitcnt vmcnt(")?))
+    }
 }
 
 /// Assembly with no instruction, which only hides something from the compiler.
 const HINTS: [&str; 2] = [r#"asm volatile("");"#, r#"asm volatile("" : "+s"("#];
 
-fn statement(line: &str) -> Option<String> {
-    let line = &line.replace(HINTS[0], "").replace(HINTS[1], "((void)(");
-    if let Some((before, statement)) = line.split_once("asm volatile(") {
-        assembly(before, statement)
+fn statement(line: &str, chip: &Chip) -> Option<String> {
+    let line = &line
+        .replace(HINTS[0], "")
+        .replace(HINTS[1], "((void)(")
+        .replace("reinterpret_cast<uint64_t>(", "reinterpret_cast<uint64_t>(+");
+    if let Some((before, assembly)) = line.split_once("asm volatile(").or(line.split_once("asm(")) {
+        let (assembly, after) = assembly.rsplit_once(");")?;
+        let calls = if chip.name.starts_with("gfx") { amd_call(assembly) } else { ptx::to_calls(assembly) };
+        Some(format!("{before}{}{after}", calls?))
     } else if let Some((before, declaration)) = line.split_once("extern __shared__ ") {
         let (name, after) = declaration.split_once(" char ")?.1.split_once("[];")?;
         Some(format!("{before}char* const {name} = emulator::shared;{after}"))
     } else {
         Some(line.replace(
             "return data[i];",
-            "return data[emulator::inside(i, N, \"an access outside LDS or an array\")];",
+            "return data[emulator::inside(i, N, \"an access outside shared memory or an array\")];",
         ))
     }
 }
@@ -71,17 +76,17 @@ pub fn sabotage(source: &str) -> Option<String> {
     Some(format!("{}{new}{}", &source[..at], &source[at + old.len()..]))
 }
 
-pub fn to_host(source: &str) -> Result<String, String> {
+pub fn to_host(source: &str, chip: &Chip) -> Result<String, String> {
     let source = sabotage(source).ok_or("ATTN_EMULATOR_SABOTAGE matches nothing")?;
-    let (mut text, mut kernel) = (headers(), "");
-    // The preprocessor lines include HIP's headers and set launch bounds.
+    let (mut text, mut kernel) = (headers(chip), "");
+    // The preprocessor lines include the vendor's headers and set launch bounds.
     for line in source.lines().filter(|line| !line.starts_with('#')) {
         let unknown = || format!("the emulator cannot translate: {line}");
         if line.starts_with(SIGNATURE) {
             let (translated, name) = signature(line).ok_or_else(unknown)?;
             (text, kernel) = (text + &translated, name);
         } else {
-            text += &statement(line).ok_or_else(unknown)?;
+            text += &statement(line, chip).ok_or_else(unknown)?;
         }
         text += "\n";
     }

@@ -3,8 +3,6 @@
 
 namespace emulator {
 
-template <class T, int N> using vector = T __attribute__((ext_vector_type(N)));
-
 static struct {
   vector<float, 8> a, b;
   float sums[16];
@@ -16,7 +14,7 @@ static struct {
 
 static unsigned permute(unsigned byte, unsigned word, int site) {
   slots[lane()].source = byte / 4 % WAVE, slots[lane()].word = word;
-  park(site, [] {
+  meet_wave(site, [] {
     for (auto &slot : slots) slot.received = slots[slot.source].word;
   });
   return slots[lane()].received;
@@ -24,7 +22,7 @@ static unsigned permute(unsigned byte, unsigned word, int site) {
 
 static unsigned long ballot(bool vote, int site) {
   slots[lane()].word = vote;
-  park(site, [] {
+  meet_wave(site, [] {
     unsigned long votes = 0;
     for (unsigned l = 0; l < WAVE; l++) votes |= (unsigned long)slots[l].word << l;
     for (auto &slot : slots) slot.votes = votes;
@@ -32,17 +30,12 @@ static unsigned long ballot(bool vote, int site) {
   return slots[lane()].votes;
 }
 
-static vector<float, 8> widen(vector<_Float16, 8> x) { return __builtin_convertvector(x, vector<float, 8>); }
-static vector<float, 8> widen(vector<__bf16, 8> x) {
-  return (vector<float, 8>)(__builtin_convertvector((vector<unsigned short, 8>)x, vector<unsigned, 8>) << 16);
-}
-
 // Lane l holds row l % SIZE of A and that column of B, at depths from 8 * (l / SIZE). Its register r of the
 // sums is in that column too, at row 8 * (r / 4) + 4 * (l / SIZE) + r % 4.
 template <unsigned SIZE, class Sums> static Sums mfma(vector<float, 8> a, vector<float, 8> b, Sums sums, int site) {
   slots[lane()].a = a, slots[lane()].b = b;
   __builtin_memcpy(slots[lane()].sums, &sums, sizeof sums);
-  park(site, [] {
+  meet_wave(site, [] {
     for (unsigned l = 0; l < WAVE; l++)
       for (unsigned r = 0; r < SIZE * SIZE / WAVE; r++) {
         const unsigned row = 8 * (r / 4) + 4 * (l / SIZE) + r % 4;
@@ -56,13 +49,6 @@ template <unsigned SIZE, class Sums> static Sums mfma(vector<float, 8> a, vector
 }
 
 } // namespace emulator
-
-// The compiler calls this for a cast to `__bf16`, and older libgcc lacks it. The result is the low half of a
-// float register; returning a `__bf16` would call this again.
-extern "C" __attribute__((visibility("hidden"))) float __truncsfbf2(float x) {
-  const unsigned bits = __builtin_bit_cast(unsigned, x);
-  return __builtin_bit_cast(float, x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
 
 #define EMULATOR_SITE (__COUNTER__ + 1)
 #define EMULATOR_MFMA(size, a, b, sums, ...) emulator::mfma<size>(emulator::widen(a), emulator::widen(b), sums, EMULATOR_SITE)

@@ -21,9 +21,6 @@ static unsigned pick_bytes(unsigned high, unsigned low, unsigned choice) {
   return word;
 }
 
-// Only the compiler waits for loads, and all go to registers.
-static void require_no_loads() {}
-
 } // namespace emulator
 
 #define EMULATOR_HALF_MFMA(size, Element, a, b, ...)                                                         \

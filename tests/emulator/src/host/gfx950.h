@@ -2,15 +2,10 @@
 
 namespace emulator {
 
-static char *lds(size_t offset, size_t bytes) {
-  if (offset % bytes || offset > shared_bytes - bytes) fail("an access outside LDS, or misaligned");
-  return shared + offset;
-}
-
 // What each 16 lanes name, eight bytes each, is a matrix with rows of 16 elements. Each of them receives a column.
 template <class Element, class Words> static Words read_transposed(size_t address, int site) {
-  slots[lane()].address = lds(address - (size_t)shared, 8);
-  park(site, [] {
+  slots[lane()].address = in_shared(address - (size_t)shared, 8);
+  meet_wave(site, [] {
     constexpr unsigned COUNT = 8 / sizeof(Element);
     for (unsigned l = 0; l < WAVE; l++)
       for (unsigned row = 0; row < COUNT; row++) {
@@ -28,57 +23,15 @@ static vector<unsigned, 2> swap_lanes(unsigned distance, unsigned first, unsigne
   return {is_odd ? taken : first, is_odd ? second : taken};
 }
 
-// Loads to LDS land in order and as late as they may: at a wait that counts them, never at a barrier. Until
-// then their destination holds NaN.
-constexpr unsigned MAX_LOADS = 256;
-static struct Loads {
-  struct {
-    char *to, data[16];
-  } queue[MAX_LOADS];
-  unsigned issued, landed;
-} loads[MAX_THREADS];
-
 static void load_to_lds(unsigned wave_base, const void *from) {
-  Loads &mine = loads[current - lanes];
-  if (mine.issued - mine.landed == MAX_LOADS) fail("too many loads in flight");
-  auto &load = mine.queue[mine.issued++ % MAX_LOADS];
-  load.to = lds(wave_base - (unsigned)(size_t)shared + 16 * lane(), 16);
-  __builtin_memcpy(load.data, from, 16);
-  __builtin_memset(load.to, 0xff, 16);
+  copies[thread()].start(in_shared(wave_base - (unsigned)(size_t)shared + 16 * lane(), 16), from, 16);
 }
 
-static void await_loads(unsigned pending) {
-  for (Loads &mine = loads[current - lanes]; mine.issued - mine.landed > pending; mine.landed++) {
-    auto &load = mine.queue[mine.landed % MAX_LOADS];
-    __builtin_memcpy(load.to, load.data, 16);
-  }
-}
-
-static void require_no_loads() {
-  if (loads[current - lanes].issued != loads[current - lanes].landed) fail("a lane finished with loads in flight");
-}
-
-// The OCP formats: e4m3 has no infinity, and e5m2 is the high byte of an f16.
-static float from_e4m3(unsigned char code) {
-  const int exponent = code >> 3 & 15, mantissa = code & 7;
-  const float size = exponent ? (8 + mantissa) * float(1 << exponent) / 1024 : mantissa / 512.0f;
-  return (code & 127) == 127 ? __builtin_nanf("") : code & 128 ? -size : size;
-}
-
-static float from_e5m2(unsigned char code) { return __builtin_bit_cast(_Float16, (unsigned short)(code << 8)); }
-
-// Rounds to nearest even, and overflows to NaN.
-static unsigned to_e4m3(float x) {
-  const float size = __builtin_fabsf(x);
-  const unsigned bits = __builtin_bit_cast(unsigned, size);
-  const unsigned normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
-  const unsigned code = size < 1 / 64.0f ? unsigned(__builtin_rintf(size * 512)) : normal < 127 ? normal : 127;
-  return code | __builtin_bit_cast(unsigned, x) >> 31 << 7;
-}
+static void await_loads(unsigned pending) { copies[thread()].land(pending); }
 
 // The other half of `old` stays.
 static unsigned to_e4m3_pair(float first, float second, unsigned old, bool high) {
-  return (to_e4m3(first) | to_e4m3(second) << 8) << 16 * high | (old & 0xffff0000 >> 16 * high);
+  return (to_fp8<3>(first) | to_fp8<3>(second) << 8) << 16 * high | (old & 0xffff0000 >> 16 * high);
 }
 
 // A byte of A meets the same byte of B, in the same half of the wave, so this is four products of eight bytes a lane.

@@ -1,6 +1,6 @@
-// HIP device code on an x86-64 host: a fiber for each lane, 64 lanes to a wave, one block after another.
+// Device code on an x86-64 host: a fiber for each lane, one block after another.
 //
-// Each wave runs alone up to its next barrier, the widest skew that hardware allows, and shared memory starts
+// Each wave runs alone until it must wait for another, the widest skew that hardware allows, and shared memory starts
 // as NaN, so a missing barrier gives a wrong result. ATTN_EMULATOR_REVERSE runs waves and blocks backwards.
 // No library header is included, because generated source declares `uint64_t` and its kin itself.
 
@@ -11,18 +11,21 @@ extern "C" char *getenv(const char *);
 
 namespace emulator {
 
-constexpr unsigned WAVE = 64, MAX_THREADS = 1024, STACK_BYTES = 256 << 10, SHARED_BYTES = EMULATOR_LDS_BYTES;
+constexpr unsigned WAVE = EMULATOR_LANES, MAX_THREADS = 1024, STACK_BYTES = 256 << 10;
+constexpr unsigned SHARED_BYTES = EMULATOR_SHARED_BYTES;
 
 struct Dim3 {
   unsigned x, y, z;
 };
 
-// Where a lane is parked. Positive values are the call sites of wave-wide operations.
-enum Site { RUNNING = 0, FINISHED = -1, BARRIER = -2 };
-
 struct Lane {
   void *stack_pointer;
   Dim3 thread;
+};
+
+// A place where threads meet: a barrier, or a wave's next wave-wide operation.
+struct Meeting {
+  unsigned arrived, round;
   int site;
 };
 
@@ -30,10 +33,12 @@ alignas(1024) static char shared[SHARED_BYTES];
 // The odd size keeps the lanes' stacks out of each other's cache sets.
 alignas(64) static char stacks[MAX_THREADS][STACK_BYTES + 320];
 static Lane lanes[MAX_THREADS], *current;
+static Meeting waves[MAX_THREADS / WAVE], barriers[16];
 static void *scheduler;
 static Dim3 block, block_size, grid_size;
-static unsigned shared_bytes;
-static void (*kernel)(), (*wave_operation)();
+// `steps` grows whenever a lane gets anywhere, and `turn` whenever another wave starts to run.
+static unsigned shared_bytes, steps, turn, finished;
+static void (*kernel)();
 
 [[noreturn]] static void fail(const char *why) {
   dprintf(2, "emulator: %s\n", why);
@@ -45,49 +50,73 @@ __attribute__((naked, noinline)) static void switch_stack(void **save, void *loa
       "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
 }
 
-static unsigned lane() { return (current - lanes) % WAVE; }
+static unsigned thread() { return current - lanes; }
+static unsigned lane() { return thread() % WAVE; }
 
-// Stops this lane and runs the next. Once the whole wave has stopped, `operation` runs on its behalf.
-__attribute__((noinline)) static void park(int site, void (*operation)() = nullptr) {
+// Runs the other lanes, at least once, until this one is `ready`.
+template <class Condition> static void wait_until(Condition ready) {
   Lane *me = current;
-  me->site = site;
-  wave_operation = operation;
-  asm volatile("" ::: "memory");
-  switch_stack(&me->stack_pointer, lane() == WAVE - 1 ? scheduler : (++current)->stack_pointer);
-  asm volatile("" ::: "memory");
+  steps++;
+  do {
+    asm volatile("" ::: "memory");
+    switch_stack(&me->stack_pointer, lane() == WAVE - 1 ? scheduler : (++current)->stack_pointer);
+    asm volatile("" ::: "memory");
+  } while (!ready());
+}
+
+// Counts this thread in, and says whether it is the last of so many. All must come from one `site`.
+static bool arrive(Meeting &meeting, unsigned threads, int site) {
+  if (meeting.arrived && meeting.site != site) fail("lanes diverged at a barrier or a wave-wide operation");
+  meeting.site = site;
+  if (++meeting.arrived < threads) return false;
+  meeting.arrived = 0, meeting.round++;
+  return true;
+}
+
+// Waits for the whole wave, on whose behalf `operation` runs.
+__attribute__((noinline)) static void meet_wave(int site, void (*operation)() = nullptr) {
+  Meeting &meeting = waves[thread() / WAVE];
+  const unsigned round = meeting.round;
+  if (arrive(meeting, WAVE, site) && operation) operation();
+  wait_until([&] { return meeting.round != round; });
+}
+
+// The last wave to come waits for its next turn, like the others.
+__attribute__((noinline)) static void barrier(unsigned number, unsigned threads) {
+  Meeting &meeting = barriers[number];
+  const unsigned round = meeting.round, now = turn;
+  arrive(meeting, threads, threads);
+  wait_until([&] { return meeting.round != round && turn != now; });
 }
 
 static void start_lane() {
   kernel();
-  park(FINISHED);
+  finished++;
+  wait_until([] { return false; });
 }
 
-// Runs a wave to its next barrier, and says whether it met one.
-static bool run_wave(Lane *wave) {
-  while (wave->site != FINISHED) {
-    current = wave;
+static void run_wave(Lane *wave) {
+  turn++;
+  for (unsigned before = steps - 1; before != steps;) {
+    before = steps, current = wave;
     switch_stack(&scheduler, wave->stack_pointer);
-    for (unsigned i = 1; i < WAVE; i++)
-      if (wave[i].site != wave->site) fail("lanes diverged at a barrier or a wave-wide operation");
-    if (wave->site == BARRIER) return true;
-    if (wave_operation) wave_operation();
   }
-  return false;
 }
 
 static void run_block(bool reverse) {
   __builtin_memset(shared, 0xff, shared_bytes);
+  for (Meeting &meeting : barriers) meeting = {};
   for (unsigned thread = 0; thread < block_size.x; thread++) {
     // Six saved registers, then the address that `switch_stack` returns to.
     void **frame = (void **)(stacks[thread] + STACK_BYTES) - 8;
     frame[6] = (void *)start_lane;
-    lanes[thread] = {frame, {thread, 0, 0}, RUNNING};
+    lanes[thread] = {frame, {thread, 0, 0}};
   }
-  const unsigned waves = block_size.x / WAVE;
-  for (unsigned waiting = waves; waiting;) {
-    waiting = 0;
-    for (unsigned i = 0; i < waves; i++) waiting += run_wave(lanes + WAVE * (reverse ? waves - 1 - i : i));
-    if (waiting % waves) fail("some waves finished while others wait at a barrier");
+  const unsigned count = block_size.x / WAVE;
+  for (finished = 0; finished < block_size.x;) {
+    const unsigned before = steps;
+    for (unsigned i = 0; i < count; i++) run_wave(lanes + WAVE * (reverse ? count - 1 - i : i));
+    if (steps == before) fail("a deadlock: threads wait for others that will never come");
   }
 }
 

@@ -1,5 +1,5 @@
-// Checked memory, and the kernel's entry point. The translation makes each buffer parameter a `Slice`, and
-// sends each subscript of an array, in LDS or in registers, through `inside`.
+// Checked memory. The translation makes each buffer parameter a `Slice`, and sends each subscript of an array, in
+// shared memory or in registers, through `inside`.
 
 namespace emulator {
 
@@ -13,40 +13,51 @@ template <class T> struct Slice {
   size_t length;
   T &operator[](size_t index) const { return data[inside(index, length, "an access outside a buffer")]; }
   T *operator+(size_t index) const { return &(*this)[index]; }
+  // For an address that is checked only if it is used.
+  T *operator+() const { return data; }
 };
 
-static void **arguments;
+static struct {
+  size_t start, bytes;
+} buffers[64];
+static unsigned buffer_count;
 
-// Every parameter but the last is a buffer, whose length CubeCL passes in the last.
-template <class Info, class... Parameters> static void call(void (*function)(Parameters...)) {
-  const Info *info = *(Info **)arguments[sizeof...(Parameters) - 1];
-  unsigned next = 0;
-  auto argument = [&]<class Parameter>(Parameter *) {
-    const unsigned n = next++;
-    if constexpr (__is_pointer(Parameter)) return info;
-    else if constexpr (__is_same(Parameter, Info)) return *info;
-    else return Parameter{*(decltype(Parameter::data) *)arguments[n], info->static_meta[n]};
-  };
-  // Braces evaluate from left to right, as a call's arguments need not.
-  struct Call {
-    Call(void (*function)(Parameters...), Parameters... values) { function(values...); }
-  } call{function, argument((Parameters *)nullptr)...};
+static char *in_buffer(size_t address, size_t bytes) {
+  if (address % bytes) fail("a misaligned access to a buffer");
+  for (unsigned n = 0; n < buffer_count; n++)
+    if (address >= buffers[n].start && address + bytes <= buffers[n].start + buffers[n].bytes) return (char *)address;
+  fail("an access outside a buffer");
 }
 
-template <class... Parameters> constexpr size_t count(void (*)(Parameters...)) { return sizeof...(Parameters); }
-
-// The size of the last parameter if it is passed by value, and otherwise 0.
-template <class Info, class... Parameters> constexpr size_t by_value(void (*)(Parameters...)) {
-  return (__is_same(Parameters, Info) + ...) * sizeof(Info);
+static char *in_shared(size_t offset, size_t bytes) {
+  if (offset % bytes || offset > shared_bytes - bytes) fail("an access outside shared memory, or misaligned");
+  return shared + offset;
 }
+
+// A lane's copies to shared memory land in order and as late as they may: at a wait that covers them, never at a
+// barrier. Until then their destination holds NaN.
+static struct Copies {
+  static constexpr unsigned MOST = 256;
+  struct {
+    char *to, data[16];
+    unsigned bytes;
+  } queue[MOST];
+  unsigned issued, landed;
+
+  void start(char *to, const void *from, unsigned bytes) {
+    if (issued - landed == MOST) fail("too many copies in flight");
+    auto &copy = queue[issued++ % MOST];
+    copy.to = to, copy.bytes = bytes;
+    __builtin_memcpy(copy.data, from, bytes);
+    __builtin_memset(to, 0xff, bytes);
+  }
+
+  void land(unsigned pending) {
+    for (; issued - landed > pending; landed++) {
+      auto &copy = queue[landed % MOST];
+      __builtin_memcpy(copy.to, copy.data, copy.bytes);
+    }
+  }
+} copies[MAX_THREADS];
 
 } // namespace emulator
-
-#define EMULATOR_ENTRY(name)                                                                                 \
-  extern "C" const size_t emulator_arguments = emulator::count(name);                                        \
-  extern "C" const size_t emulator_value_bytes = emulator::by_value<info_st>(name);                          \
-  extern "C" void emulator_entry(emulator::Dim3 *grid, unsigned threads, unsigned bytes, void **arguments) { \
-    emulator::arguments = arguments;                                                                         \
-    emulator::kernel = [] { emulator::call<info_st>(name), emulator::require_no_loads(); };                  \
-    emulator::run_grid(*grid, threads, bytes);                                                               \
-  }

@@ -1,4 +1,4 @@
-// The names that HIPRTC gives every program.
+// The names that HIPRTC and NVRTC give every program.
 
 #define __global__ __attribute__((visibility("hidden")))
 #define __device__
@@ -7,7 +7,7 @@
 #define blockIdx emulator::block
 #define blockDim emulator::block_size
 #define gridDim emulator::grid_size
-#define __syncthreads() emulator::park(emulator::BARRIER)
+#define __syncthreads() emulator::barrier(0, blockDim.x)
 #define __threadfence()
 
 // One lane runs at a time, so every read-modify-write is atomic.
@@ -23,6 +23,7 @@ EMULATOR_ATOMIC(atomicExch, x)
 
 static unsigned __popc(unsigned x) { return __builtin_popcount(x); }
 static int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+static int abs(int x) { return __builtin_abs(x); }
 static float fabs(float x) { return __builtin_fabsf(x); }
 static float exp(float x) { return __builtin_expf(x); }
 static float log(float x) { return __builtin_logf(x); }
