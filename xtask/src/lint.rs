@@ -45,9 +45,8 @@ pub fn lint(sh: &Shell) -> Result<()> {
 
     let linters = packages::pip_folder("lint");
     let cache = target_dir().join("mypy");
-    let _inside = sh.push_dir("bench");
-    cmd!(sh, "{linters}/bin/ruff check --no-cache").run()?;
-    cmd!(sh, "{linters}/bin/ruff format --no-cache --check").run()?;
-    let mypy = cmd!(sh, "python3 -m mypy --cache-dir {cache} .");
+    cmd!(sh, "{linters}/bin/ruff check --no-cache bench python").run()?;
+    cmd!(sh, "{linters}/bin/ruff format --no-cache --check bench python").run()?;
+    let mypy = cmd!(sh, "python3 -m mypy --cache-dir {cache} bench python/attn");
     Ok(mypy.env("PYTHONPATH", &linters).run()?)
 }

@@ -8,6 +8,7 @@ mod install;
 mod lint;
 mod pack;
 mod packages;
+mod python;
 mod qemu;
 mod record;
 mod test;
@@ -19,7 +20,8 @@ use std::path::{Path, PathBuf};
 use xshell::Shell;
 
 /// The build that is tested. One selection of features keeps one build of CubeCL and Burn.
-const TESTED: &[&str] = &["--workspace", "--locked", "--features", "attn-burn/wgpu"];
+const TESTED: &[&str] =
+    &["--workspace", "--exclude", "attn-python", "--locked", "--features", "attn-burn/wgpu"];
 /// The build that is timed, and taken to a GPU.
 const RELEASE: &[&str] = &["--release", "--locked"];
 

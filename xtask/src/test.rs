@@ -1,7 +1,7 @@
 //! `cargo xtask test`.
 
 use crate::tools::{self, CARGO_GFX950};
-use crate::{TESTED, install, packages, target_dir};
+use crate::{TESTED, install, packages, python, target_dir};
 use anyhow::Result;
 use xshell::{Cmd, Shell, cmd};
 
@@ -105,7 +105,11 @@ fn avx512_tests(sh: &Shell) -> (Vec<&'static str>, Vec<&'static str>) {
 }
 
 pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
-    packages::require(sh, &[tools::CUDA, tools::OLDEST_NVRTC, tools::CLANG, tools::VULKAN])?;
+    let needed = [tools::CUDA, tools::OLDEST_NVRTC, tools::CLANG, tools::VULKAN];
+    packages::require(
+        sh,
+        &Vec::from_iter(needed.into_iter().chain(filters.is_empty().then_some(tools::PYTORCH))),
+    )?;
     let (cargo, build) = (CARGO_GFX950, TESTED);
     let mut environment = [tools::cuda_toolkit(), tools::emulated_rocm(sh)?, tools::vulkan()].concat();
     environment.extend(full.then(|| "ATTN_TEST_FULL=1".into()));
@@ -131,6 +135,7 @@ pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
     if filters.is_empty() {
         let example = target_dir().join("debug/examples/documents");
         cmd!(sh, "env").args(&tests.environment).arg(example).quiet().run()?;
+        python::test(sh, &tools::emulated_rocm(sh)?, full)?;
     }
     if full {
         tests.interpret(sh)?;

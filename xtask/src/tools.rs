@@ -19,6 +19,11 @@ pub const OLDEST_NVRTC: Packages =
     Packages::Pip { folder: "cuda12", flags: &["--no-deps"], names: &["nvidia-cuda-nvrtc-cu12==12.0.*"] };
 pub const LINTERS: Packages =
     Packages::Pip { folder: "lint", flags: &[], names: &["ruff==0.14.*", "mypy==1.18.*"] };
+pub const PYTORCH: Packages = Packages::Pip {
+    folder: "pytorch",
+    flags: &["--no-compile"],
+    names: &["torch==2.10.*", "transformers==5.27.*", "pytest==9.*", "maturin==1.17.*"],
+};
 pub const CLANG: Packages = Packages::Apt {
     are_present: |sh| are_present(sh, &["clang++-22", "ld.lld-22", "llvm-objdump-22"]),
     names: &["clang-22", "lld-22", "llvm-22"],

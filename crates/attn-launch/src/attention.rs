@@ -129,13 +129,27 @@ impl<E: Executor> Attention<E> {
         batch: &Batch<&'a E::Buffer>,
         workspace: &'a mut E::Buffer,
     ) -> Result<Plan<'a, E>> {
+        Plan::lent(&self.gpu, &self.config, batch, self.strategy(batch)?, workspace)?.started()
+    }
+
+    /// The plan that [`Self::plan`] has left in `workspace`, for callers that can keep only buffers. It launches nothing.
+    ///
+    /// # Safety
+    ///
+    /// That call must have had this config, GPU, tuning and batch, and only its plan's runs may have used the workspace since.
+    #[doc(hidden)]
+    pub unsafe fn resume<'a>(
+        &self,
+        batch: &Batch<&'a E::Buffer>,
+        workspace: &'a mut E::Buffer,
+    ) -> Result<Plan<'a, E>> {
         Plan::lent(&self.gpu, &self.config, batch, self.strategy(batch)?, workspace)
     }
 
     /// [`Self::plan`] in memory that it allocates. The plan borrows nothing, and its runs on several streams overlap.
     pub fn plan_owned(&self, batch: Batch<E::Buffer>) -> Result<Plan<'static, E>> {
         let strategy = self.strategy(&batch.map(|buffer| buffer))?;
-        Plan::owned(&self.gpu, &self.config, batch, strategy)
+        Plan::owned(&self.gpu, &self.config, batch, strategy)?.started()
     }
 
     /// Queues one layer's attention.

@@ -81,7 +81,7 @@ impl<'a, E: Executor> Plan<'a, E> {
         workspace: &'a mut E::Buffer,
     ) -> Result<Self> {
         gpu.executor().claim(workspace)?;
-        Self::start(gpu, config, strategy, Memory::Lent { batch: batch.clone(), workspace })
+        Self::new(gpu, config, strategy, Memory::Lent { batch: batch.clone(), workspace })
     }
 
     pub(crate) fn owned(
@@ -92,14 +92,18 @@ impl<'a, E: Executor> Plan<'a, E> {
     ) -> Result<Self> {
         let [_, list_bytes, .., bytes] = strategy.room.layout();
         let (list, workspace) = (gpu.allocate(list_bytes)?, gpu.allocate(bytes)?);
-        Self::start(gpu, config, strategy, Memory::Owned { batch, list, workspace, guests: Mutex::default() })
+        Self::new(gpu, config, strategy, Memory::Owned { batch, list, workspace, guests: Mutex::default() })
     }
 
-    fn start(gpu: &Gpu<E>, config: &Config, strategy: Strategy, memory: Memory<'a, E>) -> Result<Self> {
+    fn new(gpu: &Gpu<E>, config: &Config, strategy: Strategy, memory: Memory<'a, E>) -> Result<Self> {
         let (home, turn) = (gpu.executor().stream(), Mutex::default());
         let planned = Planned { gpu: gpu.clone(), config: config.clone(), strategy, memory, home, turn };
-        planned.work().start()?;
+        planned.work().check()?;
         Ok(Self(Arc::new(planned)))
+    }
+
+    pub(crate) fn started(self) -> Result<Self> {
+        self.0.work().start().map(|()| self)
     }
 
     /// Lets `queue` queue one run under `config` on the stream of `gpu`, in a workspace that no other run is using.

@@ -21,8 +21,8 @@ pub struct Work<'a, E: Executor> {
 }
 
 impl<'a, E: Executor> Work<'a, E> {
-    /// Checks the workspace, and queues the listing of the items, which also zeroes their counters.
-    pub(crate) fn start(&self) -> Result<()> {
+    /// Checks the workspace.
+    pub(crate) fn check(&self) -> Result<()> {
         let needed = self.strategy.room.bytes();
         let (size, start) = (E::size(self.workspace), E::start(self.workspace));
         let alignment = self.gpu.executor().binding_alignment().max(16);
@@ -37,7 +37,11 @@ impl<'a, E: Executor> Work<'a, E> {
         }
         require_apart(&[("workspace", &self.whole_workspace())], self.batch.tensors(), |buffer| {
             E::place(buffer)
-        })?;
+        })
+    }
+
+    /// Queues the listing of the items, which also zeroes their counters.
+    pub(crate) fn start(&self) -> Result<()> {
         self.listing(0, self.list)?.into_iter().try_for_each(|launch| self.gpu.executor().launch(launch))
     }
 

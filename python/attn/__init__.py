@@ -1,0 +1,27 @@
+"""Attention kernels for LLM inference, on PyTorch's CUDA, ROCm and CPU tensors."""
+
+from ._attention import Options, Plan, attend, merge, plan, warm_up
+from ._cache import Cache, Norm, Rope
+from ._call import check_faults, load_tuning
+from ._native import Error, FaultError, InvalidError, UnsupportedError
+from ._problem import Batch, Config
+
+__all__ = [
+    "Batch",
+    "Cache",
+    "Config",
+    "Error",
+    "FaultError",
+    "InvalidError",
+    "Norm",
+    "Options",
+    "Plan",
+    "Rope",
+    "UnsupportedError",
+    "attend",
+    "check_faults",
+    "load_tuning",
+    "merge",
+    "plan",
+    "warm_up",
+]

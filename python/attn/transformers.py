@@ -1,0 +1,70 @@
+"""Importing this lets a Hugging Face model take `attn_implementation="attn"`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
+from ._attention import Options, attend
+from ._cache import Cache
+from ._native import UnsupportedError
+from ._problem import Batch, Config
+
+
+def mask(*, q_length: int, kv_length: int, allow_is_causal_skip: bool = True, **keywords: Any) -> Tensor | None:  # noqa: ANN401
+    """Padding, windows, chunks and packing as a boolean mask, whose hidden tiles are skipped; or None.
+
+    With None, causal queries are the last of their keys. That is not so in a static cache that has room left.
+    """
+    may_skip = allow_is_causal_skip and q_length in (1, kv_length)
+    return sdpa_mask(q_length=q_length, kv_length=kv_length, allow_is_causal_skip=may_skip, **keywords)
+
+
+def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **keywords: object,
+) -> tuple[Tensor, None]:
+    """From `[requests, heads, len, size]` to `[requests, len, heads, size]`."""
+    if dropout:
+        raise UnsupportedError(f"dropout: got {dropout}, but attn has none; call the model's eval()")
+    for name in ("indices", "block_indices"):
+        if keywords.get(name) is not None:
+            raise UnsupportedError(f"{name}: attn does not attend to chosen keys")
+    q, k, v = (
+        (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).transpose(1, 2) for tensor in (query, key, value)
+    )
+    options: Options = {"sinks": sinks if s_aux is None else s_aux, "bias": position_bias}
+    if attention_mask is not None and attention_mask.dtype == torch.bool:
+        options["mask"] = attention_mask
+    elif attention_mask is not None:
+        options["bias"] = attention_mask if position_bias is None else attention_mask + position_bias
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    config = Config(
+        q.dtype,
+        q.shape[2],
+        k.shape[2],
+        q.shape[3],
+        value_size=v.shape[3],
+        scale=scaling,
+        causal=bool(is_causal) and attention_mask is None,
+        soft_cap=softcap or None,
+    )
+    return attend(config, Batch(q.shape[0], q.shape[1], slots=k.shape[1]), q, Cache(k, v), **options), None
+
+
+AttentionInterface.register("attn", attention)
+AttentionMaskInterface.register("attn", mask)
