@@ -43,7 +43,13 @@ def empty_result(config: Config, q: Tensor, dtype: torch.dtype | None = None) ->
 
 
 def _attend(
-    name: str, config: Config, batch: Batch, q: Tensor, cache: Cache, options: Options, workspace: Tensor | None = None
+    name: str,
+    config: Config,
+    batch: Batch,
+    q: Tensor,
+    cache: Cache,
+    options: Options,
+    workspace: Tensor | None = None,
 ) -> Tensor:
     for option in options:
         if option not in OPTIONS:
@@ -53,18 +59,26 @@ def _attend(
     out = options.get("out")
     if out is None:
         out = empty_result(config, q)
-    arguments = {"q": q, **cache.tensors(), **fields(config), **fields(batch), **options, "out": None, "lse": None}
+    arguments = {
+        "q": q,
+        **cache.tensors(),
+        **fields(config),
+        **fields(batch),
+        **options,
+        "out": None,
+        "lse": None,
+    }
     call(name, arguments, {"out": out, "lse": options.get("lse"), "workspace": workspace})
     return out
 
 
 def attend(config: Config, batch: Batch, q: Tensor, cache: Cache, **options: Unpack[Options]) -> Tensor:
-    """Plans and runs. `q` is `[tokens, heads, size]`, or with uniform queries `[requests, len, heads, size]`."""
+    """Plans and runs. `q` is `[tokens, heads, size]`, or if uniform `[requests, len, heads, size]`."""
     return _attend("attend", config, batch, q, cache, options)
 
 
 def warm_up(config: Config, batch: Batch, q: Tensor, cache: Cache, **options: Unpack[Options]) -> None:
-    """Compiles the kernels for batches of any size with these kinds of tensors, as a graph needs before its capture."""
+    """Compiles the kernels for batches of any size with these kinds of tensors, as a capture needs."""
     _attend("warm_up", config, batch, q, cache, options)
 
 
@@ -86,7 +100,7 @@ class Plan:
 
 
 def plan(config: Config, batch: Batch, device: Device) -> Plan:
-    """Balances a step's work on the device, for all its layers. The batch's tensors must then stay as they are."""
+    """Balances a step's work on the device, for all layers. The batch's tensors must then stay unchanged."""
     nothing = torch.empty(0, dtype=torch.uint8, device=device)
     workspace = call("plan", {"device": nothing, **fields(config), **fields(batch)}, {})
     return Plan(config, batch, nothing if workspace is None else workspace)
@@ -114,6 +128,10 @@ def merge(
         outs, lses = [group[0] for group in groups], [group[1] for group in groups]
         return merge(outs, lses, out=out, lse_base_two=lse_base_two)
     lse = first.new_empty(first.shape[:-1], dtype=torch.float32)
-    parts = {f"{name}[{n}]": part for name, parts in (("outs", outs), ("lses", lses)) for n, part in enumerate(parts)}
+    parts = {
+        f"{name}[{n}]": part
+        for name, parts in (("outs", outs), ("lses", lses))
+        for n, part in enumerate(parts)
+    }
     call("merge", {**parts, "lse_base_two": lse_base_two}, {"out": out, "lse": lse})
     return out, lse

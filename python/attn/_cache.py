@@ -20,7 +20,7 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """A row of `table` has a position's cosines and then its sines. With no `positions`, the batch tells them."""
+    """A row of `table` has a position's cosines, then its sines. `positions` default to the batch's."""
 
     table: Tensor
     positions: Tensor | None = None
@@ -29,7 +29,7 @@ class Rope:
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """One layer's keys and values: `[pages or requests, slots, kv_heads, size]`, with those axes in any order in memory."""
+    """One layer's keys and values: `[pages or requests, slots, kv_heads, size]`, with any strides."""
 
     k: Tensor
     v: Tensor | None = None
@@ -51,7 +51,9 @@ class Cache:
         return Cache(**tensors, shuffled=config.shuffled)
 
     def tensors(self) -> dict[str, Tensor | None]:
-        return {name: getattr(self, name) for name in ("k", "v", "k_rope", "k_token_scales", "v_token_scales")}
+        return {
+            name: getattr(self, name) for name in ("k", "v", "k_rope", "k_token_scales", "v_token_scales")
+        }
 
     def write(
         self,
@@ -70,8 +72,8 @@ class Cache:
     ) -> Tensor | None:
         """Stores `[tokens, kv_heads, size]` keys and values, or MLA's latents and RoPE keys, in one launch.
 
-        They go to the listed `slots`, of which negative ones are skipped, or to the end of each request of a batch.
-        The result is `q` after its own norm, RoPE and scale.
+        They go to the listed `slots`, of which negative ones are skipped, or to the end of each request of a
+        batch. The result is `q` after its own norm, RoPE and scale.
         """
         if q is not None and q_out is None:
             q_out = torch.empty_like(q, memory_format=torch.contiguous_format)
@@ -85,5 +87,5 @@ class Cache:
         return q_out
 
     def copy_pages(self, source: Tensor, target: Tensor) -> None:
-        """Copies page `source[i]` over page `target[i]`. No page may be written twice, or both read and written."""
+        """Copies page `source[i]` over `target[i]`. None may be written twice, or both read and written."""
         call("copy_pages", {"source": source, "target": target}, self.tensors())

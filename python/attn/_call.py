@@ -4,13 +4,14 @@ import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from . import _native
 
-Device = torch.device | str | int
+Device: TypeAlias = torch.device | str | int
 
 # NVFP4 is held as bytes.
 TYPE_NAMES = {
@@ -39,7 +40,9 @@ def split(arguments: Mapping[str, object]) -> tuple[dict[str, Tensor], dict[str,
     for name, value in arguments.items():
         if isinstance(value, Tensor):
             if value.requires_grad and torch.is_grad_enabled():
-                raise _native.UnsupportedError(f"{name}: attn has no gradients; call it under torch.no_grad()")
+                raise _native.UnsupportedError(
+                    f"{name}: attn has no gradients; call it under torch.no_grad()"
+                )
             tensors[name] = value.detach() if value.requires_grad else value
         elif isinstance(value, torch.dtype):
             options[name] = TYPE_NAMES.get(value) or str(value)
@@ -55,7 +58,9 @@ def _queue(device: torch.device) -> int:
     return torch.get_num_threads()
 
 
-def _launch(name: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor], options: dict[str, object]) -> Tensor | None:
+def _launch(
+    name: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor], options: dict[str, object]
+) -> Tensor | None:
     device = next(iter(inputs.values())).device
     for grid in _IN_WORDS:
         if grid in inputs and inputs[grid].data_ptr() % 4:
@@ -71,7 +76,12 @@ def _unpack(names: str, inputs: list[Tensor], outputs: list[Tensor], numbers: li
     [name], input_names, output_names, number_names, words = (part.split() for part in names.split("|"))
     options: dict[str, object] = dict(zip(number_names, numbers, strict=True))
     options.update(zip(words[::2], words[1::2], strict=True))
-    return _launch(name, dict(zip(input_names, inputs, strict=True)), dict(zip(output_names, outputs, strict=True)), options)
+    return _launch(
+        name,
+        dict(zip(input_names, inputs, strict=True)),
+        dict(zip(output_names, outputs, strict=True)),
+        options,
+    )
 
 
 def _call_operator(names: str, inputs: list[Tensor], outputs: list[Tensor], numbers: list[float]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -14,17 +15,20 @@ from ._cache import Cache
 from ._native import InvalidError
 from ._problem import Batch, Config
 
-Group = dist.ProcessGroup | None
+Group: TypeAlias = dist.ProcessGroup | None
 
 
 def shard(batch: Batch, group: Group = None) -> Batch:
     """This rank's view of a step in which the ranks take turns at each request's keys.
 
-    `batch` has the whole `key_lens`, and this rank's pages or rows. A write with the result stores only this rank's tokens.
+    `batch` has the whole `key_lens`, and this rank's pages or rows. A write with the result stores only this
+    rank's tokens.
     """
     fixed = (batch.key_indptr, batch.first_slots, batch.causal_offset, batch.key_offset, batch.key_stride)
     if batch.key_lens is None or any(field is not None for field in fixed):
-        raise InvalidError("batch: expected key_lens with a page table or rows, and no offsets, stride or first slots")
+        raise InvalidError(
+            "batch: expected key_lens with a page table or rows, and no offsets, stride or first slots"
+        )
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     query_lens = batch.queries if batch.query_indptr is None else batch.query_indptr.diff()
     return replace(
@@ -41,14 +45,17 @@ def _partial(config: Config, q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def decode(plan: Plan, q: Tensor, cache: Cache, group: Group = None, **options: Unpack[Options]) -> Tensor:
-    """Attends the same queries on every rank to that rank's `cache`, and gives each the result over all of them."""
+    """Attends the same queries to each rank's `cache`, and gives every rank the result over them all."""
     own, out, lse = _partial(plan.config, q), options.get("out"), options.get("lse")
     options["out"], options["lse"] = own
     if dist.get_rank(group) > 0:
         options["sinks"] = None
     plan.run(q, cache, **options)
     outs, lses = ([torch.empty_like(part) for _ in range(dist.get_world_size(group))] for part in own)
-    for transfer in [dist.all_gather(parts, part, group, async_op=True) for parts, part in zip((outs, lses), own, strict=True)]:
+    for transfer in [
+        dist.all_gather(parts, part, group, async_op=True)
+        for parts, part in zip((outs, lses), own, strict=True)
+    ]:
         transfer.wait()
     out = empty_result(plan.config, q) if out is None else out
     merged = merge(outs, lses, out=out, lse_base_two=plan.config.lse_base_two)
@@ -68,7 +75,7 @@ class _Chunk:
 
 
 def _chunks(lens: Sequence[int], rank: int, ranks: int) -> list[_Chunk]:
-    """Each request is cut into twice as many chunks as there are ranks. One has an early and a late one, for even causal work."""
+    """Each rank has an early and a late chunk of every request, which evens out causal work."""
     chunks, first = [], 0
     for number in (rank, 2 * ranks - 1 - rank):
         starts, ends = ([length * edge // (2 * ranks) for length in lens] for edge in (number, number + 1))
@@ -79,7 +86,7 @@ def _chunks(lens: Sequence[int], rank: int, ranks: int) -> list[_Chunk]:
 
 
 def zigzag(lens: Sequence[int], group: Group = None) -> Tensor:
-    """Which tokens this rank holds for `prefill`, of prompts of these lengths that are packed one after another."""
+    """Which tokens this rank holds for `prefill`, of packed prompts of these lengths."""
     firsts = list(accumulate(lens, initial=0))
     runs = [
         torch.arange(length) + first + start
@@ -92,7 +99,9 @@ def zigzag(lens: Sequence[int], group: Group = None) -> Tensor:
 def _pass_on(held: Sequence[Tensor], coming: int, group: Group) -> tuple[list[Tensor], list[dist.Work]]:
     """Starts sending `held` round the ring, and receiving so many tokens in their place."""
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    after, before = (dist.get_global_rank(group or dist.group.WORLD, (rank + step) % ranks) for step in (1, -1))
+    after, before = (
+        dist.get_global_rank(group or dist.group.WORLD, (rank + step) % ranks) for step in (1, -1)
+    )
     received = [tensor.new_empty((coming, *tensor.shape[1:])) for tensor in held]
     transfers = [
         dist.P2POp(transfer, tensor.view(torch.uint8), peer, group)
@@ -125,7 +134,9 @@ def prefill(
         raise InvalidError(f"q, k and v: expected the {counts[rank]} tokens that zigzag gives this rank")
     # One upload has every chunk's offsets among the tokens, and its positions.
     ordered = sorted((chunk for pair in chunks for chunk in pair), key=lambda chunk: chunk.number)
-    lists = torch.tensor([[*accumulate(chunk.lens, initial=0), *chunk.starts] for chunk in ordered], device=q.device)
+    lists = torch.tensor(
+        [[*accumulate(chunk.lens, initial=0), *chunk.starts] for chunk in ordered], device=q.device
+    )
     indptrs, starts = lists.split([len(lens) + 1, len(lens)], dim=1)
 
     held = [k.contiguous(), v.contiguous()]

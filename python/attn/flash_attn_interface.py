@@ -1,4 +1,4 @@
-"""FlashAttention-3's functions for inference, with its arguments and results, and with `sinks` and `alibi_slopes`.
+"""FlashAttention-3's functions for inference, which here also take `sinks` and `alibi_slopes`.
 
 Its hints for speed, such as `num_splits` and the longest lengths, change nothing here.
 """
@@ -182,7 +182,9 @@ def _turned(q: Tensor, rope: Rope) -> Tensor:
     """A write that stores no key."""
     tokens, nowhere = _rows(q).flatten(0, -3), q.new_empty((0, 1, 1, q.shape[-1]))
     skipped, out = torch.full(tokens.shape[:1], -1, device=q.device), q.new_empty(q.shape)
-    Cache(nowhere, nowhere.clone()).write(tokens[:, :1], tokens[:, :1], skipped, q=tokens, q_out=out.flatten(0, -3), rope=rope)
+    Cache(nowhere, nowhere.clone()).write(
+        tokens[:, :1], tokens[:, :1], skipped, q=tokens, q_out=out.flatten(0, -3), rope=rope
+    )
     return out
 
 
@@ -287,7 +289,7 @@ def flash_attn_with_kvcache(
 def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Merges `[splits, requests, len, heads, size]` results by their `[splits, requests, len, heads]` log-sum-exps."""
+    """Merges `[splits, requests, len, heads, size]` results. Their log-sum-exps lack the last axis."""
     if out is None:
         out = out_partial.new_empty(out_partial.shape[1:], dtype=out_dtype)
     return merge(out_partial.unbind(), lse_partial.unbind(), out=out)

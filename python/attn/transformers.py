@@ -1,7 +1,5 @@
 """Importing this lets a Hugging Face model take `attn_implementation="attn"`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -13,7 +11,9 @@ from ._native import UnsupportedError
 from ._problem import Batch, Config
 
 
-def mask(*, q_length: int, kv_length: int, allow_is_causal_skip: bool = True, **keywords: Any) -> Tensor | None:  # noqa: ANN401
+def mask(
+    *, q_length: int, kv_length: int, allow_is_causal_skip: bool = True, **keywords: object
+) -> Tensor | None:
     """Padding, windows, chunks and packing as a boolean mask, whose hidden tiles are skipped; or None.
 
     With None, causal queries are the last of their keys. That is not so in a static cache that has room left.
@@ -44,7 +44,8 @@ def attention(
         if keywords.get(name) is not None:
             raise UnsupportedError(f"{name}: attn does not attend to chosen keys")
     q, k, v = (
-        (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).transpose(1, 2) for tensor in (query, key, value)
+        (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).transpose(1, 2)
+        for tensor in (query, key, value)
     )
     options: Options = {"sinks": sinks if s_aux is None else s_aux, "bias": position_bias}
     if attention_mask is not None and attention_mask.dtype == torch.bool:

@@ -34,7 +34,11 @@ def attention(q, k, v, *, scale=None, causal=False, window=(-1, -1), chunk=0, ca
 
 def turned(x, cos, sin, positions, interleaved):
     half, x = cos.shape[1], x.double().clone()
-    first, second = (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
+    first, second = (
+        (slice(0, 2 * half, 2), slice(1, 2 * half, 2))
+        if interleaved
+        else (slice(half), slice(half, 2 * half))
+    )
     a, b, cos, sin = x[..., first].clone(), x[..., second].clone(), cos[positions, None], sin[positions, None]
     x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
     return x

@@ -22,7 +22,9 @@ def check_prefill(config, meant, lens, group):
     q, k, v = randn(sum(lens), 4, 16), randn(sum(lens), 2, 16), randn(sum(lens), 2, 16)
     requests = zip(q.split(lens), k.split(lens), v.split(lens), strict=True)
     expected, own = torch.cat([attention(*request, **meant)[0] for request in requests]), zigzag(lens, group)
-    assert_close(prefill(config, lens, q[own], k[own], v[own], group, sinks=meant.get("sinks")), expected[own])
+    assert_close(
+        prefill(config, lens, q[own], k[own], v[own], group, sinks=meant.get("sinks")), expected[own]
+    )
 
 
 def check_decode(config, meant, lens, group):
@@ -55,4 +57,6 @@ def on_rank(rank, ranks, store):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_ranks_together_equal_one_process(ranks, tmp_path):
-    torch.multiprocessing.start_processes(on_rank, (ranks, (tmp_path / "store").as_uri()), ranks, start_method="spawn")
+    torch.multiprocessing.start_processes(
+        on_rank, (ranks, (tmp_path / "store").as_uri()), ranks, start_method="spawn"
+    )

@@ -12,7 +12,9 @@ import attn
 from attn import _native
 from attn.flash_attn_interface import flash_attn_combine, flash_attn_varlen_func
 
-pytestmark = pytest.mark.skipif(not os.environ.get("ROCM_PATH"), reason="needs the emulator: cargo xtask test")
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("ROCM_PATH"), reason="needs the emulator: cargo xtask test"
+)
 ROCM, STREAM = 10, 32
 
 
@@ -26,7 +28,9 @@ class OnGpu:
     def __dlpack__(self, stream, **_):
         assert stream == -1
         capsule = self.tensor.__dlpack__()
-        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )
         # The device follows the address of the data.
         ctypes.c_int32.from_address(pointer(capsule, b"dltensor") + 8).value = ROCM
         return capsule
@@ -37,8 +41,17 @@ def on_gpu(monkeypatch):
     native = _native.call
 
     def call(name, inputs, outputs, options, *_):
-        inputs, outputs = ({name: OnGpu(tensor) for name, tensor in part.items()} for part in (inputs, outputs))
-        workspace = native(name, inputs, outputs, options, STREAM, lambda size: OnGpu(torch.full([size], 255, dtype=torch.uint8)))
+        inputs, outputs = (
+            {name: OnGpu(tensor) for name, tensor in part.items()} for part in (inputs, outputs)
+        )
+        workspace = native(
+            name,
+            inputs,
+            outputs,
+            options,
+            STREAM,
+            lambda size: OnGpu(torch.full([size], 255, dtype=torch.uint8)),
+        )
         return workspace and workspace.tensor
 
     monkeypatch.setattr(_native, "call", call)

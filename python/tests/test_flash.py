@@ -39,7 +39,17 @@ def test_dense(dtype, given, meant, q_len, kv_len, size):
 def test_packed_with_lengths_in_use(given, meant):
     q, k, v = randn(12, 4, 32), randn(30, 2, 32), randn(30, 2, 16)
     out, lse = flash_attn_varlen_func(
-        q, k, v, ints(0, 5, 5, 12), ints(0, 9, 12, 30), 7, 18, ints(5, 0, 6), ints(9, 3, 15), return_attn_probs=True, **given
+        q,
+        k,
+        v,
+        ints(0, 5, 5, 12),
+        ints(0, 9, 12, 30),
+        7,
+        18,
+        ints(5, 0, 6),
+        ints(9, 3, 15),
+        return_attn_probs=True,
+        **given,
     )
     for queries, keys in [(slice(0, 5), slice(0, 9)), (slice(5, 11), slice(12, 27))]:
         expected = attention(q[queries], k[keys], v[keys], **meant)
@@ -55,11 +65,17 @@ def test_qv_adds_products_with_the_values():
 
 
 def test_descales_count_only_for_fp8():
-    tensors, descales = [randn(2, 5, 2, 32, dtype=torch.float8_e4m3fn) for _ in range(3)], torch.rand(3, 2, 2) + 0.5
+    tensors, descales = (
+        [randn(2, 5, 2, 32, dtype=torch.float8_e4m3fn) for _ in range(3)],
+        torch.rand(3, 2, 2) + 0.5,
+    )
     out = flash_attn_func(*tensors, None, False, None, *descales)
     assert out.dtype == torch.bfloat16
     for request in range(2):
-        scaled = [t[request].float() * descale[request, :, None] for t, descale in zip(tensors, descales, strict=True)]
+        scaled = [
+            t[request].float() * descale[request, :, None]
+            for t, descale in zip(tensors, descales, strict=True)
+        ]
         assert_close(out[request], attention(*scaled)[0])
     wide = [tensor.bfloat16() for tensor in tensors]
     assert torch.equal(flash_attn_func(*wide, None, False, None, *descales), flash_attn_func(*wide))
@@ -78,7 +94,11 @@ def test_cache_is_appended_to_with_rope(is_paged, is_ragged, causal, interleaved
         caches = caches.view(2, 18, 4, 2, 32)[:, table.flatten().argsort()]
 
     def given(tokens, counts):
-        return torch.cat([own[:count] for own, count in zip(tokens, counts, strict=True)]) if is_ragged else tokens
+        return (
+            torch.cat([own[:count] for own, count in zip(tokens, counts, strict=True)])
+            if is_ragged
+            else tokens
+        )
 
     out, lse, *_ = flash_attn_with_kvcache(
         given(q, q_lens),
@@ -102,10 +122,14 @@ def test_cache_is_appended_to_with_rope(is_paged, is_ragged, causal, interleaved
     for request, own in enumerate(out.split(q_lens) if is_ragged else out):
         start, row, new = lens[request], rows[request], k_lens[request]
         rope = (angles.cos(), angles.sin())
-        dense[0, row, start : start + new] = turned(k[request, :new], *rope, start + torch.arange(new), interleaved)
+        dense[0, row, start : start + new] = turned(
+            k[request, :new], *rope, start + torch.arange(new), interleaved
+        )
         dense[1, row, start : start + new] = v[request, :new]
         queries = turned(q[request, : len(own)], *rope, start + torch.arange(len(own)) * causal, interleaved)
-        assert_close(own, attention(queries, *dense[:, row, padding[request] : start + new], causal=causal)[0])
+        assert_close(
+            own, attention(queries, *dense[:, row, padding[request] : start + new], causal=causal)[0]
+        )
     assert_close(caches[:, table].flatten(2, 3) if is_paged else caches, dense)
 
 

@@ -43,7 +43,9 @@ CACHES = {
 @pytest.mark.parametrize("kind", CACHES)
 def test_a_step_and_a_fork(kind):
     batch, cache, qkv, angles = prompts(), CACHES[kind](), randn(9, 8, 32), randn(6, 32)
-    assert_close(layer(attn.plan(CONFIG, batch, "cpu"), batch, cache, qkv, angles), expected_layer(qkv, angles))
+    assert_close(
+        layer(attn.plan(CONFIG, batch, "cpu"), batch, cache, qkv, angles), expected_layer(qkv, angles)
+    )
     cache.copy_pages(ints(0), ints(2))
     assert torch.equal(cache.k[2], cache.k[0]) and torch.equal(cache.v[2], qkv[3:7, 6:])
 
@@ -55,7 +57,9 @@ def test_a_step_compiles_whole(dynamic):
 
     cache, qkv, angles = CACHES["interleaved"](), randn(9, 8, 32), randn(6, 32)
     torch.compiler.reset()
-    out = torch.compile(step, fullgraph=True, dynamic=dynamic, backend="aot_eager")(prompts(), cache, qkv, angles)
+    out = torch.compile(step, fullgraph=True, dynamic=dynamic, backend="aot_eager")(
+        prompts(), cache, qkv, angles
+    )
     assert_close(out, expected_layer(qkv, angles))
     assert torch.equal(cache.v[0], qkv[3:7, 6:])
 
@@ -70,12 +74,17 @@ def test_a_step_compiles_whole(dynamic):
     ],
 )
 def test_mla(options, tolerance):
-    config = attn.Config(torch.bfloat16, 4, 1, 576, value_size=512, values_in_keys=True, page_size=128, **options)
+    config = attn.Config(
+        torch.bfloat16, 4, 1, 576, value_size=512, values_in_keys=True, page_size=128, **options
+    )
     keys, q = randn(20, 1, 576, dtype=torch.bfloat16), randn(1, 4, 576, dtype=torch.bfloat16)
     cache = attn.Cache.allocate(config, 2, "cpu")
     cache.write(keys[..., :512], keys[..., 512:], torch.arange(128, 148))
     batch = attn.Batch(1, 1, page_table=ints(1)[None], key_lens=ints(20))
-    out, expected = attn.attend(config, batch, q[..., :512], cache, q_rope=q[..., 512:]), attention(q, keys, keys[..., :512])[0]
+    out, expected = (
+        attn.attend(config, batch, q[..., :512], cache, q_rope=q[..., 512:]),
+        attention(q, keys, keys[..., :512])[0],
+    )
     assert (out - expected).norm() < tolerance * expected.norm()
 
 
@@ -98,7 +107,9 @@ def test_mla(options, tolerance):
 def test_a_mistake_is_named_and_writes_nothing(config, batch, options, message):
     out, cache = torch.zeros(9, 4, 32), attn.Cache(randn(6, 4, 2, 32), randn(6, 4, 2, 32))
     with pytest.raises(attn.InvalidError, match=message):
-        attn.attend(replace(CONFIG, **config), replace(prompts(), **batch), randn(9, 4, 32), cache, out=out, **options)
+        attn.attend(
+            replace(CONFIG, **config), replace(prompts(), **batch), randn(9, 4, 32), cache, out=out, **options
+        )
     assert not out.any()
 
 

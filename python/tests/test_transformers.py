@@ -7,7 +7,13 @@ import transformers as hf
 import attn
 import attn.transformers
 
-SMALL = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+SMALL = {
+    "vocab_size": 99,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 GROUPED = {**SMALL, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.5}
 DECODERS = {
     "plain": lambda: hf.LlamaConfig(**GROUPED),
@@ -30,10 +36,17 @@ def by_both(model, call, theirs="eager"):
 def test_decoders(kind, padding, cache):
     tokens, mask = torch.randint(3, 99, (2, 9)), torch.ones(2, 9, dtype=torch.long)
     mask[0, :padding] = 0
-    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    options = {
+        "max_new_tokens": 3,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
     logits = by_both(
         hf.AutoModelForCausalLM.from_config(DECODERS[kind]()),
-        lambda model: model.generate(tokens, attention_mask=mask, cache_implementation=cache, **options).logits,
+        lambda model: model.generate(
+            tokens, attention_mask=mask, cache_implementation=cache, **options
+        ).logits,
     )
     torch.testing.assert_close(*logits, atol=1e-3, rtol=1e-3)
 
@@ -49,7 +62,8 @@ def test_biases_and_cross_attention():
     config = hf.T5Config(vocab_size=99, d_model=32, d_kv=8, d_ff=32, num_layers=2, num_heads=4)
     tokens, mask = torch.randint(99, (2, 9)), (torch.arange(9) < torch.tensor([[9], [5]])).long()
     logits = by_both(
-        hf.T5ForConditionalGeneration(config), lambda model: model(tokens, mask, decoder_input_ids=tokens[:, :4]).logits
+        hf.T5ForConditionalGeneration(config),
+        lambda model: model(tokens, mask, decoder_input_ids=tokens[:, :4]).logits,
     )
     torch.testing.assert_close(*logits, atol=1e-3, rtol=1e-3)
 
@@ -66,9 +80,13 @@ TEXTS = ["The capital of France is", "Here is a list of all the colours of the r
 @pytest.mark.hub
 def test_smollm2_generates_the_tokens_of_sdpa():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    batch = hf.AutoTokenizer.from_pretrained(name, padding_side="left")(TEXTS, padding=True, return_tensors="pt")
+    batch = hf.AutoTokenizer.from_pretrained(name, padding_side="left")(
+        TEXTS, padding=True, return_tensors="pt"
+    )
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="attn")
-    assert torch.equal(*by_both(model, lambda model: model.generate(**batch, max_new_tokens=20, do_sample=False), "sdpa"))
+    assert torch.equal(
+        *by_both(model, lambda model: model.generate(**batch, max_new_tokens=20, do_sample=False), "sdpa")
+    )
 
 
 @pytest.mark.hub
@@ -76,4 +94,6 @@ def test_minilm_gives_the_embeddings_of_sdpa():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     batch = hf.AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="pt")
     model = hf.AutoModel.from_pretrained(name, attn_implementation="attn")
-    torch.testing.assert_close(*by_both(model, lambda model: model(**batch).last_hidden_state, "sdpa"), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        *by_both(model, lambda model: model(**batch).last_hidden_state, "sdpa"), atol=1e-4, rtol=1e-4
+    )
