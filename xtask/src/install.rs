@@ -20,21 +20,35 @@ const PINS: [&str; 2] = ["CUDARC_CUDA_VERSION", "CUBECL_HIP_SYS_HIP_VERSION_OVER
 pub fn all(sh: &Shell, runner: &str) -> Result<()> {
     let url = format!("file://{}", root().display());
     let [old, new] = [User::beside(sh, NVCC[0])?, User::beside(sh, NVCC[1])?];
-    let config = documented_config(sh)?;
+    let config = documented(sh, "embedding", "[env]\n")?;
     let cargo_gfx950 = root().join(CARGO_GFX950);
     new.depend("git.toml", &url, &config, &[&cargo_gfx950.to_string_lossy(), "run", "--config", runner])?;
     let packages = unpacked_packages(sh)?;
     new.depend("package.toml", &packages, "", &["cargo", "run", "--config", runner])?;
     old.depend("package.toml", &packages, "", &["cargo", "build", "--features", "cudarc"])?;
+    candle(sh, &new, &url, &config)?;
     old.install_command(&url)?;
     new.build_in_checkout()
 }
 
-/// The `[env]` table that the docs ask for.
-fn documented_config(sh: &Shell) -> Result<String> {
-    let docs = sh.read_file("docs/embedding.md")?;
-    let table = docs.find("[env]\n").and_then(|start| docs[start..].split("```").next());
-    Ok(table.context("docs/embedding.md has no [env] table")?.into())
+/// A table of `.cargo/config.toml` that a page of the docs asks for.
+fn documented(sh: &Shell, page: &str, heading: &str) -> Result<String> {
+    let docs = sh.read_file(format!("docs/{page}.md"))?;
+    let table = docs.find(heading).and_then(|start| docs[start..].split("```").next());
+    Ok(table.with_context(|| format!("docs/{page}.md has no {heading}"))?.into())
+}
+
+/// The candle adapter's tests on an emulated H100, and `candle-transformers` with our `candle-flash-attn`, in one build with
+/// a CubeCL client.
+fn candle(sh: &Shell, User(_, environment): &User, url: &str, config: &str) -> Result<()> {
+    let config = config.to_owned() + &documented(sh, "candle", "[build]\n")?;
+    let tests = ["cargo", "test", "--", "--include-ignored", "--skip", "needs_candle_kernels"];
+    User(sh, [environment.clone(), tools::candle_toolkit(sh)?].concat()).depend(
+        "candle.toml",
+        url,
+        &config,
+        &tests,
+    )
 }
 
 /// A folder with the output of `cargo package`.
@@ -69,7 +83,9 @@ impl<'a> User<'a> {
         let Self(sh, environment) = self;
         let project = sh.create_temp_dir()?;
         let manifest = sh.read_file(format!("tests/dependent/{manifest}"))?.replace("SOURCE", source);
-        cmd!(sh, "cp -r tests/dependent/src Cargo.lock").arg(project.path()).run()?;
+        cmd!(sh, "cp -r tests/dependent/src crates/attn-candle/tests Cargo.lock")
+            .arg(project.path())
+            .run()?;
         let _inside = sh.push_dir(project.path());
         let _kept_between_runs = sh.push_env("CARGO_TARGET_DIR", target_dir().join("dependent"));
         sh.write_file("Cargo.toml", &manifest)?;

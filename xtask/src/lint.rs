@@ -35,8 +35,11 @@ pub fn lint(sh: &Shell) -> Result<()> {
     refuse_cubecl_for_candle(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
     let dependent = sh.read_dir("tests/dependent/src")?;
-    cmd!(sh, "rustfmt --check --edition 2024 {dependent...} patches/cubecl-llvm/src/lib.rs").run()?;
-    // Every feature but `attn-candle/cuda`, which needs nvcc.
+    let patches = ["cubecl-llvm", "candle-flash-attn"].map(|name| format!("patches/{name}/src/lib.rs"));
+    cmd!(sh, "rustfmt --check --edition 2024 {dependent...} {patches...}").run()?;
+    // By itself, since candle links the CUDA libraries that `cubecl-cuda` opens.
+    let toolkit = tools::candle_toolkit(sh)?;
+    cmd!(sh, "env {toolkit...} cargo clippy -p attn-candle --features cuda --lib --test candle --locked -- -D warnings").run()?;
     let features = "--features=attn-burn/cuda,attn-burn/rocm,attn-burn/wgpu";
     cmd!(sh, "cargo clippy --workspace --all-targets --locked {features} -- -D warnings").run()?;
     cmd!(sh, "cargo doc --workspace --no-deps --locked {features}")

@@ -1,7 +1,7 @@
 //! The tools that tasks need beyond Rust, and the environments in which programs find them.
 
 use crate::packages::{Packages, pip_folder};
-use crate::target_dir;
+use crate::{root, target_dir};
 use anyhow::Result;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -74,7 +74,7 @@ pub fn stand_in(sh: &Shell, program: &Path, answer: &str) -> Result<()> {
     Ok(std::fs::set_permissions(program, PermissionsExt::from_mode(0o755))?)
 }
 
-fn link_emulator(sh: &Shell, toolkit: &Path, names: [&str; 2]) -> Result<()> {
+fn link_emulator(sh: &Shell, toolkit: &Path, names: &[&str]) -> Result<()> {
     let libraries = sh.create_dir(toolkit.join("lib"))?;
     for name in names {
         sh.remove_path(libraries.join(name))?;
@@ -86,15 +86,30 @@ fn link_emulator(sh: &Shell, toolkit: &Path, names: [&str; 2]) -> Result<()> {
 /// What to add to the environment of [`emulated_rocm`] for the emulator to be CUDA's driver and NVRTC too.
 pub fn emulated_cuda(sh: &Shell) -> Result<Vec<String>> {
     let cuda = target_dir().join("tools/emulated-cuda");
-    link_emulator(sh, &cuda, ["libcuda.so", "libnvrtc.so"])?;
+    link_emulator(sh, &cuda, &["libcuda.so", "libnvrtc.so"])?;
     Ok(vec![format!("CUDA_PATH={}", cuda.display()), format!("LD_LIBRARY_PATH={}/lib", cuda.display())])
+}
+
+/// The environment in which candle builds for CUDA with none of its own kernels, and runs on the emulator if that is built.
+pub fn candle_toolkit(sh: &Shell) -> Result<Vec<String>> {
+    let cuda = target_dir().join("tools/candle-cuda");
+    let libraries = ["cuda", "cudart", "nvrtc", "cublas", "cublasLt", "curand", "nccl"]
+        .map(|name| format!("lib{name}.so"));
+    link_emulator(sh, &cuda, &libraries.each_ref().map(String::as_str))?;
+    let (cuda, nvcc) = (cuda.display(), root().join("tests/empty-nvcc"));
+    Ok(vec![
+        format!("CUDA_PATH={cuda}"),
+        format!("LD_LIBRARY_PATH={cuda}/lib"),
+        format!("NVCC={}", nvcc.display()),
+        "CUDA_COMPUTE_CAP=90".into(),
+    ])
 }
 
 /// The environment of a ROCm installation whose libraries are the emulator, which needs [`CLANG`].
 pub fn emulated_rocm(sh: &Shell) -> Result<Vec<String>> {
     cmd!(sh, "cargo build --release --locked -p attn-emulator").quiet().run()?;
     let rocm = target_dir().join("tools/rocm");
-    link_emulator(sh, &rocm, ["libamdhip64.so", "libhiprtc.so"])?;
+    link_emulator(sh, &rocm, &["libamdhip64.so", "libhiprtc.so"])?;
     stand_in(sh, &rocm.join("bin/hipconfig"), "$ROCM_PATH")?;
     let (rocm, path) = (rocm.display(), std::env::var("PATH")?);
     // The emulator has its own cache. A driver's would hide a change to it, or a sabotage.

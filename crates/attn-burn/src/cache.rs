@@ -1,11 +1,17 @@
 //! One layer's paged keys and values.
 
-use crate::Plan;
-use crate::bridge::{Bridge, View};
-use attn_launch::{Attention, Cache, CacheLayout, Config, Error, Gpu, Mistake, PageOrder, Result, Write};
-use burn::{backend::StreamId, prelude::*};
-use burn_cubecl::cubecl::{client::Client, future::block_on, server::Handle};
-use std::sync::{Mutex, PoisonError};
+use crate::bridge::Bridge;
+use crate::call::{Call, Outputs, any_size};
+use crate::order::Order;
+use crate::requests::{Layer, Plan};
+use crate::view::{Buffer, Source, View, rows, unmade, view};
+use attn_launch::score::{Score, TileScore};
+use attn_launch::{
+    Attention, Cache, CacheLayout, Config, DType, Error, Mistake, Operands, PageOrder, Result, Scale, Slots,
+    Write,
+};
+use burn::prelude::*;
+use burn_cubecl::cubecl::{client::Client, server::Handle};
 
 /// One layer's keys and values, in pages.
 ///
@@ -17,13 +23,13 @@ use std::sync::{Mutex, PoisonError};
 pub struct PagedCache {
     bridge: &'static Bridge,
     attention: Attention<Client>,
-    pages: Cache<Handle>,
+    pages: Cache<Buffer>,
     scales: [f32; 2],
-    last_stream: Mutex<StreamId>,
+    order: Order,
 }
 
 impl PagedCache {
-    /// Allocates `pages`. An f32 config runs on the portable target, which is exact but uses no tensor cores.
+    /// Allocates `pages`.
     pub fn new(config: &Config, pages: usize, device: &Device) -> Result<Self> {
         let bridge = Bridge::of(device)?;
         let order = if config.cache_layout == CacheLayout::Plain {
@@ -33,23 +39,12 @@ impl PagedCache {
         };
         let attention = Attention::new(&bridge.gpu, config.clone())?;
         let pages = bridge.gpu.allocate_cache(config, pages, order)?;
-        Ok(Self { bridge, attention, pages, scales: [1.0; 2], last_stream: Mutex::new(StreamId::current()) })
+        let pages = pages.map(|handle| Buffer(Source::Own(bridge, handle.clone())));
+        Ok(Self { bridge, attention, pages, scales: [1.0; 2], order: Order::new(bridge) })
     }
 
-    /// Queues `call` after the earlier ones. Each thread has a stream of its own, and CubeCL does not order writes in
-    /// place across streams.
-    fn queue(&self, call: impl FnOnce(&Gpu<Client>) -> Result<()>) -> Result<()> {
-        let (gpu, mut last) =
-            (&self.bridge.gpu, self.last_stream.lock().unwrap_or_else(PoisonError::into_inner));
-        if *last != StreamId::current() {
-            let finished = last.executes(|| block_on(gpu.executor().sync()));
-            finished.map_err(|error| Error::Device(error.to_string()))?;
-            *last = StreamId::current();
-        }
-        gpu.watched(|| call(gpu))
-    }
-
-    /// Sets the factors that dequantise keys and values, before any are written. MLA has one, so give it twice.
+    /// Sets the factors that dequantise keys and values, before any are written. MLA has one, so give it twice. Scales by head
+    /// or request are options of each call.
     pub fn with_scales(self, k_scale: f32, v_scale: f32) -> Result<Self> {
         if self.attention.config().values_in_keys && k_scale != v_scale {
             return Err(Error::invalid(
@@ -61,13 +56,27 @@ impl PagedCache {
         Ok(Self { scales: [k_scale, v_scale], ..self })
     }
 
+    /// Passes every score through `S`, which reads [`Operands::extras`].
+    pub fn with_score<S: Score>(self) -> Self {
+        Self { attention: self.attention.with_score::<S>(), ..self }
+    }
+
+    /// The same, for a function that says which tiles it hides or leaves untouched.
+    pub fn with_tile_score<S: TileScore>(self) -> Self {
+        Self { attention: self.attention.with_tile_score::<S>(), ..self }
+    }
+
     /// Writes `[tokens, kv_heads, size]` keys and values, of any float type, at their `slots`. A token with a
     /// negative slot is skipped.
     pub fn append(&mut self, k: Tensor<3>, v: Tensor<3>, slots: Tensor<1, Int>) -> Result<()> {
-        let (k, v, slots) =
-            (self.tokens("k", k)?, self.tokens("v", v)?, self.bridge.elements("slots", slots)?);
-        let write = self.pages.append(k.borrowed(), v.borrowed(), slots.borrowed())?;
-        self.queue(|gpu| gpu.append(&write.with_scales(self.scales[0], self.scales[1])))
+        if self.pages.v.is_none() {
+            return Err(Error::invalid(
+                "cache",
+                "an MLA cache",
+                "one with separate values, or a call of write_mla_cache",
+            ));
+        }
+        self.write(k, v, view(slots), |write| write)
     }
 
     /// [`Self::append`] for MLA, whose row is a token's `latent` part, which is also its value, then its `rope`.
@@ -84,53 +93,127 @@ impl PagedCache {
                 "an MLA cache, or a call of append",
             ));
         }
-        let (size, value_size) = (latent.dims()[2], self.attention.config().value_size);
-        Mistake::Shape.unless(size == value_size, "latent size", size, value_size)?;
-        let (latent, rope) = (self.tokens("latent", latent)?, self.tokens("rope", rope)?);
-        let write = Write::new(latent, rope, self.bridge.elements("slots", slots)?, self.pages.clone());
-        let write = write.with_scales(1.0, self.scales[0], self.scales[1]);
-        self.queue(|gpu| gpu.write(&write.map(|buffer| buffer)))
+        self.write(latent, rope, view(slots), |write| write)
+    }
+
+    /// Either of those, with `options` such as a norm or RoPE. `slots` is the [`view`] of a list, or the step's
+    /// [`&Requests`](crate::Requests), which then give each token's slot and position.
+    pub fn write(
+        &mut self,
+        k: Tensor<3>,
+        v: Tensor<3>,
+        slots: impl Into<Slots<Buffer>>,
+        options: impl FnOnce(Write<Buffer>) -> Write<Buffer>,
+    ) -> Result<()> {
+        self.submit_write(None, [k, v], slots.into(), options).map(drop)
+    }
+
+    /// The same, and in that launch the queries after their norm and RoPE.
+    pub fn write_with_queries(
+        &mut self,
+        [q, k, v]: [Tensor<3>; 3],
+        slots: impl Into<Slots<Buffer>>,
+        options: impl FnOnce(Write<Buffer>) -> Write<Buffer>,
+    ) -> Result<Tensor<3>> {
+        Ok(self.submit_write(Some(q), [k, v], slots.into(), options)?.tensor())
+    }
+
+    fn submit_write(
+        &self,
+        q: Option<Tensor<3>>,
+        [k, v]: [Tensor<3>; 2],
+        slots: Slots<Buffer>,
+        options: impl FnOnce(Write<Buffer>) -> Write<Buffer>,
+    ) -> Result<Outputs> {
+        let (config, size) = (self.attention.config(), k.dims()[2]);
+        Mistake::Shape.unless(
+            !config.values_in_keys || size == config.value_size,
+            "latent size",
+            size,
+            config.value_size,
+        )?;
+        let write = Write::new(self.tokens("k", k)?, self.tokens("v", v)?, slots, Cache::latent(unmade()));
+        let mut write = options(write.with_scales(Scale::Unset, self.scales[0], self.scales[1]));
+        if write.q.is_some() {
+            return Err(Error::invalid("q", "a tensor", "none: `write_with_queries` takes it"));
+        }
+        let mut call = Call::new(self.bridge, "write");
+        write.cache = self.pages.clone();
+        write.q = q.map(|q| call.output(&q.dims(), q.dtype()).map(|out| [rows(q), out])).transpose()?;
+        let write = call.place(|place| write.map_tensors(place))?;
+        write.check(any_size)?;
+        self.order.queue(call, true, |call| {
+            call.submit(move |gpu, bound| gpu.write(&write.map_tensors(|tensor| bound.view(tensor))))
+        })
     }
 
     /// The kernel rounds new tokens to the cache's type, but does not widen them.
     fn tokens(&self, name: &str, tokens: Tensor<3>) -> Result<View> {
-        match self.attention.config().cache_type {
-            attn_launch::DType::F32 => self.bridge.floats(name, tokens, self.attention.config().cache_type),
-            _ => self.bridge.rows(name, tokens),
-        }
+        let is_wide = self.attention.config().cache_type == DType::F32;
+        Ok(rows(if is_wide { self.bridge.cast(name, tokens, DType::F32)? } else { tokens }))
     }
 
     /// Attends `[tokens, heads, head_size]` queries, after their own keys were appended. They are cast to the
     /// config's type if need be, and the result has their own.
     pub fn attend(&self, plan: &Plan, q: Tensor<3>) -> Result<Tensor<3>> {
-        self.attend_parts(plan, q, None)
+        self.attend_with(plan, q, |operands| operands)
     }
 
     /// [`Self::attend`], for queries whose latent and rope parts are separate tensors.
     pub fn attend_mla(&self, plan: &Plan, q: Tensor<3>, q_rope: Tensor<3>) -> Result<Tensor<3>> {
-        self.attend_parts(plan, q, Some(q_rope))
+        let q_rope = self.bridge.cast("q_rope", q_rope, self.attention.config().query_type)?;
+        self.attend_with(plan, q, |operands| operands.with_q_rope(view(q_rope)))
     }
 
-    fn attend_parts(&self, plan: &Plan, q: Tensor<3>, q_rope: Option<Tensor<3>>) -> Result<Tensor<3>> {
-        let Self { bridge, attention, pages, scales, .. } = self;
-        let config = attention.config();
-        plan.require_for(bridge, config)?;
-        let ([tokens, ..], out_type) = (q.dims(), q.dtype());
-        let q = bridge.floats("q", q, config.query_type)?;
-        let (result, out) = bridge.output([tokens, config.heads, config.value_size], out_type)?;
-        let q_rope = q_rope.map(|rope| bridge.floats("q_rope", rope, config.query_type)).transpose()?;
-        let mut operands =
-            pages.operands(q.borrowed(), out.borrowed()).with_scales(1.0, scales[0], scales[1]);
-        operands.q_rope = q_rope.as_ref().map(View::borrowed);
-        self.queue(|_| attention.run(&plan.items, &operands))?;
-        Ok(result)
+    /// [`Self::attend`], with `options` such as a mask, a bias or sinks.
+    pub fn attend_with(
+        &self,
+        plan: &Plan,
+        q: Tensor<3>,
+        options: impl FnOnce(Operands<Buffer>) -> Operands<Buffer>,
+    ) -> Result<Tensor<3>> {
+        Ok(self.run(plan, q, options, false)?.tensor())
+    }
+
+    /// The same, and each row's log-sum-exp, for [`merge`](crate::merge).
+    pub fn attend_with_lse(
+        &self,
+        plan: &Plan,
+        q: Tensor<3>,
+        options: impl FnOnce(Operands<Buffer>) -> Operands<Buffer>,
+    ) -> Result<(Tensor<3>, Tensor<2>)> {
+        self.run(plan, q, options, true).map(|mut outputs| (outputs.tensor(), outputs.tensor()))
+    }
+
+    fn run(
+        &self,
+        plan: &Plan,
+        q: Tensor<3>,
+        options: impl FnOnce(Operands<Buffer>) -> Operands<Buffer>,
+        has_lse: bool,
+    ) -> Result<Outputs> {
+        let Self { bridge, attention, pages, scales: [k_scale, v_scale], order } = self;
+        let layer = Layer { attention, keys: pages, order: Some(order) };
+        plan.run(bridge, layer, q, |operands| options(operands.with_scales(1.0, *k_scale, *v_scale)), has_lse)
     }
 
     /// Copies page `from[i]` over page `to[i]`, as when a request forks. No page may be written twice, or both
     /// read and written.
     pub fn copy_pages(&mut self, from: Tensor<1, Int>, to: Tensor<1, Int>) -> Result<()> {
-        let (from, to) = (self.bridge.elements("from", from)?, self.bridge.elements("to", to)?);
-        let copies = self.pages.page_copies(from.borrowed(), to.borrowed());
-        self.queue(|gpu| copies.iter().try_for_each(|copy| gpu.copy_pages(copy)))
+        let (call, lists) = (Call::new(self.bridge, "copy"), [view(from), view(to)]);
+        let (pages, [from, to]) =
+            call.place(|place| (self.pages.map_tensors(place), lists.each_ref().map(place)))?;
+        pages.page_copies(from.borrowed(), to.borrowed()).iter().try_for_each(|copy| copy.check(any_size))?;
+        let copied = self.order.queue(call, true, |call| {
+            call.submit(move |gpu, bound| {
+                let pages =
+                    pages.map_tensors(|tensor| bound.view(tensor).map(|handle| Handle::clone(handle)));
+                pages
+                    .page_copies(bound.view(&from), bound.view(&to))
+                    .iter()
+                    .try_for_each(|copy| gpu.copy_pages(copy))
+            })
+        });
+        copied.map(drop)
     }
 }

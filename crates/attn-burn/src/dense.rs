@@ -1,17 +1,20 @@
 //! Burn's dense attention.
 
-use crate::bridge::{Bridge, View, dtype_of};
-use attn_launch::{Attention, Batch, Config, DType, Error, Mistake, Operands, Result};
+use crate::bridge::{Bridge, dtype_of, lock};
+use crate::call::{Bound, Call, any_size};
+use crate::view::{rows, truths, view};
+use attn_launch::{Attention, Batch, Config, DType, Error, Gpu, Mistake, Operands, Result};
 use burn::prelude::*;
 use burn::tensor::ops::AttentionModuleOptions;
+use burn_cubecl::cubecl::client::Client;
 use hidden::Hidden;
 use std::collections::BTreeSet;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 mod hidden {
     use attn_launch::score::prelude::*;
 
-    /// Reads Burn's mask as it is: true hides a key, and may be a byte or a word.
+    /// Reads Burn's mask as it is: true hides a key.
     pub struct Hidden;
 
     #[cube]
@@ -60,7 +63,7 @@ pub fn attention(
         Error::Unsupported(reason) => reason.to_string().replace(char::is_numeric, ""),
         _ => panic!("attn: {error}"),
     };
-    if LOGGED.lock().unwrap_or_else(PoisonError::into_inner).insert(reason) {
+    if lock(&LOGGED).insert(reason) {
         log::warn!("attn passes this call to Burn's slower attention: {error}");
     }
     burn::tensor::module::attention(query, key, value, mask, attn_bias, options)
@@ -69,7 +72,7 @@ pub fn attention(
 /// Attention over `[batch, heads, tokens, size]` tensors, or the reason why these kernels cannot do it.
 ///
 /// The arguments mean what they do in Burn: true in `mask` hides a key. Keys and values may have fewer heads than
-/// the queries. It computes in the type of `query`, which for f32 uses no tensor cores.
+/// the queries. It computes in the type of `query`.
 pub fn try_attention(
     query: Tensor<4>,
     key: Tensor<4>,
@@ -81,8 +84,8 @@ pub fn try_attention(
     try_attention_in(dtype_of("query", query.dtype())?, query, key, value, mask, attn_bias, options)
 }
 
-/// [`try_attention`] on inputs that are first rounded to `dtype`, such as bf16 to give f32 tensors the speed of tensor
-/// cores. The result has the type of `query`.
+/// [`try_attention`] on inputs that are first rounded to `dtype`, such as bf16 to give f32 tensors its
+/// speed. The result has the type of `query`.
 pub fn try_attention_in(
     dtype: DType,
     query: Tensor<4>,
@@ -100,34 +103,40 @@ pub fn try_attention_in(
     (config.causal, config.soft_cap) = (options.is_causal, options.softcap.map(|cap| cap as f32));
     let mut attention = Attention::new(&bridge.gpu, config)?;
 
-    let rows = |name, tensor| bridge.floats(name, tensor, dtype).map(tokens_first);
-    let (q, k, v) = (rows("query", query)?, rows("key", key)?, rows("value", value)?);
-    let (result, out) = bridge.output([requests, heads, len, value_size], out_type)?;
-    let mut operands = Operands::new(q, k, v, tokens_first(out));
-    operands.bias = attn_bias.map(|bias| bridge.elements("attn_bias", bias)).transpose()?;
+    let cast = |name, tensor| bridge.cast(name, tensor, dtype).map(rows);
+    let (q, k, v) = (cast("query", query)?, cast("key", key)?, cast("value", value)?);
+    let mut call = Call::new(bridge, "dense");
+    let mut operands = Operands::new(q, k, v, call.output(&[requests, heads, len, value_size], out_type)?);
+    operands.bias = attn_bias.map(view);
     if let Some(mask) = mask {
         let (given, whole) = (mask.dims(), [requests, heads, len, kv_len]);
-        if given.iter().zip(whole).any(|(given, whole)| ![1, whole].contains(given)) {
-            return Err(Mistake::Shape.error(
-                "mask",
-                format_args!("shape {given:?}"),
-                format_args!("{whole:?}, or 1 on any axis"),
-            ));
-        }
-        operands.extras.push(bridge.elements("mask", mask)?);
+        let fits = given.iter().zip(whole).all(|(given, whole)| [1, whole].contains(given));
+        Mistake::Shape.unless(
+            fits,
+            "mask",
+            format_args!("shape {given:?}"),
+            format_args!("{whole:?}, or 1 on any axis"),
+        )?;
+        operands.extras.push(truths(mask));
         attention = attention.with_score::<Hidden>();
     }
 
-    let batch = Batch::dense(requests, len, kv_len);
-    let mut workspace = bridge.gpu.allocate(attention.workspace_bytes(&batch)?)?;
-    bridge.gpu.watched(|| {
-        attention.run(&attention.plan(&batch, &mut workspace)?, &operands.map(|buffer| buffer))
-    })?;
-    Ok(result)
+    let (batch, operands) =
+        (Batch::dense(requests, len, kv_len), call.place(|place| operands.map_tensors(place))?);
+    let workspace_bytes = attention.workspace_bytes(&batch)?;
+    attention.check(&batch, &tokens_first(operands.map(|_| ())), any_size)?;
+    let launch = move |gpu: &Gpu<Client>, bound: &Bound| {
+        let (batch, mut workspace) = (Batch::dense(requests, len, kv_len), gpu.allocate(workspace_bytes)?);
+        let operands = tokens_first(operands.map_tensors(|tensor| bound.view(tensor)));
+        attention.run(&attention.plan(&batch, &mut workspace)?, &operands)
+    };
+    Ok(bridge.gpu.watched(|| call.submit(launch))?.tensor())
 }
 
-fn tokens_first(mut view: View) -> View {
-    view.shape.swap(1, 2);
-    view.strides.swap(1, 2);
-    view
+fn tokens_first<B>(mut operands: Operands<B>) -> Operands<B> {
+    for tensor in [&mut operands.q, &mut operands.k, &mut operands.out].into_iter().chain(&mut operands.v) {
+        tensor.shape.swap(1, 2);
+        tensor.strides.swap(1, 2);
+    }
+    operands
 }

@@ -30,18 +30,29 @@
 
 mod bridge;
 mod cache;
+mod call;
 mod dense;
+mod merge;
+mod order;
+mod queue;
 mod requests;
+mod view;
 
-pub use attn_launch::{CacheLayout, Config, DType, Error, Lack, Mistake, Result, Status};
+pub use attn_launch::{
+    Batch, CacheLayout, Config, DType, Error, Keys, Lack, LseBase, Mistake, Norm, Operands, Pairing, Queries,
+    Result, Rope, Slots, Status, Write, score,
+};
 pub use cache::PagedCache;
 pub use dense::{attention, try_attention, try_attention_in};
+pub use merge::merge;
 pub use requests::{Plan, Requests};
+pub use view::{Buffer, Numbers, View, mask_hiding, mask_showing, view};
 
 /// Waits for this thread's calls on a device, and gives the faults that its kernels met since this was
 /// last asked. No later call then gives those as an error.
 pub fn take_status(device: &burn::prelude::Device) -> Result<Status> {
-    bridge::Bridge::of(device)?.gpu.take_status()
+    let bridge = bridge::Bridge::of(device)?;
+    bridge.wait().and_then(|()| bridge.gpu.take_status())
 }
 
 #[cfg(doctest)]

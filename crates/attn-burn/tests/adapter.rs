@@ -1,7 +1,8 @@
 //! The adapter against `attn-ref` and Burn's own attention, on each back end that is built.
 
 use attn_burn::{
-    CacheLayout, Config, DType, PagedCache, Requests, Status, attention, try_attention, try_attention_in,
+    CacheLayout, Config, DType, LseBase, PagedCache, Requests, Status, attention, mask_hiding, mask_showing,
+    merge, try_attention, try_attention_in, view,
 };
 use attn_cases::{Buffers, Case, Operation};
 use attn_launch::{Batch, Keys, Operands, Queries};
@@ -199,6 +200,78 @@ fn mla_caches_match_the_reference(device: Device) {
     serve(&model(DType::F16).with_cache_layout(CacheLayout::Shuffled), &device, 2e-3);
 }
 
+/// One request of `len` tokens, all of them queries, in the pages of a new cache.
+fn prompt(config: &Config, [k, v]: [&Tensor<3>; 2]) -> (PagedCache, Requests) {
+    let ([len, ..], device) = (k.dims(), k.device());
+    let ints = |values: &[i32]| Tensor::<1, Int>::from_data(values, &device);
+    let pages = Tensor::<1, Int>::arange(0..len.div_ceil(config.page_size) as i64, &device).flip([0]);
+    let mut cache = PagedCache::new(config, pages.dims()[0], &device).unwrap();
+    let requests =
+        Requests::new(len, ints(&[0, len as i32]), pages.unsqueeze(), ints(&[len as i32])).unwrap();
+    cache.write(k.clone(), v.clone(), &requests, |write| write).unwrap();
+    (cache, requests)
+}
+
+fn options_reach_the_kernel(device: Device) {
+    let config = Config::new(DType::F32, 2, 2, 16).with_page_size(4);
+    let [q, k, v] = [1, 2, 3].map(|seed| random([9, 2, 16], seed, &device));
+    let (cache, requests) = prompt(&config, [&k, &v]);
+    let bias = random([1, 2, 9, 9], 4, &device).swap_dims(2, 3);
+    let hidden = random([1, 1, 9, 9], 5, &device).greater_elem(0.5);
+    let both = bias.clone().mask_fill(hidden.clone().expand([1, 2, 9, 9]), f32::NEG_INFINITY);
+    let expected = reference(&config, [q.clone(), k, v * 2.0], Some(both));
+    for mask in [mask_hiding(hidden.clone()), mask_showing(hidden.bool_not())] {
+        let two = view(Tensor::<1>::full([2], 2.0, &device));
+        let out = cache.attend_with(&requests.plan(&config).unwrap(), q.clone(), |operands| {
+            operands.with_mask(mask).with_bias(view(bias.clone())).with_scales(1.0, 1.0, two)
+        });
+        assert_close(&out.unwrap(), &expected, 2e-5);
+    }
+}
+
+fn packed_sequences_need_no_cache(device: Device) {
+    let (config, qkv) = (Config::new(DType::F32, 2, 2, 24), random([12, 6, 24], 1, &device));
+    let parts = |first, len| [0, 2, 4].map(|head| qkv.clone().narrow(0, first, len).narrow(1, head, 2));
+    let plan =
+        Requests::packed(12, Tensor::from_data([0, 5, 5, 12], &device)).unwrap().plan(&config).unwrap();
+    let [q, k, v] = parts(0, 12);
+    let expected = [parts(0, 5), parts(5, 7)].map(|own| reference(&config, own, None));
+    assert_close(&plan.attend(q, k, v, |none| none).unwrap(), &expected.concat(), 1e-5);
+}
+
+fn shards_merge_into_the_whole(device: Device) {
+    let config = Config::new(DType::F32, 2, 2, 16).with_page_size(4).with_causal(true);
+    let [q, k, v] = [1, 2, 3].map(|seed| random([6, 2, 16], seed, &device));
+    let shard = |first: usize, len| {
+        let batch = Batch::dense(1, 6, len).with_causal_offset(0).with_key_offset(first as i64);
+        let [k, v] = [&k, &v].map(|all| all.clone().narrow(0, first, len).unsqueeze::<4>());
+        let plan = Requests::from_batch(batch, &device).unwrap().plan(&config).unwrap();
+        plan.attend_with_lse(q.clone(), k, v, |none| none).unwrap()
+    };
+    let (out, lse) = merge(&[shard(0, 2), shard(2, 4)], LseBase::E).unwrap();
+    let (cache, requests) = prompt(&config, [&k, &v]);
+    let (_, whole) = cache.attend_with_lse(&requests.plan(&config).unwrap(), q.clone(), |none| none).unwrap();
+    assert_close(&lse, &values(&whole), 1e-5);
+    assert_close(&out, &reference(&config, [q, k, v], None), 1e-5);
+}
+
+/// With one key, the output is its value. Nothing is read until the end, and other work keeps fusion's blocks open.
+fn calls_keep_their_order(device: Device) {
+    let (config, zeros) = (Config::new(DType::F32, 1, 1, 8), Tensor::<3>::zeros([1, 1, 8], &device));
+    let (mut cache, requests) = prompt(&config, [&zeros, &zeros]);
+    let (plan, mut other, mut rng) =
+        (requests.plan(&config).unwrap(), zeros.clone(), fastrand::Rng::with_seed(1));
+    let mut lazy = |value: f32| (0..rng.usize(..4)).fold(zeros.clone() + value, |row, _| row * 1.0);
+    let outs = Vec::from_iter((0..40).map(|step| {
+        let (q, row) = (lazy(0.0), lazy(step as f32));
+        other = other.clone() + 1.0;
+        cache.write(row.clone(), row, &requests, |write| write).unwrap();
+        cache.attend(&plan, q).unwrap()
+    }));
+    assert_close(&Tensor::cat(outs, 0), &Vec::from_iter((0..320).map(|i| (i / 8) as f32)), 0.0);
+    assert_close(&other, &[40.0; 8], 0.0);
+}
+
 fn mistakes_are_errors(device: Device) {
     let config = Config::new(DType::F32, 2, 1, 8).with_page_size(4);
     let (mut cache, rows) =
@@ -210,6 +283,10 @@ fn mistakes_are_errors(device: Device) {
         try_attention(q.clone(), q.clone(), q, Some(mask.greater_elem(0.0)), None, Default::default())
             .map(drop)
     };
+    let plan = requests().plan(&config).unwrap();
+    let with_sinks = |cache: &PagedCache, sinks| {
+        cache.attend_with(&plan, rows(2), |operands| operands.with_sinks(sinks)).map(drop)
+    };
     let errors = [
         cache.append(rows(2), rows(2), ints(&[0])),
         cache.append(rows(1), rows(1), ints(&[0, 1])),
@@ -218,6 +295,11 @@ fn mistakes_are_errors(device: Device) {
         cache.attend(&requests().plan(&config.clone().with_causal(true)).unwrap(), rows(2)).map(drop),
         PagedCache::new(&config, usize::MAX, &device).map(drop),
         dense([1, 2, 3, 2]),
+        with_sinks(&cache, view(ints(&[0, 0]))),
+        with_sinks(&cache, view(random([4], 0, &device)).with_offset(2)),
+        cache.attend_with(&plan, rows(2), |operands| operands.with_lse(view(rows(2)))).map(drop),
+        cache.attend_with(&plan, rows(2), |operands| operands.clone().with_bias(operands.out)).map(drop),
+        cache.write(rows(1), rows(1), &requests(), |write| write.with_queries(view(rows(2)), view(rows(2)))),
     ];
     let messages = String::from_iter(errors.map(|result| format!("{}\n", result.unwrap_err())));
     insta::assert_snapshot!("mistakes", messages);
@@ -230,7 +312,9 @@ macro_rules! back_ends {
             use super::*;
             back_ends!(@ $needs, $on, dense_matches_the_reference, dense_is_a_drop_in, paged_caches_match_the_reference,
                 mla_caches_match_the_reference, mistakes_are_errors, bad_slots_are_reported,
-                a_cache_moves_between_threads, f32_is_rounded_only_on_request, a_later_call_gives_a_bad_page_as_an_error);
+                a_cache_moves_between_threads, calls_keep_their_order, options_reach_the_kernel,
+                packed_sequences_need_no_cache, shards_merge_into_the_whole,
+                f32_is_rounded_only_on_request, a_later_call_gives_a_bad_page_as_an_error);
         }
     )*};
     (@ $needs:literal, $on:expr, $($test:ident),*) => {$(

@@ -1,25 +1,27 @@
-//! The calls, on either device.
+//! A device, and the calls that need no plan.
 
-use crate::storages::{Storages, candle_error};
-use crate::views::{view, view_as};
+use crate::storages::Storages;
 use attn_cpu::Cpu;
 use attn_spec::{
-    Append, Batch, Config, Error, Lack, Merge, Mistake, MlaWrite, Operands, PageCopy, Result, Status, Write,
+    Append, Cache, Config, Error, Lack, Merge, MlaWrite, PageCopy, PageOrder, Result, Status, Write,
 };
 use candle_core::{DType as Candle, Device};
+use std::borrow::Borrow;
 
 #[derive(Clone, Debug)]
-enum Engine {
+pub enum Engine {
     Cpu(Cpu),
     #[cfg(feature = "cuda")]
     Cuda(attn_launch::Gpu<attn_launch::Driver>),
 }
 
 /// The calls for one device. Keep it: it holds the compiled kernels, which its clones share. No call records a gradient.
+///
+/// Arguments hold [`view`](crate::view)s of tensors, or references to them.
 #[derive(Clone, Debug)]
 pub struct Ops {
-    device: Device,
-    engine: Engine,
+    pub(crate) device: Device,
+    pub(crate) engine: Engine,
 }
 
 impl Ops {
@@ -43,60 +45,47 @@ impl Ops {
         Ok(Self { device: device.clone(), engine })
     }
 
-    /// Attention over `[requests, tokens, heads, size]` tensors, into a new one. Transposed views are not copied.
-    /// A u8 tensor holds the 8-bit type that `config` gives it.
-    pub fn dense(
-        &self,
-        config: &Config,
-        q: &candle_core::Tensor,
-        k: &candle_core::Tensor,
-        v: &candle_core::Tensor,
-    ) -> Result<candle_core::Tensor> {
-        config.check()?;
-        let axes = |name, tensor: &candle_core::Tensor| {
-            tensor.dims4().map_err(|_| {
-                Mistake::Shape.error(name, format_args!("shape {:?}", tensor.dims()), "four axes")
-            })
-        };
-        let ((requests, len, ..), (_, kv_len, ..)) = (axes("q", q)?, axes("k", k)?);
-        let dtype = if q.dtype().size_in_bytes() == 1 { Candle::BF16 } else { q.dtype() };
-        let shape = (requests, len, config.heads, config.value_size);
-        let batch = Batch::dense(requests, len, kv_len);
-        batch.check(config, |_| 0)?;
-        let out = candle_core::Tensor::zeros(shape, dtype, &self.device).map_err(candle_error)?;
-        let typed = |tensor: &candle_core::Tensor, dtype| view_as(tensor, dtype).or_else(|_| view(tensor));
-        let (q, k, v) = (
-            typed(q, config.query_type)?,
-            typed(k, config.cache_type)?,
-            typed(v, config.stored_value_type())?,
-        );
-        self.attend(config, &batch, &Operands::new(q, k, v, view(&out)?))?;
-        Ok(out)
-    }
-
-    /// Any attention, on tensors from [`view`]: prefill, decode or MLA, with any option.
-    pub fn attend(
-        &self,
-        config: &Config,
-        batch: &Batch<candle_core::Tensor>,
-        operands: &Operands<candle_core::Tensor>,
-    ) -> Result<()> {
-        let storages = Storages::new(&self.device);
-        let (batch, operands) = (batch.map(storages.number()), operands.map(storages.number()));
-        let outputs = Vec::from_iter([&operands.out].into_iter().chain(&operands.lse));
-        match &self.engine {
-            Engine::Cpu(cpu) => storages.on_cpu(&outputs, |memory| {
-                cpu.attend(config, &batch.map(|id| memory.input(*id)), operands.map(|id| memory.slice(*id)))
-            }),
+    /// Uses a table that `attn tune` wrote for this kind of GPU, in the attentions that are made from now on. Gives a warning
+    /// for each entry that is left out. The CPU has no tables.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub fn load_tuning(&mut self, table: &[u8]) -> Result<Vec<String>> {
+        match &mut self.engine {
+            Engine::Cpu(_) => Err(Error::Unsupported(Lack::Feature("the CPU takes no tuning table".into()))),
             #[cfg(feature = "cuda")]
-            Engine::Cuda(gpu) => storages.on_cuda(&outputs, gpu, |loans| {
-                gpu.attend(config, &batch.map(|id| &*loans[*id]), &operands.map(|id| &*loans[*id]))
-            }),
+            Engine::Cuda(gpu) => gpu.load_tuning(table),
         }
     }
 
+    /// One layer's cache of `pages`, of any type and layout. Each buffer is a flat tensor of bytes.
+    pub fn allocate_cache(
+        &self,
+        config: &Config,
+        pages: usize,
+        order: PageOrder,
+    ) -> Result<Cache<candle_core::Tensor>> {
+        Cache::allocate(config, pages, order, |bytes| self.zeros(&[bytes], Candle::U8))
+    }
+
+    /// A tensor that a call is about to fill.
+    pub(crate) fn output(&self, shape: &[usize], dtype: Candle) -> Result<candle_core::Tensor> {
+        if self.device.is_cpu() {
+            return self.zeros(shape, dtype);
+        }
+        // SAFETY: any bits in a GPU's memory are valid numbers.
+        Ok(unsafe { candle_core::Tensor::empty(shape, dtype, &self.device) }?)
+    }
+
+    fn zeros(&self, shape: &[usize], dtype: Candle) -> Result<candle_core::Tensor> {
+        // candle aborts if the host refuses it memory.
+        let bytes = shape.iter().fold(dtype.size_in_bytes(), |bytes, len| bytes.saturating_mul(*len));
+        if self.device.is_cpu() && Vec::<u8>::new().try_reserve_exact(bytes).is_err() {
+            return Err(Error::OutOfMemory(format!("{bytes} bytes")));
+        }
+        Ok(candle_core::Tensor::zeros(shape, dtype, &self.device)?)
+    }
+
     /// Writes new tokens into a cache, with any norm, RoPE and queries.
-    pub fn write(&self, write: &Write<candle_core::Tensor>) -> Result<()> {
+    pub fn write(&self, write: &Write<impl Borrow<candle_core::Tensor>>) -> Result<()> {
         let storages = Storages::new(&self.device);
         let write = write.map(storages.number());
         let outputs = Vec::from_iter(write.outputs().into_iter().map(|output| output.1));
@@ -112,17 +101,17 @@ impl Ops {
     }
 
     /// Writes new keys and values into their caches.
-    pub fn append(&self, write: &Append<candle_core::Tensor>) -> Result<()> {
-        self.write(&write.clone().into())
+    pub fn append(&self, write: &Append<impl Borrow<candle_core::Tensor>>) -> Result<()> {
+        self.write(&Write::from(write.map(Borrow::<candle_core::Tensor>::borrow)))
     }
 
     /// Writes new tokens into an MLA cache.
-    pub fn write_mla_cache(&self, write: &MlaWrite<candle_core::Tensor>) -> Result<()> {
-        self.write(&write.clone().into())
+    pub fn write_mla_cache(&self, write: &MlaWrite<impl Borrow<candle_core::Tensor>>) -> Result<()> {
+        self.write(&Write::from(write.map(Borrow::<candle_core::Tensor>::borrow)))
     }
 
     /// Copies whole pages, within one tensor or between two.
-    pub fn copy_pages(&self, copy: &PageCopy<candle_core::Tensor>) -> Result<()> {
+    pub fn copy_pages(&self, copy: &PageCopy<impl Borrow<candle_core::Tensor>>) -> Result<()> {
         let storages = Storages::new(&self.device);
         let PageCopy { source, target, from, to, .. } = &copy.map(storages.number());
         let outputs =
@@ -144,7 +133,7 @@ impl Ops {
     }
 
     /// Merges results over separate keys.
-    pub fn merge(&self, merge: &Merge<candle_core::Tensor>) -> Result<()> {
+    pub fn merge(&self, merge: &Merge<impl Borrow<candle_core::Tensor>>) -> Result<()> {
         let storages = Storages::new(&self.device);
         let merge = merge.map(storages.number());
         let outputs = Vec::from_iter([&merge.out].into_iter().chain(&merge.lse));

@@ -3,25 +3,10 @@
 
 use crate::pool;
 use attn_cpu::Slice;
-use attn_spec::{Error, Mistake, Result, Tensor};
+use attn_spec::{Mistake, Result, Tensor};
 use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Storage};
+use std::borrow::Borrow;
 use std::cell::{Cell, RefCell};
-
-pub fn candle_error(error: candle_core::Error) -> Error {
-    Error::Device(error.to_string())
-}
-
-/// A refusal of a u8 tensor, in candle's terms.
-fn naming_u8(error: Error) -> Error {
-    match error {
-        Error::Invalid { argument, mistake: Mistake::Type, given, accepted, .. } if given == "type bool" => {
-            let is_bytes = ["e4m3", "e5m2", "nvfp4"].iter().any(|name| accepted.contains(name));
-            let remedy = if is_bytes { "; say what its bytes hold with `view_as`" } else { "" };
-            Mistake::Type.error(argument, "type u8", accepted + remedy)
-        }
-        other => other,
-    }
-}
 
 struct Entry {
     tensor: candle_core::Tensor,
@@ -128,7 +113,7 @@ fn lock_all(
         return next(Locked::Read(&first.storage_and_layout().0));
     }
     let op = Lend(Cell::new(Some(next)), Cell::new(Ok(())));
-    first.inplace_op1(&op).map_err(candle_error)?;
+    first.inplace_op1(&op)?;
     op.1.into_inner()
 }
 
@@ -138,8 +123,9 @@ impl<'d> Storages<'d> {
     }
 
     /// Gives the number of a tensor's storage.
-    pub fn number(&self) -> impl Fn(&candle_core::Tensor) -> usize {
+    pub fn number<B: Borrow<candle_core::Tensor>>(&self) -> impl Fn(&B) -> usize {
         |tensor| {
+            let tensor: &candle_core::Tensor = tensor.borrow();
             let (address, mut entries) =
                 (&raw const *tensor.storage_and_layout().0, self.entries.borrow_mut());
             let id = entries.iter().position(|entry| entry.address == address).unwrap_or(entries.len());
@@ -179,7 +165,6 @@ impl<'d> Storages<'d> {
             call(held.into_iter().map(|(_, storage)| storage).collect())
         };
         lock_all(&order.iter().map(check).collect::<Result<Vec<_>>>()?, Vec::new(), &by_number)
-            .map_err(naming_u8)
     }
 
     pub fn on_cpu(
@@ -200,14 +185,14 @@ impl<'d> Storages<'d> {
     }
 
     #[cfg(feature = "cuda")]
-    pub fn on_cuda(
+    pub fn on_cuda<T>(
         self,
         outputs: &[&Tensor<usize>],
         gpu: &attn_launch::Gpu<attn_launch::Driver>,
-        call: impl Fn(&[attn_launch::Loan]) -> Result<()>,
-    ) -> Result<()> {
+        call: impl Fn(&[attn_launch::Loan]) -> Result<T>,
+    ) -> Result<T> {
         use candle_core::cuda::CudaStorageSlice as Elements;
-        let driver = gpu.executor();
+        let (driver, result) = (gpu.executor(), Cell::new(None));
         self.locked(outputs, |storages| {
             let loans = storages.into_iter().map(|storage| match storage {
                 Locked::Read(Storage::Cuda(storage)) => {
@@ -219,7 +204,8 @@ impl<'d> Storages<'d> {
                 _ => unreachable!("the device was checked"),
             });
             let loans = loans.collect::<Result<Vec<_>>>()?;
-            gpu.watched(|| call(&loans))
-        })
+            gpu.watched(|| call(&loans)).map(|value| result.set(Some(value)))
+        })?;
+        Ok(result.into_inner().expect("the call was made"))
     }
 }

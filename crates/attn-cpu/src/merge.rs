@@ -27,7 +27,7 @@ impl<'a> Outputs<'a> {
         lse: Option<&mut Tensor<Slice<'a>>>,
         base: LseBase,
     ) -> Result<Self> {
-        let take = |name, tensor: &mut Tensor<Slice<'a>>| {
+        let take = |name, tensor: &mut Tensor<Slice<'a>>| -> Result<_> {
             let bytes = tensor.buffer.take_mut(name)?;
             Ok(tensor.map(|_| bytes))
         };

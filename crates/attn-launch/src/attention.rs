@@ -155,7 +155,7 @@ impl<E: Executor> Attention<E> {
     /// Queues one layer's attention.
     pub fn run(&self, plan: &Plan<E>, operands: &Operands<&E::Buffer>) -> Result<()> {
         plan.run(&self.gpu, &self.config, |work| {
-            self.check(&work.batch, operands)?;
+            self.check(&work.batch, operands, |buffer| E::size(buffer))?;
             let workspace = work.whole_workspace();
             let lse = operands.lse.iter().map(|lse| ("lse", lse));
             let outputs =
@@ -172,7 +172,7 @@ impl<E: Executor> Attention<E> {
     pub fn warm_up(&self, batch: &Batch<&E::Buffer>, operands: &Operands<&E::Buffer>) -> Result<()> {
         let Self { gpu, config, .. } = self;
         batch.check(config, |buffer| E::size(buffer))?;
-        self.check(batch, operands)?;
+        self.check(batch, operands, |buffer| E::size(buffer))?;
         let nothing = Batch::dense(0, 0, 0);
         let strategy = Strategy::new(gpu.device(), self.arch(), self.heuristic(1)?, config, &nothing)?;
         let strategy = strategy.with_every_launch(config, batch);
@@ -242,8 +242,15 @@ impl<E: Executor> Attention<E> {
         Ok(Choice { tiles: tiles::choose(self.gpu.device(), self.arch(), &self.config, rows)?, waves: None })
     }
 
-    fn check(&self, batch: &Batch<&E::Buffer>, operands: &Operands<&E::Buffer>) -> Result<()> {
-        operands.check(&self.config, batch, |buffer| E::size(buffer))?;
+    /// Checks the operands' types and shapes. `bytes` gives a buffer's size.
+    #[doc(hidden)]
+    pub fn check<B, C>(
+        &self,
+        batch: &Batch<C>,
+        operands: &Operands<B>,
+        bytes: impl Fn(&B) -> usize,
+    ) -> Result<()> {
+        operands.check(&self.config, batch, bytes)?;
         let (given, read) = (operands.extras.len(), self.custom.map_or(0, |hook| hook.extras));
         if given != read {
             return Err(Error::invalid(
@@ -267,7 +274,7 @@ impl<E: Executor> Gpu<E> {
     ) -> Result<()> {
         let attention = Attention::new(self, config.clone())?;
         let mut workspace = self.allocate(attention.workspace_bytes(batch)?)?;
-        attention.check(batch, operands)?;
+        attention.check(batch, operands, |buffer| E::size(buffer))?;
         attention.run(&attention.plan(batch, &mut workspace)?, operands)
     }
 }

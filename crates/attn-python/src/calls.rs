@@ -129,7 +129,7 @@ fn cache(given: &mut Arguments) -> Result<Cache<Memory>> {
 }
 
 fn scales(given: &mut Arguments) -> Result<[Scale<Memory>; 3]> {
-    let mut scale = |name| Ok(given.value(name)?.unwrap_or(Scale::Unset));
+    let mut scale = |name| given.value(name).map(|scale| scale.unwrap_or(Scale::Unset));
     Ok([scale("q_scale")?, scale("k_scale")?, scale("v_scale")?])
 }
 
@@ -158,7 +158,7 @@ fn write(given: &mut Arguments) -> Result<Write<Memory>> {
     if let Some(q) = given.optional("q") {
         write.q = Some([q, given.tensor("q_out")?]);
     }
-    let mut norm = |name: &str| {
+    let mut norm = |name: &str| -> Result<_> {
         let epsilon = given.option(&format!("{name}.epsilon"))?;
         Ok(epsilon.map(|epsilon| Norm::new(given.optional(&format!("{name}.weight")), epsilon)))
     };

@@ -249,7 +249,13 @@ impl<B> Batch<B> {
 
     /// The same batch in other buffers.
     pub fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> Batch<C> {
-        let moved = |tensor: &'a Tensor<B>| tensor.map(&buffer);
+        self.map_tensors(|tensor| tensor.map(&buffer))
+    }
+
+    /// The same, where views change too.
+    #[doc(hidden)]
+    pub fn map_tensors<'a, C>(&'a self, moved: impl Fn(&'a Tensor<B>) -> Tensor<C>) -> Batch<C> {
+        let moved = &moved;
         let queries = match &self.queries {
             Queries::Uniform { len } => Queries::Uniform { len: *len },
             Queries::Ragged { indptr, tokens } => Queries::Ragged { indptr: moved(indptr), tokens: *tokens },
@@ -271,7 +277,7 @@ impl<B> Batch<B> {
                 last_page_lens: last_page_lens.as_ref().map(moved),
             },
         };
-        let causal_offset = self.causal_offset.as_ref().map(|offset| offset.map(&buffer));
+        let causal_offset = self.causal_offset.as_ref().map(|offset| offset.map_tensor(moved));
         Batch {
             requests: self.requests,
             queries,
@@ -279,7 +285,7 @@ impl<B> Batch<B> {
             keys,
             first_slots: self.first_slots.as_ref().map(moved),
             causal_offset,
-            key_offset: self.key_offset.map(&buffer),
+            key_offset: self.key_offset.map_tensor(moved),
             key_stride: self.key_stride,
             spans: self.spans.as_ref().map(moved),
         }

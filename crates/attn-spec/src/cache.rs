@@ -71,10 +71,16 @@ impl<B> Cache<B> {
 
     /// The same cache in other buffers.
     pub fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> Cache<C> {
-        let k = self.k.map(&buffer);
+        self.map_tensors(|tensor| tensor.map(&buffer))
+    }
+
+    /// The same, where views change too.
+    #[doc(hidden)]
+    pub fn map_tensors<'a, C>(&'a self, moved: impl Fn(&'a Tensor<B>) -> Tensor<C>) -> Cache<C> {
+        let k = moved(&self.k);
         let [v, k_rope, k_token_scales, v_token_scales] =
             [&self.v, &self.k_rope, &self.k_token_scales, &self.v_token_scales]
-                .map(|tensor| tensor.as_ref().map(|tensor| tensor.map(&buffer)));
+                .map(|tensor| tensor.as_ref().map(&moved));
         Cache { k, v, k_rope, k_token_scales, v_token_scales, layout: self.layout }
     }
 
@@ -115,7 +121,7 @@ impl<B> Cache<B> {
         require_at_most("pages * page_size", pages.saturating_mul(page_size), i32::MAX as usize)?;
         let possible = order == PageOrder::HeadMajor || config.cache_layout == CacheLayout::Plain;
         require(possible, "order", "token-major", "head-major, as the layout is shuffled")?;
-        let mut tensor = |dtype: DType, size: Option<usize>| {
+        let mut tensor = |dtype: DType, size: Option<usize>| -> Result<_> {
             let row = dtype.row_len(size.unwrap_or(1));
             let (page, rank) = (page_size * kv_heads * row, 3 + usize::from(size.is_some()));
             let (token, head) =

@@ -44,6 +44,23 @@ pub enum Error {
     /// Earlier calls met faults that only the device could see. The rows involved are NaN.
     #[error("an earlier call met {0}")]
     Reported(Status),
+    /// One of the framework's own operations failed.
+    #[error("{0}")]
+    Framework(String),
+}
+
+#[cfg(feature = "candle")]
+impl From<candle_core::Error> for Error {
+    fn from(error: candle_core::Error) -> Self {
+        Self::Framework(error.to_string())
+    }
+}
+
+#[cfg(feature = "candle")]
+impl From<Error> for candle_core::Error {
+    fn from(error: Error) -> Self {
+        Self::wrap(error)
+    }
 }
 
 /// What is wrong with the argument of an [`Error::Invalid`].

@@ -49,7 +49,13 @@ impl<B> Merge<B> {
 
     /// The same merge in other buffers.
     pub fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> Merge<C> {
-        let moved = |tensor: &'a Tensor<B>| tensor.map(&buffer);
+        self.map_tensors(|tensor| tensor.map(&buffer))
+    }
+
+    /// The same, where views change too.
+    #[doc(hidden)]
+    pub fn map_tensors<'a, C>(&'a self, moved: impl Fn(&'a Tensor<B>) -> Tensor<C>) -> Merge<C> {
+        let moved = &moved;
         let parts = self.parts.iter().map(|part| Partial::new(moved(&part.out), moved(&part.lse))).collect();
         Merge { parts, out: moved(&self.out), lse: self.lse.as_ref().map(moved), lse_base: self.lse_base }
     }

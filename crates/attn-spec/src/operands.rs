@@ -100,7 +100,13 @@ macro_rules! optional_tensors {
 
             /// The same operands in other buffers.
             pub fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> Operands<C> {
-                let moved = |tensor: &'a Tensor<B>| tensor.map(&buffer);
+                self.map_tensors(|tensor| tensor.map(&buffer))
+            }
+
+            /// The same, where views change too.
+            #[doc(hidden)]
+            pub fn map_tensors<'a, C>(&'a self, moved: impl Fn(&'a Tensor<B>) -> Tensor<C>) -> Operands<C> {
+                let moved = &moved;
                 Operands {
                     q: moved(&self.q),
                     k: moved(&self.k),
@@ -108,9 +114,9 @@ macro_rules! optional_tensors {
                     out: moved(&self.out),
                     $($field: self.$field.as_ref().map(moved),)*
                     extras: self.extras.iter().map(moved).collect(),
-                    q_scale: self.q_scale.map(&buffer),
-                    k_scale: self.k_scale.map(&buffer),
-                    v_scale: self.v_scale.map(&buffer),
+                    q_scale: self.q_scale.map_tensor(moved),
+                    k_scale: self.k_scale.map_tensor(moved),
+                    v_scale: self.v_scale.map_tensor(moved),
                 }
             }
         }

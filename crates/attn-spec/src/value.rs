@@ -53,9 +53,13 @@ impl<T: Copy, B> Value<T, B> {
 
     /// The same value in another buffer.
     pub fn map<'a, C>(&'a self, buffer: impl FnOnce(&'a B) -> C) -> Value<T, C> {
+        self.map_tensor(|tensor| tensor.map(buffer))
+    }
+
+    pub(crate) fn map_tensor<'a, C>(&'a self, moved: impl FnOnce(&'a Tensor<B>) -> Tensor<C>) -> Value<T, C> {
         match self {
             Self::Host(number) => Value::Host(*number),
-            Self::Device(tensor) => Value::Device(tensor.map(buffer)),
+            Self::Device(tensor) => Value::Device(moved(tensor)),
             Self::Unset => Value::Unset,
         }
     }

@@ -148,4 +148,12 @@ export! {
     }
     [cuFuncSetAttribute, cuModuleUnload, cuStreamSynchronize, cuStreamWaitEvent, cuStreamDestroy_v2]() { in_context() }
     [cuInit, cuDevicePrimaryCtxRelease_v2]() { SUCCESS }
+    // candle opens these two libraries with each device.
+    [cublasCreate_v2, curandCreateGenerator](out: &mut usize) {
+        *out = 1;
+        SUCCESS
+    }
+    [
+        cublasSetStream_v2, cublasDestroy_v2, curandSetStream, curandSetPseudoRandomGeneratorSeed, curandDestroyGenerator
+    ]() { SUCCESS }
 }

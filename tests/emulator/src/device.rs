@@ -1,6 +1,6 @@
 //! Two devices, their memory, the streams that have nothing to order, and events that read the host's clock.
 
-use crate::{SUCCESS, chip::amd};
+use crate::{SUCCESS, chip::amd, launch::is_capturing};
 use cubecl_hip_sys::hipDeviceProp_tR0600;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -86,10 +86,15 @@ export! {
         };
         if memory.is_null() { OUT_OF_MEMORY } else { SUCCESS }
     }
-    [hipFree, hipFreeAsync, hipFreeHost, hipHostFree, cuMemFree_v2, cuMemFreeAsync, cuMemFreeHost](memory: *mut c_void) {
+    [hipFree, hipFreeAsync, hipFreeHost, hipHostFree, cuMemFree_v2, cuMemFreeHost](memory: *mut c_void) {
         // SAFETY: the caller passes what `hipMalloc` gave it.
         unsafe { free(memory) };
         SUCCESS
+    }
+    // What a capture frees belongs to its graph, and is kept for good.
+    [cuMemFreeAsync](memory: *mut c_void, stream: usize) {
+        // SAFETY: the caller's promise is the same.
+        if is_capturing(stream) { SUCCESS } else { unsafe { cuMemFree_v2(memory) } }
     }
     [
         hipMemcpyHtoDAsync, hipMemcpyDtoHAsync, hipMemcpyDtoDAsync, cuMemcpyHtoDAsync_v2, cuMemcpyDtoHAsync_v2,

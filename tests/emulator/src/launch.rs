@@ -24,6 +24,10 @@ fn captures() -> MutexGuard<'static, Vec<(usize, Graph)>> {
     CAPTURES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+pub fn is_capturing(stream: usize) -> bool {
+    captures().iter().any(|capture| capture.0 == stream)
+}
+
 impl Launch {
     /// The caller holds the lock, which guards the kernel's globals, and the addresses are still valid.
     unsafe fn run(&self) {

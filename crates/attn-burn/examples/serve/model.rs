@@ -2,55 +2,10 @@
 
 use crate::weights::Weights;
 use anyhow::{Result, ensure};
-use attn_burn::{Config, DType, PagedCache, Plan, Requests};
+use attn_burn::{Buffer, Config, DType, PagedCache, Pairing, Plan, Requests, Rope, view};
+use attn_serving::model::{Model, PAGE_SIZE, Recipe, Shape, Step};
 use burn::prelude::*;
 use burn::tensor::activation::silu;
-
-pub const PAGE_SIZE: usize = 16;
-
-/// What `config.json` says.
-#[derive(Clone, serde::Deserialize)]
-pub struct Shape {
-    pub hidden_size: usize,
-    pub intermediate_size: usize,
-    pub num_hidden_layers: usize,
-    pub num_attention_heads: usize,
-    pub num_key_value_heads: usize,
-    pub vocab_size: usize,
-    pub rms_norm_eps: f32,
-    pub rope_theta: f32,
-    pub rope_scaling: Option<serde_json::Value>,
-    pub tie_word_embeddings: bool,
-    pub eos_token_id: u32,
-}
-
-impl Shape {
-    pub const SMOLLM2: Self = Self {
-        hidden_size: 576,
-        intermediate_size: 1536,
-        num_hidden_layers: 30,
-        num_attention_heads: 9,
-        num_key_value_heads: 3,
-        vocab_size: 49152,
-        rms_norm_eps: 1e-5,
-        rope_theta: 1e5,
-        rope_scaling: None,
-        tie_word_embeddings: true,
-        eos_token_id: 2,
-    };
-}
-
-/// One step's tokens, and its requests.
-#[derive(Default)]
-pub struct Step {
-    pub tokens: Vec<i32>,
-    pub positions: Vec<i32>,
-    pub slots: Vec<i32>,
-    /// Where each request's tokens end.
-    pub ends: Vec<i32>,
-    pub key_lens: Vec<i32>,
-    pub pages: Vec<Vec<i32>>,
-}
 
 struct Layer {
     norms: [Tensor<1>; 2],
@@ -61,8 +16,8 @@ struct Layer {
     cache: PagedCache,
 }
 
-pub struct Model {
-    pub shape: Shape,
+pub struct Llama {
+    shape: Shape,
     config: Config,
     embedding: Tensor<2>,
     layers: Vec<Layer>,
@@ -78,28 +33,22 @@ fn rms_norm(x: &Tensor<2>, weight: &Tensor<1>, epsilon: f32) -> Tensor<2> {
     x.clone() / (x.clone().square().mean_dim(1) + epsilon).sqrt() * weight.clone().unsqueeze()
 }
 
-fn rotate(x: Tensor<3>, angles: &Tensor<3>) -> Tensor<3> {
-    let (half, cos, sin) = (angles.dims()[2], angles.clone().cos(), angles.clone().sin());
-    let (a, b) = (x.clone().narrow(2, 0, half), x.narrow(2, half, half));
-    Tensor::cat(vec![a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin], 2)
-}
-
 impl Layer {
     fn forward(
         &mut self,
         x: Tensor<2>,
+        requests: &Requests,
         plan: &Plan,
-        slots: &Tensor<1, Int>,
-        angles: &Tensor<3>,
-        epsilon: f32,
+        rope: &Rope<Buffer>,
+        shape: &Shape,
     ) -> Result<Tensor<2>> {
         let ([q, k, v, o], [gate, up, down]) = (&self.attention, &self.mlp);
-        let ([tokens, _, half], normed) = (angles.dims(), rms_norm(&x, &self.norms[0], epsilon));
-        let [q, k, v] =
-            [q, k, v].map(|w| linear(&normed, w).reshape([tokens, w.dims()[0] / (2 * half), 2 * half]));
+        let ([tokens, _], size, epsilon) = (x.dims(), shape.head_size(), shape.rms_norm_eps);
+        let normed = rms_norm(&x, &self.norms[0], epsilon);
+        let qkv = [q, k, v].map(|w| linear(&normed, w).reshape([tokens, w.dims()[0] / size, size]));
 
-        self.cache.append(rotate(k, angles), v, slots.clone())?;
-        let attended = self.cache.attend(plan, rotate(q, angles))?;
+        let q = self.cache.write_with_queries(qkv, requests, |write| write.with_rope(rope.clone()))?;
+        let attended = self.cache.attend(plan, q)?;
 
         let x = x + linear(&attended.flatten(1, 2), o);
         let normed = rms_norm(&x, &self.norms[1], epsilon);
@@ -107,11 +56,11 @@ impl Layer {
     }
 }
 
-impl Model {
-    pub fn new(shape: Shape, weights: &Weights, dtype: DType, pages: usize, device: &Device) -> Result<Self> {
-        ensure!(shape.rope_scaling.is_none(), "this example has no rope scaling");
+impl Llama {
+    pub fn new(recipe: &Recipe, dtype: DType, device: &Device) -> Result<Self> {
+        let (shape, pages, weights) = (recipe.shape.clone(), recipe.pages, Weights::read(recipe)?);
         let Shape { hidden_size: width, intermediate_size: inner, num_attention_heads: heads, .. } = shape;
-        let config = Config::new(dtype, heads, shape.num_key_value_heads, width / heads.max(1));
+        let config = Config::new(dtype, heads, shape.num_key_value_heads, shape.head_size());
         let config = config.with_page_size(PAGE_SIZE).with_causal(true);
         let kv_width = config.kv_heads * config.head_size;
         let layer = |n| {
@@ -143,32 +92,31 @@ impl Model {
         let head = if shape.tie_word_embeddings { embedding.clone() } else { table("lm_head.weight")? };
         Ok(Self { shape, config, embedding, layers, norm, head })
     }
+}
 
-    /// The logits of each request's last token, one request after another.
-    pub fn forward(&mut self, step: &Step) -> Result<Vec<f32>> {
-        let (device, epsilon, size) = (self.norm.device(), self.shape.rms_norm_eps, self.config.head_size);
-        let ints = |values: &[i32]| Tensor::<1, Int>::from_data(values, &device);
+impl Model for Llama {
+    fn forward(&mut self, step: &Step) -> Result<Vec<f32>> {
+        let (device, epsilon, tokens) = (self.norm.device(), self.shape.rms_norm_eps, step.tokens.len());
+        let ints = |values: &[u32]| Tensor::<1, Int>::from_data(values, &device);
+        let (table, table_shape) = step.table();
+        let requests = Requests::new(
+            tokens,
+            ints(&step.starts()),
+            ints(&table).reshape(table_shape),
+            ints(&step.key_lens),
+        )?;
+        let plan = requests.plan(&self.config)?;
 
-        let width = step.pages.iter().map(Vec::len).max().unwrap_or(0);
-        let table = step
-            .pages
-            .iter()
-            .flat_map(|pages| pages.iter().copied().chain(std::iter::repeat(-1)).take(width));
-        let table = Tensor::from_data(TensorData::new(table.collect(), [step.pages.len(), width]), &device);
-        let starts = ints(&[&[0], &step.ends[..]].concat());
-        let requests = Requests::new(step.tokens.len(), starts, table, ints(&step.key_lens))?;
-        let (plan, slots) = (requests.plan(&self.config)?, ints(&step.slots));
-
-        let rates =
-            Vec::from_iter((0..size / 2).map(|i| self.shape.rope_theta.powf(-2.0 * i as f32 / size as f32)));
+        // A table of just this step's positions.
+        let angles = step.positions.iter().flat_map(|position| self.shape.angles(*position)).collect();
         let angles =
-            step.positions.iter().flat_map(|position| rates.iter().map(move |rate| *position as f32 * rate));
-        let angles =
-            Tensor::from_data(TensorData::new(angles.collect(), [step.tokens.len(), 1, size / 2]), &device);
+            Tensor::<2>::from_data(TensorData::new(angles, [tokens, self.shape.head_size() / 2]), &device);
+        let rope = Rope::new(view(Tensor::cat(vec![angles.clone().cos(), angles.sin()], 1)), Pairing::Halves)
+            .with_positions(view(Tensor::<1, Int>::arange(0..tokens as i64, &device)));
 
         let mut x = self.embedding.clone().select(0, ints(&step.tokens));
         for layer in &mut self.layers {
-            x = layer.forward(x, &plan, &slots, &angles, epsilon)?;
+            x = layer.forward(x, &requests, &plan, &rope, &self.shape)?;
         }
         let last = rms_norm(&x.select(0, ints(&step.ends) - 1), &self.norm, epsilon);
         let logits = linear(&last, &self.head).try_into_data()?.iter().collect();

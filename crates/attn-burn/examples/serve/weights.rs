@@ -1,6 +1,7 @@
 //! A model's tensors, by name.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use attn_serving::model::{Recipe, random_weights};
 use burn::prelude::*;
 use burn::tensor::DType;
 use safetensors::{Dtype, SafeTensors};
@@ -11,14 +12,14 @@ pub enum Weights {
 }
 
 impl Weights {
+    pub fn read(recipe: &Recipe) -> Result<Self> {
+        let Some(path) = &recipe.weights else { return Ok(Self::Random) };
+        Ok(Self::File(std::fs::read(path).with_context(|| path.display().to_string())?))
+    }
+
     pub fn get<const D: usize>(&self, name: &str, shape: [usize; D], device: &Device) -> Result<Tensor<D>> {
         let Self::File(file) = self else {
-            let mut rng = fastrand::Rng::with_seed(
-                name.bytes().fold(0, |seed, byte| seed.rotate_left(5) ^ u64::from(byte)),
-            );
-            let limit = if D == 1 { 2.0 } else { (3.0 / shape[D - 1] as f32).sqrt() };
-            let values = (0..shape.iter().product()).map(|_| limit * (2.0 * rng.f32() - 1.0)).collect();
-            return Ok(Tensor::from_data(TensorData::new(values, shape), device));
+            return Ok(Tensor::from_data(TensorData::new(random_weights(name, &shape), shape), device));
         };
         let file = SafeTensors::deserialize(file)?;
         let tensor = file.tensor(name)?;

@@ -162,7 +162,7 @@ pub(super) fn append(file: &mut Reader) -> Result<Parsed> {
         (file.input("k", "k", 3)?, file.input("v", "v", 3)?, file.input("slots", "slots", 1)?);
     let (k_cache, v_cache) = (cache(file, "k_cache")?, cache(file, "v_cache")?);
     let [k_scale, v_scale] =
-        ["k_scale", "v_scale"].map(|name| Ok(value(file, name)?.unwrap_or(Value::Host(1.0))));
+        ["k_scale", "v_scale"].map(|name| value(file, name).map(|scale| scale.unwrap_or(Value::Host(1.0))));
     let write = Append::new(k, v, slots, k_cache.1, v_cache.1).with_scales(k_scale?, v_scale?);
     Ok((Operation::Append(write), vec![("k_cache_after", k_cache.0), ("v_cache_after", v_cache.0)]))
 }

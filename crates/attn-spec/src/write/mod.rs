@@ -59,8 +59,8 @@ impl<B> Norm<B> {
         Self { weight: weight.into(), epsilon }
     }
 
-    fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> Norm<C> {
-        Norm::new(self.weight.as_ref().map(|weight| weight.map(buffer)), self.epsilon)
+    fn map_tensor<'a, C>(&'a self, moved: impl Fn(&'a Tensor<B>) -> Tensor<C>) -> Norm<C> {
+        Norm::new(self.weight.as_ref().map(moved), self.epsilon)
     }
 }
 
@@ -191,26 +191,32 @@ impl<B> Write<B> {
 
     /// The same write in other buffers.
     pub fn map<'a, C>(&'a self, buffer: impl Fn(&'a B) -> C) -> Write<C> {
-        let moved = |tensor: &'a Tensor<B>| tensor.map(&buffer);
+        self.map_tensors(|tensor| tensor.map(&buffer))
+    }
+
+    /// The same, where views change too.
+    #[doc(hidden)]
+    pub fn map_tensors<'a, C>(&'a self, moved: impl Fn(&'a Tensor<B>) -> Tensor<C>) -> Write<C> {
+        let moved = &moved;
         Write {
             k: moved(&self.k),
             v: moved(&self.v),
             slots: match &self.slots {
                 Slots::Listed(slots) => moved(slots).into(),
-                Slots::Derived(batch) => batch.map(&buffer).into(),
+                Slots::Derived(batch) => batch.map_tensors(moved).into(),
             },
-            cache: self.cache.map(&buffer),
+            cache: self.cache.map_tensors(moved),
             q: self.q.as_ref().map(|both| both.each_ref().map(moved)),
-            q_norm: self.q_norm.as_ref().map(|norm| norm.map(&buffer)),
-            k_norm: self.k_norm.as_ref().map(|norm| norm.map(&buffer)),
+            q_norm: self.q_norm.as_ref().map(|norm| norm.map_tensor(moved)),
+            k_norm: self.k_norm.as_ref().map(|norm| norm.map_tensor(moved)),
             rope: self.rope.as_ref().map(|rope| Rope {
                 table: moved(&rope.table),
                 pairing: rope.pairing,
                 positions: rope.positions.as_ref().map(moved),
             }),
-            q_scale: self.q_scale.map(&buffer),
-            k_scale: self.k_scale.map(&buffer),
-            v_scale: self.v_scale.map(&buffer),
+            q_scale: self.q_scale.map_tensor(moved),
+            k_scale: self.k_scale.map_tensor(moved),
+            v_scale: self.v_scale.map_tensor(moved),
         }
     }
 

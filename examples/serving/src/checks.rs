@@ -1,12 +1,17 @@
-//! The example's tests.
+//! What each example's tests check, of a model in f32.
 
+use crate::chat::{SMOLLM2, encode};
 use crate::engine::Engine;
-use crate::files;
-use crate::model::{Model, Shape};
-use crate::weights::Weights;
+use crate::hub;
+use crate::model::{Model, Recipe, Shape};
+use anyhow::Result;
 
 /// Each prompt's answer, and the logits of each of its tokens.
-fn generate(mut engine: Engine, prompts: &[Vec<u32>], len: usize) -> Vec<(Vec<u32>, Vec<Vec<f32>>)> {
+fn generate(
+    mut engine: Engine<impl Model>,
+    prompts: &[Vec<u32>],
+    len: usize,
+) -> Vec<(Vec<u32>, Vec<Vec<f32>>)> {
     let mut results = vec![(Vec::new(), Vec::new()); prompts.len()];
     prompts.iter().for_each(|prompt| engine.submit(prompt.clone(), len).unwrap());
     while engine.is_busy() {
@@ -15,11 +20,6 @@ fn generate(mut engine: Engine, prompts: &[Vec<u32>], len: usize) -> Vec<(Vec<u3
         }
     }
     results
-}
-
-fn engine(shape: Shape, weights: &Weights, pages: usize, chunk: usize) -> Engine {
-    let (device, dtype) = crate::device::open("wgpu").unwrap();
-    Engine::new(Model::new(shape, weights, dtype, pages, &device).unwrap(), pages, chunk)
 }
 
 fn distance(got: impl IntoIterator<Item = f32>, expected: &[f32]) -> f32 {
@@ -31,9 +31,7 @@ fn distance(got: impl IntoIterator<Item = f32>, expected: &[f32]) -> f32 {
 }
 
 /// With five pages, the third prompt waits for the pages of the first.
-#[test]
-#[ignore = "needs Vulkan: cargo xtask test"]
-fn wgpu_chunks_and_batches_do_not_change_answers() {
+pub fn chunks_and_batches_do_not_change_answers<M: Model>(build: impl Fn(&Recipe) -> Result<M>) {
     let shape = Shape {
         hidden_size: 144,
         intermediate_size: 64,
@@ -41,19 +39,21 @@ fn wgpu_chunks_and_batches_do_not_change_answers() {
         vocab_size: 96,
         ..Shape::SMOLLM2
     };
+    let engine = |pages, chunk| {
+        let recipe = Recipe { shape: shape.clone(), weights: None, pages };
+        Engine::new(build(&recipe).unwrap(), recipe, chunk)
+    };
     let prompts = [21, 3, 30].map(|len| Vec::from_iter((0..len).map(|i| 3 + (i * 7 + len) % 90)));
-    let together = generate(engine(shape.clone(), &Weights::Random, 5, 8), &prompts, 4);
+    let together = generate(engine(5, 8), &prompts, 4);
     for (prompt, (answer, logits)) in prompts.into_iter().zip(together) {
-        let alone = generate(engine(shape.clone(), &Weights::Random, 3, 64), &[prompt], 4).remove(0);
+        let alone = generate(engine(3, 64), &[prompt], 4).remove(0);
         assert_eq!(answer, alone.0);
         assert!(distance(logits.concat(), &alone.1.concat()) < 1e-4);
     }
 }
 
 /// `transformers.json` is written by `bench/record_model.py`.
-#[test]
-#[ignore = "downloads the model: cargo xtask test --full"]
-fn hub_model_matches_transformers() {
+pub fn smollm2_matches_transformers<M: Model>(build: impl Fn(&Recipe) -> Result<M>) {
     #[derive(serde::Deserialize)]
     struct Recorded {
         question: String,
@@ -63,12 +63,10 @@ fn hub_model_matches_transformers() {
         logits: Vec<Vec<f32>>,
     }
     let recorded: Vec<Recorded> = serde_json::from_str(include_str!("transformers.json")).unwrap();
-    let ((shape, weights), tokenizer) =
-        (files::load(crate::SMOLLM2).unwrap(), crate::tokenizer(crate::SMOLLM2).unwrap());
-    let prompts =
-        Vec::from_iter(recorded.iter().map(|case| crate::encode(&tokenizer, &case.question).unwrap()));
+    let (recipe, tokenizer) = (Recipe::fetch(SMOLLM2, 16).unwrap(), hub::tokenizer(SMOLLM2).unwrap());
+    let prompts = Vec::from_iter(recorded.iter().map(|case| encode(&tokenizer, &case.question).unwrap()));
     let len = recorded.iter().map(|case| case.answer.len()).max().unwrap();
-    let results = generate(engine(shape, &weights, 16, 24), &prompts, len);
+    let results = generate(Engine::new(build(&recipe).unwrap(), recipe, 24), &prompts, len);
     for ((case, prompt), (answer, logits)) in recorded.iter().zip(prompts).zip(results) {
         assert_eq!((&prompt, &answer), (&case.prompt, &case.answer), "{}", case.question);
         let sampled = logits.iter().flat_map(|logits| logits.iter().copied().step_by(case.logit_stride));

@@ -1,6 +1,6 @@
 //! Continuous batching: requests join when there are pages for them, and leave when they end.
 
-use crate::model::{Model, PAGE_SIZE, Step};
+use crate::model::{Model, PAGE_SIZE, Recipe, Shape, Step};
 use anyhow::{Result, ensure};
 use std::collections::VecDeque;
 
@@ -12,25 +12,27 @@ struct Request {
     most_tokens: usize,
     /// The tokens whose keys are in the cache.
     cached: usize,
-    pages: Vec<i32>,
+    pages: Vec<u32>,
 }
 
-pub struct Engine {
-    model: Model,
+pub struct Engine<M> {
+    model: M,
+    shape: Shape,
     chunk: usize,
     capacity: usize,
-    free_pages: Vec<i32>,
+    free_pages: Vec<u32>,
     submitted: usize,
     waiting: VecDeque<Request>,
     running: Vec<Request>,
 }
 
-impl Engine {
+impl<M: Model> Engine<M> {
     /// A step holds at most `chunk` tokens.
-    pub fn new(model: Model, pages: usize, chunk: usize) -> Self {
-        let (free_pages, capacity) = ((0..pages as i32).collect(), pages * PAGE_SIZE);
+    pub fn new(model: M, Recipe { shape, pages, .. }: Recipe, chunk: usize) -> Self {
+        let (free_pages, capacity) = ((0..pages as u32).collect(), pages * PAGE_SIZE);
         Self {
             model,
+            shape,
             chunk: chunk.max(1),
             capacity,
             free_pages,
@@ -78,20 +80,16 @@ impl Engine {
             if end == request.cached {
                 break;
             }
-            for position in std::mem::replace(&mut request.cached, end)..end {
-                step.tokens.push(request.tokens[position] as i32);
-                step.positions.push(position as i32);
-                step.slots.push(
-                    request.pages[position / PAGE_SIZE] * PAGE_SIZE as i32 + (position % PAGE_SIZE) as i32,
-                );
-            }
-            step.ends.push(step.tokens.len() as i32);
-            step.key_lens.push(end as i32);
+            let positions = std::mem::replace(&mut request.cached, end)..end;
+            step.tokens.extend(&request.tokens[positions.clone()]);
+            step.positions.extend(positions);
+            step.ends.push(step.tokens.len() as u32);
+            step.key_lens.push(end as u32);
             step.pages.push(request.pages.clone());
         }
 
         let logits = self.model.forward(&step)?;
-        for (request, logits) in self.running.iter_mut().zip(logits.chunks(self.model.shape.vocab_size)) {
+        for (request, logits) in self.running.iter_mut().zip(logits.chunks(self.shape.vocab_size)) {
             if request.cached == request.tokens.len() {
                 observe(request.id, logits);
                 let best = (0..logits.len()).max_by(|a, b| logits[*a].total_cmp(&logits[*b]));
@@ -99,7 +97,7 @@ impl Engine {
             }
         }
 
-        let stop = self.model.shape.eos_token_id;
+        let stop = self.shape.eos_token_id;
         let ended = |request: &mut Request| {
             request.tokens.len() == request.most_tokens
                 || request.tokens[request.prompt_len..].ends_with(&[stop])

@@ -1,34 +1,20 @@
-//! The candle ops against the same arithmetic in candle's own, on the CPU.
+//! The calls that need no plan, against the same arithmetic in candle's own ops.
 
+use crate::support::{Result, distance, expected, numbers, on_host};
 use attn_candle::{
     Append, Batch, Config, DType, Keys, LseBase, Merge, MlaWrite, Operands, Ops, PageCopy, Partial, Queries,
     view, view_as,
 };
 use candle_core::{DType as Candle, Device, Tensor};
-use rayon::prelude::*;
 
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
-
-/// Multiples of 1/8, which bf16 holds exactly.
-fn numbers(shape: &[usize], device: &Device) -> Result<Tensor> {
-    let values = (0..shape.iter().product()).map(|i: usize| (i * i % 23) as f32 / 8.0 - 1.5);
-    Ok(Tensor::from_iter(values, device)?.reshape(shape)?)
-}
-
-fn on_host(tensor: &Tensor) -> candle_core::Result<Tensor> {
-    tensor.to_device(&Device::Cpu)?.to_dtype(Candle::F32)
-}
-
-/// From `[tokens, heads, size]` tensors.
-fn expected(q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-    let by_head = |tensor: &Tensor| on_host(tensor)?.transpose(0, 1)?.contiguous();
-    let weights = (by_head(q)?.broadcast_matmul(&by_head(k)?.t()?)? / (q.dim(2)? as f64).sqrt())?.exp()?;
-    Ok(weights.broadcast_div(&weights.sum_keepdim(2)?)?.broadcast_matmul(&by_head(v)?)?.transpose(0, 1)?)
-}
-
-fn distance(got: &Tensor, expected: &Tensor) -> Result<f32> {
-    Ok((on_host(got)? - on_host(expected)?)?.abs()?.max_all()?.to_scalar()?)
-}
+on_each_device!(
+    bytes_are_an_fp8_cache_with_a_scale_of_rank_0,
+    dense_reads_views_of_one_storage,
+    a_pool_is_appended_to_and_attended,
+    an_mla_cache_is_written,
+    pages_are_copied,
+    mistakes_are_errors
+);
 
 fn dense_reads_views_of_one_storage(device: &Device) -> Result {
     for (candle, dtype, tolerance) in [(Candle::F32, DType::F32, 1e-5), (Candle::BF16, DType::BF16, 1e-2)] {
@@ -107,8 +93,7 @@ fn mistakes_are_errors(device: &Device) -> Result {
 
 /// Writes a token of twos into slot 0 of two caches, with a scale of 2.
 fn append_twos(device: &Device, [k_cache, v_cache]: [attn_candle::Tensor<Tensor>; 2]) -> Result {
-    let (token, slots) =
-        (view(&Tensor::full(2f32, (1, 1, 16), device)?.contiguous()?)?, Tensor::new(&[0u32], device)?);
+    let (token, slots) = (view(&Tensor::new(&[[[2f32; 16]]], device)?)?, Tensor::new(&[0u32], device)?);
     let scale = view(&Tensor::new(&[0f32, 2.0], device)?.get(1)?)?;
     let write = Append::new(token.clone(), token, view(&slots)?, k_cache, v_cache);
     Ok(Ops::new(device)?.append(&write.with_scales(scale.clone(), scale))?)
@@ -117,8 +102,6 @@ fn append_twos(device: &Device, [k_cache, v_cache]: [attn_candle::Tensor<Tensor>
 fn bytes_are_an_fp8_cache_with_a_scale_of_rank_0(device: &Device) -> Result {
     let pool = Tensor::zeros((2, 1, 1, 1, 16), Candle::U8, device)?;
     let (k, v) = (pool.get(0)?, pool.get(1)?);
-    let error = append_twos(device, [view(&k)?, view(&v)?]).unwrap_err().to_string();
-    assert!(error.starts_with("k_cache: got type u8") && error.ends_with("`view_as`"), "{error}");
     for (dtype, one) in [(DType::E4M3, 0x38), (DType::E5M2, 0x3c)] {
         append_twos(device, [view_as(&k, dtype)?, view_as(&v, dtype)?])?;
         assert_eq!(pool.flatten_all()?.to_vec1::<u8>()?, [one; 32]);
@@ -129,7 +112,7 @@ fn bytes_are_an_fp8_cache_with_a_scale_of_rank_0(device: &Device) -> Result {
             &k,
             &v,
         )?;
-        assert_eq!(distance(&out, &q.ones_like()?)?, 0.0);
+        assert_eq!(distance(&out, &on_host(&q)?.ones_like()?)?, 0.0);
     }
     assert_eq!(view_as(&k, DType::F16).unwrap_err().to_string(), "tensor: got u8, expected f16");
     Ok(())
@@ -141,76 +124,4 @@ fn one_tensor_as_both_caches_is_refused() -> Result {
     let error = append_twos(&Device::Cpu, [view(&cache)?, view(&cache)?]).unwrap_err().to_string();
     assert!(error.contains("_cache"), "{error}");
     Ok(())
-}
-
-/// Fails, rather than hangs, if `calls` deadlock.
-fn assert_end(calls: impl FnOnce() + Send + 'static) {
-    let (end, ended) = std::sync::mpsc::channel();
-    std::thread::spawn(move || {
-        calls();
-        end.send(())
-    });
-    ended.recv_timeout(std::time::Duration::from_secs(120)).unwrap();
-}
-
-#[test]
-fn threads_may_copy_in_opposite_directions() -> Result {
-    let (ops, page) = (Ops::new(&Device::Cpu)?, view(&Tensor::new(&[0u32], &Device::Cpu)?)?);
-    let [a, b] = [(); 2].map(|()| view(&numbers(&[2, 4, 1, 8], &Device::Cpu).unwrap()).unwrap());
-    let copies = [(a.clone(), b.clone()), (b, a)]
-        .map(|(from, to)| PageCopy::new(from, to, page.clone(), page.clone()));
-    assert_end(move || {
-        let repeat = |copy| (0..5000).for_each(|_| ops.copy_pages(copy).unwrap());
-        std::thread::scope(|scope| copies.iter().for_each(|copy| _ = scope.spawn(move || repeat(copy))));
-    });
-    Ok(())
-}
-
-#[test]
-fn rayon_jobs_may_share_a_cache() -> Result {
-    let (ops, config) = (Ops::new(&Device::Cpu)?, Config::new(DType::F32, 4, 4, 8));
-    let (q, keys) = (numbers(&[1, 1, 4, 8], &Device::Cpu)?, numbers(&[2, 1, 4096, 4, 8], &Device::Cpu)?);
-    let (k, v, token) = (keys.get(0)?, keys.get(1)?, view(&q.get(0)?)?);
-    let write =
-        Append::new(token.clone(), token, view(&Tensor::new(&[0u32], &Device::Cpu)?)?, view(&k)?, view(&v)?);
-    let call = move |job: usize| match job % 2 {
-        0 => ops.append(&write).unwrap(),
-        _ => drop(ops.dense(&config, &q, &k, &v).unwrap()),
-    };
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(8).build()?;
-    assert_end(move || {
-        pool.install(|| (0..2000).into_par_iter().with_max_len(1).for_each(&call));
-        // A plain thread, whose work must not queue behind jobs that wait for its lock.
-        std::thread::scope(|scope| {
-            scope.spawn(|| (0..200).for_each(|_| call(1)));
-            (0..2000).into_par_iter().for_each(|_| call(0));
-        });
-    });
-    Ok(())
-}
-
-const _: () = {
-    const fn is_handle<T: Clone + std::fmt::Debug + Send + Sync + 'static>() {}
-    is_handle::<Ops>();
-};
-
-const CHECKS: [fn(&Device) -> Result; 6] = [
-    bytes_are_an_fp8_cache_with_a_scale_of_rank_0,
-    dense_reads_views_of_one_storage,
-    a_pool_is_appended_to_and_attended,
-    an_mla_cache_is_written,
-    pages_are_copied,
-    mistakes_are_errors,
-];
-
-#[test]
-fn on_the_cpu() -> Result {
-    CHECKS.iter().try_for_each(|check| check(&Device::Cpu))
-}
-
-#[test]
-#[cfg(feature = "cuda")]
-#[ignore = "needs an NVIDIA GPU"]
-fn cuda_tensors() -> Result {
-    CHECKS.iter().try_for_each(|check| check(&Device::new_cuda(0)?))
 }

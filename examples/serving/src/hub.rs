@@ -1,10 +1,9 @@
 //! A model's files, from a folder or the hub.
 
-use crate::model::Shape;
-use crate::weights::Weights;
 use anyhow::{Context, Result, ensure};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
+use tokenizers::Tokenizer;
 use ureq::tls::{RootCerts, TlsConfig};
 
 /// Finds a file, downloading it into the user's cache folder the first time.
@@ -32,12 +31,11 @@ pub fn fetch(model: &str, name: &str) -> Result<PathBuf> {
     Ok(folder.join(name))
 }
 
-pub fn load(model: &str) -> Result<(Shape, Weights)> {
-    let read = |name| {
-        fetch(model, name).and_then(|path| fs::read(&path).with_context(|| path.display().to_string()))
-    };
-    Ok((
-        serde_json::from_slice(&read("config.json")?).context("config.json")?,
-        Weights::File(read("model.safetensors")?),
-    ))
+pub fn read(model: &str, name: &str) -> Result<Vec<u8>> {
+    let path = fetch(model, name)?;
+    fs::read(&path).with_context(|| path.display().to_string())
+}
+
+pub fn tokenizer(model: &str) -> Result<Tokenizer> {
+    Tokenizer::from_bytes(read(model, "tokenizer.json")?).map_err(anyhow::Error::from_boxed)
 }

@@ -1,0 +1,56 @@
+//! Keeps the calls on a cache in order. They work in place, so neither Burn nor CubeCL can see that they depend on each other.
+
+use crate::bridge::{Bridge, lock, unserved};
+use crate::call::{Call, Outputs};
+use crate::queue::Primitive;
+use attn_launch::Result;
+use burn::backend::{Cube, StreamId};
+use burn::prelude::*;
+use std::sync::Mutex;
+
+#[derive(Debug)]
+pub struct Order {
+    bridge: &'static Bridge,
+    last: Mutex<Last>,
+}
+
+#[derive(Debug)]
+struct Last {
+    /// Each thread has its own.
+    stream: StreamId,
+    /// A tensor that stands for the cache's contents: reads share it, and a write uses it up and makes the next.
+    token: Option<Primitive>,
+}
+
+impl Order {
+    pub fn new(bridge: &'static Bridge) -> Self {
+        Self { bridge, last: Mutex::new(Last { stream: StreamId::current(), token: None }) }
+    }
+
+    /// Has `submit` queue `call` after the earlier ones.
+    pub fn queue(
+        &self,
+        mut call: Call,
+        writes: bool,
+        submit: impl FnOnce(Call) -> Result<Outputs>,
+    ) -> Result<Outputs> {
+        let (bridge, mut last) = (self.bridge, lock(&self.last));
+        if last.stream != StreamId::current() {
+            last.stream.executes(|| bridge.wait())?;
+            last.stream = StreamId::current();
+            // A clone belongs to this thread.
+            last.token = last.token.clone();
+        }
+        bridge.gpu.watched(|| {
+            let first = || Tensor::<1>::empty([1], &bridge.device).try_into_primitive::<Cube>();
+            let token = last.token.take().map_or_else(first, Ok).map_err(|_| unserved("device"))?;
+            last.token = (!writes).then(|| token.clone());
+            call.follow(token, writes);
+            let mut outputs = submit(call)?;
+            if writes {
+                last.token = Some(outputs.last_primitive());
+            }
+            Ok(outputs)
+        })
+    }
+}

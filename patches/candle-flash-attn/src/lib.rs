@@ -1,0 +1,3 @@
+//! The functions of `candle-flash-attn`, on attn's kernels.
+
+pub use attn_candle::flash::*;
