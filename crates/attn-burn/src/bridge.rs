@@ -1,12 +1,13 @@
 //! From Burn's devices and types to `attn-launch`'s.
 
-use crate::queue;
+use crate::queue::{self, Failure};
 use attn_launch::{DType, Error, Gpu, Lack, Mistake, Result};
 use burn::backend::Cube;
 use burn::prelude::*;
 use burn::tensor::{BoolStore, DType as Burn};
 use burn_cubecl::{CubeDevice, cubecl::client::Client};
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -43,8 +44,11 @@ pub struct Bridge {
     pub device: Device,
     pub cube: CubeDevice,
     pub gpu: Gpu<Client>,
-    /// The calls that the device has accepted: their names, and how many tensors they had.
-    pub accepted: Mutex<BTreeSet<(&'static str, usize)>>,
+    /// Hashes of the kinds of call that the device has accepted.
+    pub accepted: Mutex<BTreeSet<u64>>,
+    pub failure: Failure,
+    /// How many of those the caller has been told of.
+    pub told_failures: AtomicUsize,
 }
 
 impl Bridge {
@@ -61,7 +65,14 @@ impl Bridge {
             Tensor::<1>::empty([1], device).try_into_primitive::<Cube>().map_err(|_| unserved("device"))?;
         let probe = queue::resolve(probe);
         let (cube, gpu, accepted) = (probe.device, Gpu::new(probe.client)?, Mutex::default());
-        let bridge = Box::leak(Box::new(Self { device: device.clone(), cube, gpu, accepted }));
+        let bridge = Box::leak(Box::new(Self {
+            device: device.clone(),
+            cube,
+            gpu,
+            accepted,
+            failure: Failure::default(),
+            told_failures: 0.into(),
+        }));
         open.push(bridge);
         Ok(bridge)
     }
@@ -69,6 +80,24 @@ impl Bridge {
     /// Queues what fusion has put off on this thread, and waits for the device.
     pub fn wait(&self) -> Result<()> {
         self.device.sync().map_err(|error| Error::Device(error.to_string()))
+    }
+
+    /// Makes `call`, unless an earlier one has failed, or has met a fault, by now.
+    pub fn watched<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.require_no_failure()?;
+        self.gpu.watched(call)
+    }
+
+    pub fn require_no_failure(&self) -> Result<()> {
+        if !self.failure.is_noted() {
+            return Ok(());
+        }
+        // The calls that depended on it are part of this error.
+        self.wait().ok();
+        self.told_failures.fetch_add(1, Relaxed);
+        self.failure
+            .take()
+            .map_or(Ok(()), |error| Err(Error::Device(format!("an earlier call was lost: {error}"))))
     }
 
     /// Queries, keys or values, as `dtype`.

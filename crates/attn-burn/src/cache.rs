@@ -4,7 +4,7 @@ use crate::bridge::Bridge;
 use crate::call::{Call, Outputs, any_size};
 use crate::order::Order;
 use crate::requests::{Layer, Plan};
-use crate::view::{Buffer, Source, View, rows, unmade, view};
+use crate::view::{Buffer, Reading, Source, View, read_as, rows, unmade, view};
 use attn_launch::score::{Score, TileScore};
 use attn_launch::{
     Attention, Cache, CacheLayout, Config, DType, Error, Mistake, Operands, PageOrder, Result, Scale, Slots,
@@ -137,6 +137,10 @@ impl PagedCache {
         if write.q.is_some() {
             return Err(Error::invalid("q", "a tensor", "none: `write_with_queries` takes it"));
         }
+        let weights =
+            [&mut write.q_norm, &mut write.k_norm].into_iter().flatten().flat_map(|norm| &mut norm.weight);
+        let table = write.rope.as_mut().map(|rope| &mut rope.table);
+        weights.chain(table).for_each(|tensor| read_as(tensor, Reading::Rows));
         let mut call = Call::new(self.bridge, "write");
         write.cache = self.pages.clone();
         write.q = q.map(|q| call.output(&q.dims(), q.dtype()).map(|out| [rows(q), out])).transpose()?;

@@ -8,7 +8,8 @@ use burn::backend::{Cube, TensorMetadata};
 use burn::tensor::{DType as Burn, Shape};
 use burn_cubecl::cubecl::{client::Client, server::Handle};
 use burn_cubecl::{kernel, ops::numeric::empty_device_contiguous_dtype, tensor::CubeTensor};
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{OnceCell, RefCell};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// Where a call will find a tensor.
 #[derive(Clone, Debug)]
@@ -25,15 +26,17 @@ pub fn any_size<B>(_: &B) -> usize {
 
 pub struct Call {
     bridge: &'static Bridge,
-    name: &'static str,
     inputs: RefCell<Vec<(Primitive, Reading)>>,
     outputs: Vec<(Shape, Burn)>,
-    tensors: Cell<usize>,
+    /// Of all that decides which buffers the launch binds.
+    kind: RefCell<DefaultHasher>,
 }
 
 impl Call {
-    pub fn new(bridge: &'static Bridge, name: &'static str) -> Self {
-        Self { bridge, name, inputs: RefCell::default(), outputs: Vec::new(), tensors: Cell::new(0) }
+    pub fn new(bridge: &'static Bridge, kind: impl Hash) -> Self {
+        let call = Self { bridge, inputs: RefCell::default(), outputs: Vec::new(), kind: RefCell::default() };
+        kind.hash(&mut *call.kind.borrow_mut());
+        call
     }
 
     /// A new tensor, for the launch to fill.
@@ -53,7 +56,8 @@ impl Call {
     pub fn place<T>(&self, walk: impl FnOnce(&dyn Fn(&View) -> Tensor<Place>) -> T) -> Result<T> {
         let refusal = OnceCell::<Error>::new();
         let placed = walk(&|view| {
-            self.tensors.set(self.tensors.get() + 1);
+            (view.dtype, view.shape.len(), std::mem::discriminant(&view.buffer.0))
+                .hash(&mut *self.kind.borrow_mut());
             view.map(|_| self.place_of(view).map_err(|error| refusal.set(error)).unwrap_or(Place::Output(0)))
         });
         refusal.into_inner().map_or(Ok(placed), Err)
@@ -101,14 +105,14 @@ impl Call {
         }
     }
 
-    /// Gives the outputs, in their order. A device can refuse a number of tensors, so the first call with each is awaited.
+    /// Gives the outputs, in their order. A device can refuse a kind of call, so the first of each is awaited.
     pub fn submit(
         self,
         launch: impl Fn(&Gpu<Client>, &Bound) -> Result<()> + Send + Sync + 'static,
     ) -> Result<Outputs> {
-        let Self { bridge, name, inputs, outputs, tensors } = self;
+        let Self { bridge, inputs, outputs, kind } = self;
         let (inputs, readings): (Vec<_>, Vec<_>) = inputs.into_inner().into_iter().unzip();
-        let (kind, shapes) = ((name, tensors.get()), outputs.clone());
+        let (kind, shapes) = (kind.into_inner().finish(), outputs.clone());
         let launch = move |inputs: Vec<CubeTensor>| {
             let inputs =
                 inputs.into_iter().zip(&readings).map(|(tensor, reading)| readable(tensor, *reading));
@@ -124,7 +128,7 @@ impl Call {
             launch(&bridge.gpu, &bound).map(|()| bound.outputs)
         };
         let is_new = !lock(&bridge.accepted).contains(&kind);
-        let outputs = queue::submit(inputs, outputs, is_new, launch)?;
+        let outputs = queue::submit(inputs, outputs, (!is_new).then(|| bridge.failure.clone()), launch)?;
         if is_new {
             lock(&bridge.accepted).insert(kind);
         }

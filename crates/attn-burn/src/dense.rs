@@ -130,7 +130,7 @@ pub fn try_attention_in(
         let operands = tokens_first(operands.map_tensors(|tensor| bound.view(tensor)));
         attention.run(&attention.plan(&batch, &mut workspace)?, &operands)
     };
-    Ok(bridge.gpu.watched(|| call.submit(launch))?.tensor())
+    Ok(bridge.watched(|| call.submit(launch))?.tensor())
 }
 
 fn tokens_first<B>(mut operands: Operands<B>) -> Operands<B> {

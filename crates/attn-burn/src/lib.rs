@@ -52,7 +52,9 @@ pub use view::{Buffer, Numbers, View, mask_hiding, mask_showing, view};
 /// last asked. No later call then gives those as an error.
 pub fn take_status(device: &burn::prelude::Device) -> Result<Status> {
     let bridge = bridge::Bridge::of(device)?;
-    bridge.wait().and_then(|()| bridge.gpu.take_status())
+    let waited = bridge.wait();
+    bridge.require_no_failure().and(waited)?;
+    bridge.gpu.take_status()
 }
 
 #[cfg(doctest)]

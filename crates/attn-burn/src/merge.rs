@@ -21,5 +21,5 @@ pub fn merge(parts: &[(Tensor<3>, Tensor<2>)], lse_base: LseBase) -> Result<(Ten
     merge.check(any_size)?;
     let launch =
         move |gpu: &Gpu<Client>, bound: &Bound| gpu.merge(&merge.map_tensors(|tensor| bound.view(tensor)));
-    bridge.gpu.watched(|| call.submit(launch)).map(|mut outputs| (outputs.tensor(), outputs.tensor()))
+    bridge.watched(|| call.submit(launch)).map(|mut outputs| (outputs.tensor(), outputs.tensor()))
 }

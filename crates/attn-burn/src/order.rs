@@ -6,7 +6,7 @@ use crate::queue::Primitive;
 use attn_launch::Result;
 use burn::backend::{Cube, StreamId};
 use burn::prelude::*;
-use std::sync::Mutex;
+use std::sync::{Mutex, atomic::Ordering::Relaxed};
 
 #[derive(Debug)]
 pub struct Order {
@@ -20,11 +20,13 @@ struct Last {
     stream: StreamId,
     /// A tensor that stands for the cache's contents: reads share it, and a write uses it up and makes the next.
     token: Option<Primitive>,
+    /// The device's failures when it was made. One may have spoilt it.
+    told_failures: usize,
 }
 
 impl Order {
     pub fn new(bridge: &'static Bridge) -> Self {
-        Self { bridge, last: Mutex::new(Last { stream: StreamId::current(), token: None }) }
+        Self { bridge, last: Mutex::new(Last { stream: StreamId::current(), token: None, told_failures: 0 }) }
     }
 
     /// Has `submit` queue `call` after the earlier ones.
@@ -41,7 +43,12 @@ impl Order {
             // A clone belongs to this thread.
             last.token = last.token.clone();
         }
-        bridge.gpu.watched(|| {
+        bridge.watched(|| {
+            let told_failures = bridge.told_failures.load(Relaxed);
+            if std::mem::replace(&mut last.told_failures, told_failures) != told_failures {
+                bridge.wait()?;
+                last.token = None;
+            }
             let first = || Tensor::<1>::empty([1], &bridge.device).try_into_primitive::<Cube>();
             let token = last.token.take().map_or_else(first, Ok).map_err(|_| unserved("device"))?;
             last.token = (!writes).then(|| token.clone());

@@ -147,8 +147,13 @@ impl Plan {
         if operands.lse.is_some() {
             return Err(Error::invalid("lse", "a tensor", "none: `attend_with_lse` makes it"));
         }
-        operands.q_rope.iter_mut().for_each(|q_rope| read_as(q_rope, Reading::Rows));
-        let mut call = Call::new(bridge, "attend");
+        operands
+            .q_rope
+            .iter_mut()
+            .chain(&mut operands.tree_mask)
+            .for_each(|tensor| read_as(tensor, Reading::Rows));
+        let names = Vec::from_iter(operands.inputs().map(|(name, _)| name));
+        let mut call = Call::new(bridge, (names, self.requests.batch.spans.is_some()));
         operands.out = call.output(&[tokens, config.heads, config.value_size], out_type)?;
         operands.lse = has_lse.then(|| call.output(&[tokens, config.heads], Burn::F32)).transpose()?;
         let operands = call.place(|place| operands.map_tensors(place))?;
@@ -162,7 +167,7 @@ impl Plan {
         };
         match order {
             Some(order) => order.queue(call, false, submit),
-            None => bridge.gpu.watched(|| submit(call)),
+            None => bridge.watched(|| submit(call)),
         }
     }
 }

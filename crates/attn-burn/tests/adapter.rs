@@ -1,8 +1,8 @@
 //! The adapter against `attn-ref` and Burn's own attention, on each back end that is built.
 
 use attn_burn::{
-    CacheLayout, Config, DType, LseBase, PagedCache, Requests, Status, attention, mask_hiding, mask_showing,
-    merge, try_attention, try_attention_in, view,
+    CacheLayout, Config, DType, LseBase, PagedCache, Pairing, Requests, Rope, Status, attention, mask_hiding,
+    mask_showing, merge, try_attention, try_attention_in, view,
 };
 use attn_cases::{Buffers, Case, Operation};
 use attn_launch::{Batch, Keys, Operands, Queries};
@@ -272,6 +272,34 @@ fn calls_keep_their_order(device: Device) {
     assert_close(&other, &[40.0; 8], 0.0);
 }
 
+fn a_rope_table_may_be_transposed(device: Device) {
+    let (config, x) = (Config::new(DType::F32, 1, 1, 8), random([8, 1, 8], 1, &device));
+    let ((mut cache, requests), table) = (prompt(&config, [&x, &x]), random([8, 8], 2, &device).transpose());
+    let [plain, transposed] = [Tensor::<2>::from_data(table.to_data(), &device), table].map(|table| {
+        let rope = Rope::new(view(table), Pairing::Halves);
+        cache
+            .write_with_queries([&x; 3].map(Tensor::clone), &requests, |write| write.with_rope(rope))
+            .unwrap()
+    });
+    assert_close(&transposed, &values(&plain), 0.0);
+}
+
+/// Only the launch finds that a list lies outside its buffer.
+fn a_cache_outlives_a_failed_write(device: Device) {
+    let (config, row) = (Config::new(DType::F32, 1, 1, 8), random([1, 1, 8], 1, &device));
+    let (mut cache, requests) = prompt(&config, [&row, &row]);
+    let mut slots = attn_burn::Slots::from(&requests);
+    if let attn_burn::Slots::Derived(Batch { keys: Keys::Table { lens, .. }, .. }) = &mut slots {
+        lens.offset = 1 << 20;
+    }
+    let refusal = cache
+        .write(row.clone(), row.clone() * 2.0, slots, |write| write)
+        .and_then(|()| attn_burn::take_status(&device));
+    assert!(refusal.unwrap_err().to_string().contains("key lengths"));
+    assert_close(&cache.attend(&requests.plan(&config).unwrap(), row.clone()).unwrap(), &values(&row), 0.0);
+    assert!(attn_burn::take_status(&device).unwrap().is_ok());
+}
+
 fn mistakes_are_errors(device: Device) {
     let config = Config::new(DType::F32, 2, 1, 8).with_page_size(4);
     let (mut cache, rows) =
@@ -312,7 +340,7 @@ macro_rules! back_ends {
             use super::*;
             back_ends!(@ $needs, $on, dense_matches_the_reference, dense_is_a_drop_in, paged_caches_match_the_reference,
                 mla_caches_match_the_reference, mistakes_are_errors, bad_slots_are_reported,
-                a_cache_moves_between_threads, calls_keep_their_order, options_reach_the_kernel,
+                a_cache_moves_between_threads, a_cache_outlives_a_failed_write, a_rope_table_may_be_transposed, calls_keep_their_order, options_reach_the_kernel,
                 packed_sequences_need_no_cache, shards_merge_into_the_whole,
                 f32_is_rounded_only_on_request, a_later_call_gives_a_bad_page_as_an_error);
         }

@@ -1,6 +1,7 @@
 //! With fusion, only Burn's server thread knows where a tensor lies, and asking it takes longer than a launch. So a launch
 //! becomes an op, which that thread makes.
 
+use super::failure::Failure;
 use attn_launch::{Error, Result};
 use burn::backend::fusion::custom::{
     CustomOpIr, HandleContainer, Operation, OperationIr, StreamId, TensorIr,
@@ -10,7 +11,7 @@ use burn::tensor::{DType, Shape};
 use burn_cubecl::fusion::{CubeFusionHandle, FusionCubeRuntime};
 use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// A tensor of any kind: the three differ only in their element type.
 pub type Primitive = FusionTensor<FusionCubeRuntime>;
@@ -23,7 +24,18 @@ pub fn resolve(tensor: Primitive) -> CubeTensor {
 struct Op<F> {
     tensors: CustomOpIr,
     launch: F,
-    failure: Arc<OnceLock<Error>>,
+    has_run: AtomicBool,
+    failure: Failure,
+}
+
+/// Burn skips an op whose input failed.
+impl<F> Drop for Op<F> {
+    fn drop(&mut self) {
+        if !*self.has_run.get_mut() {
+            self.failure
+                .note(Error::Device("a launch was skipped, as Burn could not compute its inputs".into()));
+        }
+    }
 }
 
 impl<F> fmt::Debug for Op<F> {
@@ -35,9 +47,9 @@ impl<F> fmt::Debug for Op<F> {
 impl<F: Fn(Vec<CubeTensor>) -> Result<Vec<CubeTensor>> + Send + Sync> Operation<FusionCubeRuntime> for Op<F> {
     fn execute(&self, handles: &mut HandleContainer<CubeFusionHandle>) -> Result<(), ExecutionError> {
         let inputs = self.tensors.inputs.iter().map(|input| handles.get_float_tensor::<CubeBackend>(input));
-        let outputs = (self.launch)(inputs.collect()).map_err(|error| {
-            ExecutionError::generic(format!("attn: {}", self.failure.get_or_init(|| error)))
-        })?;
+        let outputs = (self.launch)(inputs.collect()).inspect_err(|error| self.failure.note(error.clone()));
+        self.has_run.store(true, Relaxed);
+        let outputs = outputs.map_err(|error| ExecutionError::generic(format!("attn: {error}")))?;
         for (output, tensor) in self.tensors.outputs.iter().zip(outputs) {
             handles.register_float_tensor::<CubeBackend>(&output.id, tensor);
         }
@@ -46,22 +58,22 @@ impl<F: Fn(Vec<CubeTensor>) -> Result<Vec<CubeTensor>> + Send + Sync> Operation<
 }
 
 /// Has `launch` make `outputs` from `inputs`, of which there must be some. If it fails, Burn fails whatever reads the outputs,
-/// and so does this if it `is_awaited`.
+/// and the error goes to `later`. Without that, this waits for the launch and gives the error.
 pub fn submit(
     inputs: Vec<Primitive>,
     outputs: Vec<(Shape, DType)>,
-    is_awaited: bool,
+    later: Option<Failure>,
     launch: impl Fn(Vec<CubeTensor>) -> Result<Vec<CubeTensor>> + Send + Sync + 'static,
 ) -> Result<Vec<Primitive>> {
-    let (client, failure) = (inputs[0].client.clone(), Arc::new(OnceLock::new()));
+    let (client, failure) = (inputs[0].client.clone(), later.clone().unwrap_or_default());
     let inputs = Vec::from_iter(inputs.into_iter().map(Primitive::into_ir));
     let unwritten = |(shape, dtype)| TensorIr::uninit(client.create_empty_handle(), shape, dtype);
     let tensors = CustomOpIr::new("attn", &inputs, &Vec::from_iter(outputs.into_iter().map(unwritten)));
-    let op = Op { tensors: tensors.clone(), launch, failure: failure.clone() };
+    let op = Op { tensors: tensors.clone(), launch, has_run: false.into(), failure: failure.clone() };
     let outputs = client.register(StreamId::current(), OperationIr::Custom(tensors), op);
-    if is_awaited {
+    if later.is_none() {
         client.try_sync(|| ()).map_err(|error| Error::Device(format!("{error:?}")))?;
-        return failure.get().cloned().map_or(Ok(outputs), Err);
+        return failure.take().map_or(Ok(outputs), Err);
     }
     Ok(outputs)
 }

@@ -1,5 +1,6 @@
 //! Without fusion, a tensor has its memory, and a launch is made at once.
 
+use super::failure::Failure;
 use attn_launch::Result;
 use burn::tensor::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
@@ -13,7 +14,7 @@ pub fn resolve(tensor: Primitive) -> CubeTensor {
 pub fn submit(
     inputs: Vec<Primitive>,
     _outputs: Vec<(Shape, DType)>,
-    _is_awaited: bool,
+    _later: Option<Failure>,
     launch: impl Fn(Vec<CubeTensor>) -> Result<Vec<CubeTensor>>,
 ) -> Result<Vec<Primitive>> {
     launch(inputs)
