@@ -27,7 +27,7 @@ use std::sync::Arc;
 /// ```
 #[derive(Clone, Debug)]
 pub struct Attention {
-    device: Device,
+    device: Arc<Device>,
     config: Config,
     runner: Runner,
 }
@@ -39,7 +39,7 @@ enum Runner {
     Cuda(Box<attn_launch::Attention<attn_launch::Driver>>),
 }
 
-/// A step's batch, and on a GPU its balanced list of work. It serves every layer whose config
+/// A step's batch, and on a GPU its balanced list of work. It serves every layer of the same [`Ops`] whose config
 /// [plans alike](Config::plans_like). A clone is cheap, and threads may share one.
 ///
 /// It keeps the batch's tensors. If you rewrite those in place, plan again.
@@ -48,11 +48,12 @@ pub struct Plan(Arc<Step>);
 
 #[derive(Debug)]
 struct Step {
-    device: Device,
-    config: Config,
-    batch: Batch<Tensor>,
+    /// It is dropped first, and so waits before the batch is freed.
     #[cfg(feature = "cuda")]
     on_gpu: Option<Planned>,
+    device: Arc<Device>,
+    config: Config,
+    batch: Batch<Tensor>,
 }
 
 impl Attention {
@@ -97,11 +98,11 @@ impl Attention {
 
     /// One layer's attention, into `operands.out`.
     pub fn run(&self, Plan(step): &Plan, operands: &Operands<impl Borrow<Tensor>>) -> Result<()> {
-        let serves = step.device.same_device(&self.device) && step.config.plans_like(&self.config);
+        let serves = Arc::ptr_eq(&step.device, &self.device) && step.config.plans_like(&self.config);
         Mistake::Foreign.unless(
             serves,
             "plan",
-            "one for another config or device",
+            "one for another config or `Ops`",
             "one for this attention's",
         )?;
         let storages = Storages::new(&self.device);

@@ -11,6 +11,13 @@ pub struct Planned {
     workspace: Mutex<CudaSlice<u8>>,
 }
 
+impl Drop for Planned {
+    fn drop(&mut self) {
+        // cudarc frees on the stream of the thread that drops, which by candle's default is that thread's own.
+        drop(self.planner.gpu().executor().catch_up());
+    }
+}
+
 impl Planned {
     pub fn new(planner: &Attention<Driver>, device: &Device, batch: &Batch<&DeviceBuffer>) -> Result<Self> {
         // SAFETY: a workspace may hold anything.
@@ -39,7 +46,7 @@ impl Planned {
     fn in_workspace(&self, call: impl FnOnce(&mut DeviceBuffer) -> Result<()>) -> Result<()> {
         let mut slice = self.workspace.lock().unwrap_or_else(PoisonError::into_inner);
         let (bytes, loan) = (slice.len(), self.planner.gpu().executor().lend_mut(&mut *slice)?);
-        // SAFETY: the loan and the lock outlast the call, and the slice is freed on the stream that the call uses.
+        // SAFETY: the loan and the lock outlast the call, and the slice is freed after the launches: see `drop`.
         call(&mut unsafe { DeviceBuffer::from_raw(loan.address(), bytes) })
     }
 }

@@ -7,6 +7,7 @@ use attn_spec::{
 };
 use candle_core::{DType as Candle, Device};
 use std::borrow::Borrow;
+use std::sync::Arc;
 
 #[derive(Clone, Debug)]
 pub enum Engine {
@@ -20,7 +21,8 @@ pub enum Engine {
 /// Arguments hold [`view`](crate::view)s of tensors, or references to them.
 #[derive(Clone, Debug)]
 pub struct Ops {
-    pub(crate) device: Device,
+    /// Its address tells these and their clones from others.
+    pub(crate) device: Arc<Device>,
     pub(crate) engine: Engine,
 }
 
@@ -42,7 +44,7 @@ impl Ops {
                 ))));
             }
         };
-        Ok(Self { device: device.clone(), engine })
+        Ok(Self { device: device.clone().into(), engine })
     }
 
     /// Uses a table that `attn tune` wrote for this kind of GPU, in the attentions that are made from now on. Gives a warning

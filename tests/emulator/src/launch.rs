@@ -89,6 +89,10 @@ export! {
         let ended = captures().extract_if(.., |capture| capture.0 == stream).next();
         ended.map(|(_, graph)| *out = Box::into_raw(Box::new(graph))).map_or(ILLEGAL_STATE, |()| SUCCESS)
     }
+    [hipStreamIsCapturing, cuStreamIsCapturing](stream: usize, out: &mut u32) {
+        *out = is_capturing(stream).into();
+        SUCCESS
+    }
     // Callers look only for nodes that allocate, and there are none.
     [hipGraphGetNodes, cuGraphGetNodes](_graph: *mut Graph, _nodes: *mut c_void, count: &mut usize) {
         *count = 0;

@@ -91,6 +91,14 @@ pub fn attend([q, k, v]: [&Tensor; 3], form: Form, scores: Scores) -> Result<Ten
             ragged(query_starts, Keys::Packed { indptr: view(key_starts)?, tokens: key_first, lens: None })?
         }
         Form::Paged { query_starts, key_starts, table, page_size, spans } => {
+            // On CUDA, candle has no arithmetic for i32.
+            let dtype = key_starts.dtype();
+            Mistake::Type.unless(
+                [Candle::U32, Candle::I64].contains(&dtype),
+                "key_starts",
+                dtype.as_str(),
+                "u32 or i64",
+            )?;
             let (starts, requests) =
                 (key_starts.to_dtype(Candle::I64)?, key_starts.dims1()?.saturating_sub(1));
             let lens = view(&(starts.narrow(0, 1, requests)? - starts.narrow(0, 0, requests)?)?)?;

@@ -45,6 +45,11 @@ fn cuda_graphs_follow_rewritten_lengths() -> Result {
     let operands = Operands::new(view(&q)?, view(&k)?, view(&v)?, view(&out)?);
     attention.warm_up(&batch, &operands)?;
 
+    // A fault that has just been told must not break the capture.
+    lens.set(&Tensor::new(&[33u32], &device)?)?;
+    let bad = attention.plan(&batch)?;
+    while attention.run(&bad, &operands).is_ok() {}
+
     let stream = device.as_cuda_device()?.cuda_stream();
     stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
     attention.run(&attention.plan(&batch)?, &operands)?;

@@ -28,8 +28,10 @@ fn one_plan_serves_the_layers_that_plan_alike(device: &Device) -> Result {
         Attention::new(&ops, config.clone().with_scale(factor / 8.0))?.run(&plan, &operands)?;
         assert!(distance(&out, &expected(&(on_host(&q)? * f64::from(factor))?, &k, &v)?)? < 1e-2);
     }
-    let refusal = Attention::new(&ops, config.with_causal(true))?.run(&plan, &operands);
-    assert!(matches!(refusal, Err(Error::Invalid { mistake: Mistake::Foreign, .. })));
+    for (ops, config) in [(Ops::new(device)?, config.clone()), (ops, config.with_causal(true))] {
+        let refusal = Attention::new(&ops, config)?.run(&plan, &operands);
+        assert!(matches!(refusal, Err(Error::Invalid { mistake: Mistake::Foreign, .. })));
+    }
     Ok(())
 }
 

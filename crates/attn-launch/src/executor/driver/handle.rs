@@ -52,6 +52,12 @@ impl Driver {
         Self { cache: CodeCache::new(folder), ..self }
     }
 
+    /// On the per-thread stream, waits for calls that another thread has queued, so that this one may free what they use.
+    #[doc(hidden)]
+    pub fn catch_up(&self) -> Result<()> {
+        self.stream.with(|_| Ok(()))
+    }
+
     pub(super) fn function(&self, kernel: Kernel) -> Result<Loaded> {
         self.shared.function(kernel, &self.cache)
     }

@@ -7,8 +7,8 @@ use attn_spec::{Mistake, Result};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-/// A copy of a buffer in page-locked host memory. Dropping it waits for the stream. A graph that has captured a
-/// refresh must not be replayed after that.
+/// A copy of a buffer in page-locked host memory. Dropping it waits for the stream. It keeps out of a capture, which
+/// waiting for a fault would end.
 pub struct Mirror {
     stream: Arc<Stream>,
     address: u64,
@@ -36,6 +36,9 @@ impl Mirror {
 
 impl Watch for Mirror {
     fn refresh(&self) -> Result<()> {
+        if self.stream.is_capturing()? {
+            return Ok(());
+        }
         // SAFETY: both sides have this size, and are freed only after the stream has run the copy.
         unsafe { self.stream.read(self.address, self.copy) }
     }
@@ -43,6 +46,7 @@ impl Watch for Mirror {
     fn is_raised(&self) -> bool {
         // SAFETY: the memory lives as long as `self`, and an atomic byte has the layout of a byte.
         unsafe { &*(self.copy as *const [AtomicU8]) }.iter().any(|byte| byte.load(Relaxed) != 0)
+            && self.stream.is_capturing() == Ok(false)
     }
 }
 

@@ -26,6 +26,7 @@ functions! {
         fn read(to: *mut u8, from: u64, bytes: usize, stream: usize) = cuMemcpyDtoHAsync_v2 | hipMemcpyDtoHAsync;
         fn fill(address: u64, byte: u8, bytes: usize, stream: usize) = cuMemsetD8Async | hipMemsetD8Async;
         fn wait(stream: usize) = cuStreamSynchronize | hipStreamSynchronize;
+        fn capture_status(stream: usize, status: &mut u32) = cuStreamIsCapturing | hipStreamIsCapturing;
         fn wait_for_all() = cuCtxSynchronize | hipDeviceSynchronize;
         fn create_event(event: &mut usize, flags: u32) = cuEventCreate | hipEventCreateWithFlags;
         fn record(event: usize, stream: usize) = cuEventRecord | hipEventRecord;
@@ -180,6 +181,12 @@ impl Stream {
             *last_thread = thread::current().id();
         }
         call(self.handle)
+    }
+
+    pub fn is_capturing(&self) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: the stream is alive.
+        self.with(|stream| unsafe { self.runtime.capture_status(stream, &mut status) }).map(|()| status != 0)
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<u64> {
