@@ -28,6 +28,13 @@ pub struct Row {
     slot: usize,
 }
 
+impl Row {
+    /// A plain one.
+    pub fn at(start: usize) -> Self {
+        Self { start, slot: 0 }
+    }
+}
+
 impl Format {
     pub fn new<B>(cache: &Tensor<B>, layout: CacheLayout, latent_size: usize) -> Self {
         let latent_size = (layout == CacheLayout::Shuffled).then_some(latent_size);

@@ -26,9 +26,16 @@ fn decode_through_f16<const N: usize>(
     values.len() / 16 * 16
 }
 
-/// The f16 that is 256 times smaller, subnormal numbers included.
 #[inline(always)]
-fn e4m3_to_f16([code]: [u8; 1]) -> u16 {
+pub fn e5m2_to_f16([code]: [u8; 1]) -> u16 {
+    u16::from(code) << 8
+}
+
+pub const E4M3_FACTOR: f32 = 256.0;
+
+/// The f16 that is smaller by that factor, subnormal numbers included.
+#[inline(always)]
+pub fn e4m3_to_f16([code]: [u8; 1]) -> u16 {
     let half = (i16::from(code.cast_signed()) << 7).cast_unsigned() & 0xbf80;
     // Only NaN's code carries into the exponent's top bit.
     half | (half + 0x80) & 0x4000
@@ -39,8 +46,8 @@ fn e4m3_to_f16([code]: [u8; 1]) -> u16 {
 pub fn decode_row(kernels: impl Kernels, dtype: DType, bytes: &[u8], values: &mut [f32]) {
     let done = match dtype {
         DType::F16 => decode_through_f16(kernels, bytes, values, 1.0, u16::from_le_bytes),
-        DType::E5M2 => decode_through_f16(kernels, bytes, values, 1.0, |[code]| u16::from(code) << 8),
-        DType::E4M3 => decode_through_f16(kernels, bytes, values, 256.0, e4m3_to_f16),
+        DType::E5M2 => decode_through_f16(kernels, bytes, values, 1.0, e5m2_to_f16),
+        DType::E4M3 => decode_through_f16(kernels, bytes, values, E4M3_FACTOR, e4m3_to_f16),
         _ => 0,
     };
     decode(dtype, &bytes[done * dtype.bytes()..], &mut values[done..]);

@@ -228,6 +228,8 @@ impl Workload {
             ("C2", Step::paged(usual(), vec![(1, 32768)])),
             ("C3", Step::paged(mla(16).with_causal(false), vec![(1, 4096); 16])),
             ("C4", Step::dense(usual(), 1, 2048)),
+            ("C5", Step::paged(usual().with_cache_type(DType::E4M3), vec![(1, 4096); 16])),
+            ("C6", Step::paged(usual().with_batch_invariant(true), vec![(1, 4096); 16])),
         ];
         grouped(Group::Cpu, steps)
     }

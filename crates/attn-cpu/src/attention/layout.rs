@@ -6,33 +6,38 @@ use super::source::{Reading, Source};
 use crate::isa::Kernels;
 use attn_spec::Config;
 
+/// The most keys in a tile, and under batch invariance those of every tile.
+pub const TILE_KEYS: usize = 64;
+
 /// How queries and sums lie in vectors, and the two products on them. Scores always have a row for each key.
 pub trait Layout<K: Kernels> {
-    const KEYS: Reading;
-    const VALUES: Reading;
     /// Whether a word of the queries holds two bf16.
     const QUERY_PAIRS: bool;
 
+    /// Of the keys, and of the values.
+    fn readings(&self) -> [Reading; 2];
+
     /// The keys in a tile. They decide the rounding, so they must not depend on how work is shared.
-    fn tile_keys(config: &Config) -> usize;
+    fn tile_keys(&self, config: &Config) -> usize;
 
     /// Zeros, for `rows` of queries or sums of `size` words.
     fn matrix(rows: usize, size: usize) -> Matrix;
 
     /// Puts one row of queries in such a matrix.
-    fn set_query(queries: &mut Matrix, row: usize, words: &[f32]);
+    fn set_query(&self, queries: &mut Matrix, row: usize, words: &[f32]);
 
     /// Takes one row of sums from such a matrix.
-    fn read_sums(sums: &Matrix, row: usize, numbers: &mut [f32]);
+    fn read_sums(&self, sums: &Matrix, row: usize, numbers: &mut [f32]);
 
     /// Zeros, for the scores of `keys` with `rows` of queries.
-    fn score_matrix(keys: usize, rows: usize) -> Matrix;
+    fn score_matrix(&self, keys: usize, rows: usize) -> Matrix;
 
     /// Sets `scores` to the products of the keys with `rows` of queries.
-    fn scores(step: &mut Step<K>, scores: &mut Matrix, keys: &Source, queries: &Matrix);
+    fn scores(&self, step: &mut Step<K>, scores: &mut Matrix, keys: &Source, queries: &Matrix);
 
     /// Multiplies each row of `sums` by its `decay`, and adds its weighted values. It may spoil `weights`.
     fn accumulate(
+        &self,
         step: &mut Step<K>,
         sums: &mut Matrix,
         decay: &Matrix,

@@ -9,9 +9,10 @@ use crate::number::{decode, float_at};
 use crate::slice::{Host, byte_at};
 use crate::widen::decode_row;
 use attn_spec::DType;
+use bytemuck::cast_slice;
 use std::ops::Range;
 
-/// How the products take a cache's elements. All but the first are for plain bf16.
+/// How the products take a cache's elements. Pairs are for plain bf16.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reading {
     /// As a tile of numbers.
@@ -40,6 +41,7 @@ pub struct Source<'a> {
     /// The words in a row of the tile.
     pub words: usize,
     pub tile: Matrix,
+    tile_rows: Vec<Row>,
 }
 
 impl<'a> Source<'a> {
@@ -50,6 +52,7 @@ impl<'a> Source<'a> {
         problem: &Problem,
     ) -> Self {
         let words = if reading == Reading::ColumnPairs { size / 2 } else { size };
+        let tile = Matrix::in_pairs::<K>(if reading == Reading::InPlace { 0 } else { keys }, words);
         Self {
             tensor,
             format: Format::new(tensor, problem.config.cache_layout, problem.config.value_size),
@@ -61,7 +64,8 @@ impl<'a> Source<'a> {
             furthest_start: 0,
             head: 0,
             words,
-            tile: Matrix::in_pairs::<K>(if reading == Reading::InPlace { 0 } else { keys }, words),
+            tile_rows: (0..tile.rows).map(|row| Row::at(4 * row * tile.stride)).collect(),
+            tile,
         }
     }
 
@@ -102,13 +106,15 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// The cache from the loaded head on, and this tile's rows, which each have `bytes` there.
+    /// The memory that has the loaded head's rows, in the cache or widened; and those rows, which each have `bytes` there.
     #[inline(always)]
-    pub fn in_place(&self, bytes: usize) -> (&[u8], &[Row]) {
-        (
-            &self.tensor.buffer[self.head * self.format.head_bytes()..][..self.furthest_start + bytes],
-            &self.rows[0],
-        )
+    pub fn rows(&self, bytes: usize) -> (&[u8], &[Row]) {
+        if self.reading == Reading::InPlace {
+            let from_head = &self.tensor.buffer[self.head * self.format.head_bytes()..];
+            return (&from_head[..self.furthest_start + bytes], &self.rows[0]);
+        }
+        assert!(self.tile.holds(self.len(), bytes.div_ceil(4)));
+        (cast_slice(self.tile.numbers()), &self.tile_rows[..self.len()])
     }
 
     /// Makes a head's rows ready for the products.

@@ -14,6 +14,7 @@ use crate::isa::{Kernels, Task, lanes};
 use crate::number::{decode, scale_at};
 use crate::slice::token_byte_at;
 use attn_spec::{CacheLayout, DType};
+use pulp::Simd;
 use std::ops::Range;
 
 /// For each row of each KV head, the weighted means of its values, and its mass.
@@ -38,45 +39,77 @@ impl Task for Walk<'_> {
     #[inline(always)]
     fn run<K: Kernels>(self, kernels: K) -> Partial {
         let config = self.problem.config;
-        let is_plain_bf16 = config.cache_types() == [DType::BF16; 2]
+        let [dtype, second] = config.cache_types();
+        let is_plain = dtype == second
             && config.cache_layout == CacheLayout::Plain
             && config.rope_cache_type.is_none()
+            && !config.token_scales
             && config.has_whole_eights();
         // Which keys share a pair would depend on where the walk starts.
-        let pairs =
-            K::HAS_PAIRS && is_plain_bf16 && config.query_type == DType::BF16 && !config.batch_invariant;
+        let pairs = K::HAS_PAIRS
+            && is_plain
+            && [dtype, config.query_type] == [DType::BF16; 2]
+            && !config.batch_invariant;
         // Pairs pay as soon as rows fill a vector; widening a tile takes more of them.
-        let least_wide = lanes::<K>().max(2 * BLOCK) + if pairs { 0 } else { BLOCK };
-        let wide = config.batch_invariant || self.rows.len >= least_wide;
+        let least_wide = match config.batch_invariant {
+            true => lanes::<K>() / 2 + 1,
+            false => lanes::<K>().max(2 * BLOCK) + if pairs { 0 } else { BLOCK },
+        };
         let whole_vectors = (config.head_size | config.value_size).is_multiple_of(2 * lanes::<K>());
-        let in_place = is_plain_bf16 && whole_vectors && cfg!(target_endian = "little");
-        match (wide, in_place, pairs) {
-            (true, _, true) => self.walk::<K, Wide<true>>(kernels),
-            (true, _, false) => self.walk::<K, Wide<false>>(kernels),
-            (false, true, true) => self.walk::<K, Narrow<true, true>>(kernels),
-            (false, true, false) => self.walk::<K, Narrow<true, false>>(kernels),
-            (false, false, _) => self.walk::<K, Narrow<false, false>>(kernels),
+        // Each block of rows would widen the cache again, which costs more than a tile unless it is only a shift.
+        let is_cheap =
+            [DType::BF16, DType::F32].contains(&dtype) || self.rows.len <= K::Simd::REGISTER_COUNT / 4;
+        let stored =
+            (is_plain && whole_vectors && is_cheap && cfg!(target_endian = "little")).then_some(dtype);
+        let is_wide = self.rows.len >= least_wide;
+        match (is_wide, pairs) {
+            (true, true) => self.walk(kernels, Wide::<true>),
+            (false, true) if stored.is_some() => {
+                self.walk(kernels, Narrow::<true> { stored, in_order: false })
+            }
+            _ => kernels.run_unpaired(Unpaired { walk: self, is_wide, stored }),
+        }
+    }
+}
+
+struct Unpaired<'a> {
+    walk: Walk<'a>,
+    is_wide: bool,
+    stored: Option<DType>,
+}
+
+impl Task for Unpaired<'_> {
+    type Output = Partial;
+
+    #[inline(always)]
+    fn run<K: Kernels>(self, kernels: K) -> Partial {
+        let Self { walk, is_wide, stored } = self;
+        let in_order = walk.problem.config.batch_invariant;
+        if is_wide {
+            walk.walk(kernels, Wide::<false>)
+        } else {
+            walk.walk(kernels, Narrow::<false> { stored, in_order })
         }
     }
 }
 
 impl Walk<'_> {
     #[inline(always)]
-    fn walk<K: Kernels, L: Layout<K>>(self, kernels: K) -> Partial {
+    fn walk<K: Kernels, L: Layout<K>>(self, kernels: K, layout: L) -> Partial {
         let problem @ Problem { config, operands } = self.problem;
-        let head = |kv_head| Head::new::<K, L>(Rows { kv_head, ..self.rows }, problem);
+        let head = |kv_head| Head::new(&layout, Rows { kv_head, ..self.rows }, problem);
         let mut heads = Vec::from_iter(self.kv_heads.clone().map(head));
-        let tile_keys = L::tile_keys(config);
+        let (tile_keys, [key_reading, value_reading]) = (layout.tile_keys(config), layout.readings());
         let source = |tensor, size, reading| Source::new::<K>(tensor, [tile_keys, size], reading, problem);
-        let mut keys = source(&operands.k, config.head_size, L::KEYS)
+        let mut keys = source(&operands.k, config.head_size, key_reading)
             .with(operands.k_rope.as_ref(), operands.k_token_scales.as_ref());
         // Values that lie in the keys share their tile, if both are read alike.
-        let values = operands.v.as_ref().or((L::VALUES != L::KEYS).then_some(&operands.k));
+        let values = operands.v.as_ref().or((value_reading != key_reading).then_some(&operands.k));
         let mut values = values.map(|tensor| {
-            source(tensor, config.value_size, L::VALUES).with(None, operands.v_token_scales.as_ref())
+            source(tensor, config.value_size, value_reading).with(None, operands.v_token_scales.as_ref())
         });
         let (mut scores, mut places) =
-            (L::score_matrix(tile_keys, self.rows.len), Vec::with_capacity(tile_keys));
+            (layout.score_matrix(tile_keys, self.rows.len), Vec::with_capacity(tile_keys));
         let mut step = Step { kernels, rows: self.rows.len, prefetcher: Prefetcher::default() };
 
         // The sources look a tile ahead, so the walk starts with an empty one.
@@ -95,7 +128,7 @@ impl Walk<'_> {
 
             for head in heads.iter_mut().filter(|_| !tile.is_empty()) {
                 keys.load(kernels, head.rows.kv_head);
-                L::scores(&mut step, &mut scores, &keys, &head.queries);
+                layout.scores(&mut step, &mut scores, &keys, &head.queries);
                 score::apply(&mut scores, head.scale, tile.clone(), head.rows, problem);
                 step.prefetcher.tick();
                 head.softmax.absorb(kernels, &mut scores, tile.len());
@@ -103,7 +136,7 @@ impl Walk<'_> {
                 if let Some(values) = &mut values {
                     values.load(kernels, head.rows.kv_head);
                 }
-                L::accumulate(
+                layout.accumulate(
                     &mut step,
                     &mut head.sums,
                     &head.softmax.decay,
@@ -115,7 +148,7 @@ impl Walk<'_> {
         }
 
         let mut partial = Partial::default();
-        heads.iter().for_each(|head| head.finish::<K, L>(problem, &mut partial));
+        heads.iter().for_each(|head| head.finish(&layout, problem, &mut partial));
         partial
     }
 }
@@ -130,7 +163,11 @@ struct Head<'a> {
 }
 
 impl<'a> Head<'a> {
-    fn new<K: Kernels, L: Layout<K>>(rows: Rows<'a>, Problem { config, operands, .. }: &Problem) -> Self {
+    fn new<K: Kernels, L: Layout<K>>(
+        layout: &L,
+        rows: Rows<'a>,
+        Problem { config, operands, .. }: &Problem,
+    ) -> Self {
         let per_word = if L::QUERY_PAIRS { 2 } else { 1 };
         let mut words = vec![0.0; config.head_size / per_word];
         let mut queries = L::matrix(rows.len, words.len());
@@ -142,7 +179,7 @@ impl<'a> Head<'a> {
                 let start = token_byte_at(part, 2, rows.request.lengths.tokens.start + query, [head, 0]);
                 decode(if L::QUERY_PAIRS { DType::F32 } else { part.dtype }, &part.buffer[start..], own);
             }
-            L::set_query(&mut queries, row, &words);
+            layout.set_query(&mut queries, row, &words);
         }
         let [q_scale, k_scale] = [&operands.q_scale, &operands.k_scale]
             .map(|scale| scale_at(scale, rows.request.lengths.number, rows.kv_head));
@@ -156,7 +193,7 @@ impl<'a> Head<'a> {
         }
     }
 
-    fn finish<K: Kernels, L: Layout<K>>(&self, problem: &Problem, partial: &mut Partial) {
+    fn finish<K: Kernels, L: Layout<K>>(&self, layout: &L, problem: &Problem, partial: &mut Partial) {
         let size = problem.config.value_size;
         // Roundings can take a mean past its values, and so past the largest number of their type. An infinite
         // value, which the contract forbids, gives NaN.
@@ -167,7 +204,7 @@ impl<'a> Head<'a> {
         partial.out.resize(first + self.rows.len * size, 0.0);
         for (row, out) in partial.out[first..].chunks_exact_mut(size).enumerate() {
             let (total, peak) = (self.softmax.total.row(0)[row], self.softmax.peak.row(0)[row]);
-            L::read_sums(&self.sums, row, out);
+            layout.read_sums(&self.sums, row, out);
             let norm = f64::from(total).recip();
             out.iter_mut()
                 .for_each(|sum| *sum = (f64::from(*sum) * norm).clamp(-largest, largest) as f32 + 0.0 * *sum);

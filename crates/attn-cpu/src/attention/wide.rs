@@ -4,7 +4,7 @@
 
 #![allow(clippy::needless_range_loop, reason = "these loops index several arrays of registers at once")]
 
-use super::layout::{Layout, Step};
+use super::layout::{Layout, Step, TILE_KEYS};
 use super::matrix::{BLOCK, Matrix};
 use super::source::{Reading, Source};
 use crate::isa::{Kernels, Lanes, lanes};
@@ -17,30 +17,32 @@ use std::ops::Range;
 pub struct Wide<const PAIRS: bool>;
 
 impl<K: Kernels, const PAIRS: bool> Layout<K> for Wide<PAIRS> {
-    const KEYS: Reading = if PAIRS { Reading::ColumnPairs } else { Reading::Widened };
-    const VALUES: Reading = if PAIRS { Reading::KeyPairs } else { Reading::Widened };
     const QUERY_PAIRS: bool = PAIRS;
 
-    fn tile_keys(_: &Config) -> usize {
-        64
+    fn readings(&self) -> [Reading; 2] {
+        if PAIRS { [Reading::ColumnPairs, Reading::KeyPairs] } else { [Reading::Widened; 2] }
+    }
+
+    fn tile_keys(&self, _: &Config) -> usize {
+        TILE_KEYS
     }
 
     fn matrix(rows: usize, size: usize) -> Matrix {
         Matrix::new::<K>(size, rows)
     }
 
-    fn score_matrix(keys: usize, rows: usize) -> Matrix {
+    fn score_matrix(&self, keys: usize, rows: usize) -> Matrix {
         Matrix::new::<K>(keys, rows)
     }
 
-    fn set_query(queries: &mut Matrix, row: usize, words: &[f32]) {
+    fn set_query(&self, queries: &mut Matrix, row: usize, words: &[f32]) {
         let stride = queries.stride;
         for (own, word) in queries.numbers_mut().chunks_exact_mut(stride).zip(words) {
             own[row] = *word;
         }
     }
 
-    fn read_sums(sums: &Matrix, row: usize, numbers: &mut [f32]) {
+    fn read_sums(&self, sums: &Matrix, row: usize, numbers: &mut [f32]) {
         for (number, own) in numbers.iter_mut().zip(sums.numbers().chunks_exact(sums.stride)) {
             *number = own[row];
         }
@@ -48,13 +50,14 @@ impl<K: Kernels, const PAIRS: bool> Layout<K> for Wide<PAIRS> {
 
     /// The products of the keys that round the tile up to whole blocks are never read.
     #[inline(always)]
-    fn scores(step: &mut Step<K>, scores: &mut Matrix, keys: &Source, queries: &Matrix) {
+    fn scores(&self, step: &mut Step<K>, scores: &mut Matrix, keys: &Source, queries: &Matrix) {
         let left = Left { numbers: keys.tile.numbers(), row_stride: keys.tile.stride, depth_stride: 1 };
         multiply::<K, PAIRS, false>(step, scores, left, queries, [keys.len(), keys.words]);
     }
 
     #[inline(always)]
     fn accumulate(
+        &self,
         step: &mut Step<K>,
         sums: &mut Matrix,
         decay: &Matrix,

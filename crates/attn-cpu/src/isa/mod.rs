@@ -38,6 +38,12 @@ pub trait Kernels: Copy {
 
     fn simd(self) -> Self::Simd;
 
+    /// Runs a task that multiplies no pairs. Sets that differ only in those share its code, which takes long to compile.
+    #[inline(always)]
+    fn run_unpaired<T: Task>(self, task: T) -> T::Output {
+        task.run(self)
+    }
+
     /// Adds the dot product of each lane's two pairs to `sum`.
     fn add_pair_products(self, _: Lanes<Self>, _: Lanes<Self>, _sum: Lanes<Self>) -> Lanes<Self> {
         unreachable!("only called if `HAS_PAIRS`")
@@ -64,6 +70,9 @@ pub trait Kernels: Copy {
         sums
     }
 
+    /// The lanes of two vectors in turn.
+    fn zip(self, a: Lanes<Self>, b: Lanes<Self>) -> [Lanes<Self>; 2];
+
     /// The numbers that f16 codes stand for.
     #[inline(always)]
     fn widen_f16(self, codes: [u16; 16]) -> [f32; 16] {
@@ -85,6 +94,7 @@ pub trait Task {
 
 /// Runs a task that needs no instructions beyond those of its vectors.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[inline(never)]
 fn vectorized<K: Kernels, T: Task>(kernels: K, task: T) -> T::Output {
     kernels.simd().vectorize(
         #[inline(always)]
@@ -102,6 +112,11 @@ impl Kernels for Scalar {
     #[inline(always)]
     fn simd(self) -> pulp::Scalar {
         pulp::Scalar
+    }
+
+    #[inline(always)]
+    fn zip(self, a: f32, b: f32) -> [f32; 2] {
+        [a, b]
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! What x86 has beyond portable vectors.
 
-use super::{Kernels, Task};
+use super::{Kernels, Task, vectorized};
 use pulp::x86::{V3, V4};
 use pulp::{cast, f32x8, f32x16};
 use raw_cpuid::CpuId;
@@ -51,6 +51,13 @@ impl Kernels for Avx2 {
         cast(unsafe { [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)] })
     }
 
+    #[inline(always)]
+    fn zip(self, a: f32x8, b: f32x8) -> [f32x8; 2] {
+        let (avx, a, b) = (self.0.avx, cast(a), cast(b));
+        let (low, high) = (avx._mm256_unpacklo_ps(a, b), avx._mm256_unpackhi_ps(a, b));
+        cast([avx._mm256_permute2f128_ps::<0x20>(low, high), avx._mm256_permute2f128_ps::<0x31>(low, high)])
+    }
+
     /// The horizontal addition is slow on AMD's processors.
     #[inline(always)]
     fn sum_each(self, [first, second]: [[f32x8; 4]; 2]) -> [[f32; 4]; 2] {
@@ -85,6 +92,19 @@ impl Kernels for V4 {
     #[inline(always)]
     fn widen_f16(self, codes: [u16; 16]) -> [f32; 16] {
         cast(self.avx512f._mm512_cvtph_ps(cast(codes)))
+    }
+
+    #[inline(always)]
+    fn zip(self, a: f32x16, b: f32x16) -> [f32x16; 2] {
+        let (avx, a, b) = (self.avx512f, cast(a), cast(b));
+        let first = cast([0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23]);
+        let last = avx._mm512_add_epi32(first, avx._mm512_set1_epi32(8));
+        cast([avx._mm512_permutex2var_ps(a, first, b), avx._mm512_permutex2var_ps(a, last, b)])
+    }
+
+    #[inline(always)]
+    fn run_unpaired<T: Task>(self, task: T) -> T::Output {
+        vectorized(self, task)
     }
 
     /// Shuffles are the limit, so each serves two vectors.
@@ -134,6 +154,16 @@ impl Kernels for Bf16 {
     #[inline(always)]
     fn sum_each(self, vectors: [[f32x16; 4]; 2]) -> [[f32; 4]; 2] {
         self.0.sum_each(vectors)
+    }
+
+    #[inline(always)]
+    fn zip(self, a: f32x16, b: f32x16) -> [f32x16; 2] {
+        self.0.zip(a, b)
+    }
+
+    #[inline(always)]
+    fn run_unpaired<T: Task>(self, task: T) -> T::Output {
+        self.0.run_unpaired(task)
     }
 
     #[inline(always)]
