@@ -20,7 +20,16 @@ const NEEDS: [&str; 11] = [
     "hub_",
 ];
 /// Software Vulkan takes minutes to compile the kernels of these.
-const SLOW_ON_VULKAN: [&str; 3] = ["random::wgpu_portable::attention", "invariance::wgpu", "shards::wgpu"];
+const SLOW_ON_VULKAN: [&str; 8] = [
+    "random::wgpu",
+    "invariance::wgpu",
+    "shards::wgpu",
+    "models::wgpu",
+    "trees::wgpu",
+    "wgpu_portable::throughout",
+    "wgpu_portable::dense_prefill",
+    "wgpu_portable::rel_decode",
+];
 /// All that a default run has time for on a third emulated target.
 const GFX942_SAMPLE: [&str; 2] = ["vectors::hip_gfx942::paged_prefill", "vectors::hip_gfx942::token_decode"];
 /// What runs on the emulated H100, unless there are filters: by default, and in a full run.

@@ -129,7 +129,8 @@ export! {
         // SAFETY: PTX and paths are C strings, and there is a zero in an ELF header.
         let text = unsafe { CStr::from_ptr(code) }.to_string_lossy();
         *out = None;
-        if text.starts_with('/') {
+        // PTX starts with a comment.
+        if text.starts_with('/') && !text.starts_with("//") {
             // SAFETY: only the emulator's code is a path.
             return unsafe { load(&text, out) };
         }

@@ -163,7 +163,7 @@ pub fn configs() -> &'static [Compiled] {
 #[ignore = "needs clang 22: cargo xtask test"]
 fn toolkit_compiles_every_config() {
     let gpu = described("MI355X");
-    let mut others = kernels(&gpu, workloads(false));
+    let mut others = kernels(&gpu, workloads());
     others.retain(|named| configs().iter().all(|config| config.kernel != named.1));
     let others = Compiled::all(others);
     let faults: Vec<_> = (configs().iter().chain(&others))
@@ -175,7 +175,7 @@ fn toolkit_compiles_every_config() {
 
     // The portable kernel only has to compile.
     let mut portable =
-        kernels(&gpu.with_target(Target::Portable).unwrap(), workloads(false).filter(|call| call.0 == "D6"));
+        kernels(&gpu.with_target(Target::Portable).unwrap(), workloads().filter(|call| call.0 == "D6"));
     portable.retain(|named| matches!(named.1, Kernel::Attend(_)));
     Compiled::all(portable);
 
@@ -203,7 +203,7 @@ fn toolkit_compiles_products_in_fp8() {
 #[test]
 #[ignore = "needs clang 22: cargo xtask test"]
 fn toolkit_compiles_with_scalars_by_value() {
-    let sample = workloads(false).filter(|call| is_full_run() || ["P6", "D1", "M1"].contains(&&*call.0));
+    let sample = workloads().filter(|call| is_full_run() || ["P6", "D1", "M1"].contains(&&*call.0));
     kernels(&described("MI355X"), sample).par_iter().for_each(|(name, kernel)| {
         let faults =
             CodeObject::compile(&format!("{name} by value"), kernel, Dialect::HipByValue).faults(kernel);

@@ -8,6 +8,9 @@ use attn_launch::{Chip, Target};
 use rayon::prelude::*;
 use std::path::PathBuf;
 
+/// What a default run compiles for the later chips of the sm_80 target.
+const SAMPLE: [&str; 5] = ["P1", "D3", "M1", "W1-fp8", "seed0"];
+
 fn tool(name: &str, arguments: &[&str]) -> String {
     let toolkit = PathBuf::from(std::env::var_os("CUDA_PATH").expect("CUDA_PATH names the toolkit"));
     run(toolkit.join("bin").join(name), arguments)
@@ -69,7 +72,8 @@ fn assert_sound(device: &str, target: Target) {
     let gpu = described(device).with_target(target).unwrap();
     let Chip::Nvidia(capability) = gpu.device().chip else { panic!("{device} is not NVIDIA's") };
     let architecture = format!("sm_{capability}{}", if capability == 90 { "a" } else { "" });
-    let seeds = 0..if std::env::var_os("ATTN_TEST_WORKLOADS").is_some() {
+    let are_named = std::env::var_os("ATTN_TEST_WORKLOADS").is_some();
+    let seeds = 0..if are_named {
         0
     } else if is_full_run() {
         24
@@ -78,7 +82,9 @@ fn assert_sound(device: &str, target: Target) {
     };
     let writes = seeds.clone().map(|seed| outline(format!("seed{seed}-write"), generate::write(seed)));
     let random = seeds.map(|seed| outline(format!("seed{seed}"), generate::attention(seed)));
-    let kernels = kernels(&gpu, workloads(target == Target::Hopper).chain(random).chain(writes));
+    let calls = workloads().chain(random).chain(writes);
+    let is_sampled = ![80, 90].contains(&capability) && !is_full_run() && !are_named;
+    let kernels = kernels(&gpu, calls.filter(|call| !is_sampled || SAMPLE.contains(&&*call.0)));
     let faults: Vec<_> =
         kernels.par_iter().flat_map(|(name, kernel)| faults(name, kernel, &architecture, target)).collect();
     assert!(faults.is_empty(), "{}", faults.join("\n"));
