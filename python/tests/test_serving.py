@@ -36,6 +36,7 @@ def expected_layer(qkv, angles):
 
 CACHES = {
     "allocated": lambda: attn.Cache.allocate(CONFIG, 6, "cpu"),
+    "pooled": lambda: attn.Cache(*torch.zeros(6, 2, 4, 2, 32).unbind(1)),
     "interleaved": lambda: attn.Cache(*torch.zeros(6, 2, 4, 64).transpose(1, 2).chunk(2, -1)),
 }
 
@@ -50,12 +51,12 @@ def test_a_step_and_a_fork(kind):
     assert torch.equal(cache.k[2], cache.k[0]) and torch.equal(cache.v[2], qkv[3:7, 6:])
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_step_compiles_whole(dynamic):
+@pytest.mark.parametrize(("kind", "dynamic"), [("interleaved", False), ("pooled", True)])
+def test_a_step_compiles_whole(kind, dynamic):
     def step(batch, cache, qkv, angles):
         return layer(attn.plan(CONFIG, batch, "cpu"), batch, cache, qkv, angles)
 
-    cache, qkv, angles = CACHES["interleaved"](), randn(9, 8, 32), randn(6, 32)
+    cache, qkv, angles = CACHES[kind](), randn(9, 8, 32), randn(6, 32)
     torch.compiler.reset()
     out = torch.compile(step, fullgraph=True, dynamic=dynamic, backend="aot_eager")(
         prompts(), cache, qkv, angles

@@ -45,6 +45,8 @@ impl Generator {
         if let Some(scales) = &operands.v_token_scales {
             self.rescale(&[scales], exponents, &[]);
         }
+        // With the queries' and the keys' scales, it must stay within the contract's 2^64.
+        config.scale = config.scale.clamp(-1e18, 1e18);
     }
 
     fn stretch_scores(&mut self, config: &mut Config, operands: &Operands<usize>) {
