@@ -43,7 +43,17 @@ fn siblings_share_their_biases(on: On) {
     });
 }
 
+/// Six drafts have one key, the last one's. It hides two of them, so its position is -2, and the others lie from -5 up.
+fn chunks_go_on_before_the_sequence(on: On) {
+    let mut case = Simple::dense(one_head().with_chunk(2), 1, 6, 1);
+    case.set_values(&[0, 0], 7.0);
+    let word = |draft| if draft == 5 { -4.0 } else { -1.0 };
+    case.operands.tree_mask = Some(case.buffers.tabulate(DType::I32, &[6, 1], word));
+    case.expect(&*on.runner(), |row| Some(if row >= 3 { (7.0, 0.0) } else { (0.0, f64::NEG_INFINITY) }));
+}
+
 on_every_target! {
+    early_chunks = chunks_go_on_before_the_sequence;
     windows = siblings_share_a_window;
     biases = siblings_share_their_biases;
 }

@@ -27,11 +27,13 @@ impl Window {
 
 #[cube]
 impl Window {
-    /// Where the chunk of `position` starts. All that lie before the sequence are alike, since they have no keys.
+    /// Where the chunk of `position` starts. Under a tree mask, even those before the sequence can have keys.
     pub(crate) fn chunk_start(&self, position: i32, key_offset: u32) -> i32 {
         let own = position + key_offset as i32;
-        let start = own as u32 / self.chunk.max(1) * self.chunk;
-        select(own < 0, -(self.chunk as i32), start as i32) - key_offset as i32
+        // The complement of a negative number divides as the number does when it is rounded down.
+        let sign = own >> 31;
+        let whole = (own ^ sign) as u32 / self.chunk.max(1);
+        (whole as i32 ^ sign) * self.chunk as i32 - key_offset as i32
     }
 
     pub(crate) fn keys_before(&self, position: i32) -> u32 {
