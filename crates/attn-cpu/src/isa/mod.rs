@@ -38,10 +38,17 @@ pub trait Kernels: Copy {
 
     fn simd(self) -> Self::Simd;
 
+    /// Makes a call with these instructions, for which it must be inlined with all that it calls. Without optimisation it has a
+    /// frame of its own, since every inlined copy of a product would add to one frame, and overflow a thread's stack.
+    #[inline(always)]
+    fn within<R>(self, call: impl FnOnce() -> R) -> R {
+        self.simd().vectorize(call)
+    }
+
     /// Runs a task that multiplies no pairs. Sets that differ only in those share its code, which takes long to compile.
     #[inline(always)]
     fn run_unpaired<T: Task>(self, task: T) -> T::Output {
-        task.run(self)
+        run(self, task)
     }
 
     /// Adds the dot product of each lane's two pairs to `sum`.
@@ -92,11 +99,9 @@ pub trait Task {
     fn run<K: Kernels>(self, kernels: K) -> Self::Output;
 }
 
-/// Runs a task that needs no instructions beyond those of its vectors.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(never)]
-fn vectorized<K: Kernels, T: Task>(kernels: K, task: T) -> T::Output {
-    kernels.simd().vectorize(
+fn run<K: Kernels, T: Task>(kernels: K, task: T) -> T::Output {
+    kernels.within(
         #[inline(always)]
         || task.run(kernels),
     )
@@ -152,14 +157,14 @@ impl Isa {
     pub(crate) fn run<T: Task>(self, task: T) -> Option<T::Output> {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512Bf16 => Some(x86::Bf16::try_new()?.run(task)),
+            Self::Avx512Bf16 => Some(run(x86::Bf16::try_new()?, task)),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => Some(vectorized(pulp::x86::V4::try_new()?, task)),
+            Self::Avx512 => Some(run(pulp::x86::V4::try_new()?, task)),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => Some(x86::Avx2::try_new()?.run(task)),
+            Self::Avx2 => Some(run(x86::Avx2::try_new()?, task)),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon => Some(vectorized(pulp::aarch64::Neon::try_new()?, task)),
-            Self::Scalar => Some(task.run(Scalar)),
+            Self::Neon => Some(run(pulp::aarch64::Neon::try_new()?, task)),
+            Self::Scalar => Some(run(Scalar, task)),
             _ => None,
         }
     }

@@ -1,6 +1,6 @@
 //! What x86 has beyond portable vectors.
 
-use super::{Kernels, Task, vectorized};
+use super::{Kernels, Task};
 use pulp::x86::{V3, V4};
 use pulp::{cast, f32x8, f32x16};
 use raw_cpuid::CpuId;
@@ -15,15 +15,6 @@ pub struct Avx2(V3);
 impl Avx2 {
     pub fn try_new() -> Option<Self> {
         V3::try_new().filter(|_| is_x86_feature_detected!("f16c")).map(Self)
-    }
-
-    pub fn run<T: Task>(self, task: T) -> T::Output {
-        #[target_feature(enable = "avx2,fma,f16c,bmi1,bmi2,lzcnt")]
-        fn compiled<T: Task>(kernels: Avx2, task: T) -> T::Output {
-            task.run(kernels)
-        }
-        // SAFETY: `try_new` found these features.
-        unsafe { compiled(self, task) }
     }
 }
 
@@ -42,6 +33,17 @@ impl Kernels for Avx2 {
     #[inline(always)]
     fn simd(self) -> V3 {
         self.0
+    }
+
+    #[inline(always)]
+    fn within<R>(self, call: impl FnOnce() -> R) -> R {
+        #[inline]
+        #[target_feature(enable = "avx2,fma,f16c,bmi1,bmi2,lzcnt")]
+        fn compiled<R>(call: impl FnOnce() -> R) -> R {
+            call()
+        }
+        // SAFETY: `try_new` found these features.
+        unsafe { compiled(call) }
     }
 
     #[inline(always)]
@@ -102,11 +104,6 @@ impl Kernels for V4 {
         cast([avx._mm512_permutex2var_ps(a, first, b), avx._mm512_permutex2var_ps(a, last, b)])
     }
 
-    #[inline(always)]
-    fn run_unpaired<T: Task>(self, task: T) -> T::Output {
-        vectorized(self, task)
-    }
-
     /// Shuffles are the limit, so each serves two vectors.
     #[inline(always)]
     fn sum_each(self, [first, second]: [[f32x16; 4]; 2]) -> [[f32; 4]; 2] {
@@ -126,15 +123,6 @@ impl Bf16 {
     pub fn try_new() -> Option<Self> {
         V4::try_new().filter(|_| is_x86_feature_detected!("avx512bf16")).map(Self)
     }
-
-    pub fn run<T: Task>(self, task: T) -> T::Output {
-        #[target_feature(enable = "avx512bf16,avx512bw,avx512cd,avx512dq,avx512vl,bmi1,bmi2,lzcnt")]
-        fn compiled<T: Task>(kernels: Bf16, task: T) -> T::Output {
-            task.run(kernels)
-        }
-        // SAFETY: `try_new` found these features.
-        unsafe { compiled(self, task) }
-    }
 }
 
 impl Kernels for Bf16 {
@@ -144,6 +132,17 @@ impl Kernels for Bf16 {
     #[inline(always)]
     fn simd(self) -> V4 {
         self.0
+    }
+
+    #[inline(always)]
+    fn within<R>(self, call: impl FnOnce() -> R) -> R {
+        #[inline]
+        #[target_feature(enable = "avx512bf16,avx512bw,avx512cd,avx512dq,avx512vl,bmi1,bmi2,lzcnt")]
+        fn compiled<R>(call: impl FnOnce() -> R) -> R {
+            call()
+        }
+        // SAFETY: `try_new` found these features.
+        unsafe { compiled(call) }
     }
 
     #[inline(always)]

@@ -28,6 +28,9 @@ pub struct Narrow<const PAIRS: bool> {
 
 /// Evaluates `$body` with `E` as the element that the products read.
 macro_rules! with_element {
+    ($narrow:expr, $kernels:expr, $body:expr) => {
+        with_element!($narrow, $kernels.within(#[inline(always)] || $body))
+    };
     ($narrow:expr, $body:expr) => {
         with_element!(@ $narrow, $body, BF16, F16, E4M3, E5M2)
     };
@@ -95,9 +98,9 @@ impl<K: Kernels, const PAIRS: bool> Layout<K> for Narrow<PAIRS> {
     #[inline(always)]
     fn scores(&self, step: &mut Step<K>, scores: &mut Matrix, keys: &Source, queries: &Matrix) {
         if !PAIRS && self.in_order {
-            return with_element!(self, in_order::scores::<K, E>(step, scores, keys, queries));
+            return with_element!(self, step.kernels, in_order::scores::<K, E>(step, scores, keys, queries));
         }
-        with_element!(self, Products::<E, PAIRS>::scores(step, scores, keys, queries))
+        with_element!(self, step.kernels, Products::<E, PAIRS>::scores(step, scores, keys, queries))
     }
 
     #[inline(always)]
@@ -112,6 +115,7 @@ impl<K: Kernels, const PAIRS: bool> Layout<K> for Narrow<PAIRS> {
         if PAIRS || !self.in_order {
             return with_element!(
                 self,
+                step.kernels,
                 Products::<E, PAIRS>::accumulate::<K, PART_KEYS>(step, sums, Some(decay), weights, values)
             );
         }
@@ -121,6 +125,7 @@ impl<K: Kernels, const PAIRS: bool> Layout<K> for Narrow<PAIRS> {
         }
         with_element!(
             self,
+            step.kernels,
             Products::<E, PAIRS>::accumulate::<K, TILE_KEYS>(step, sums, None, weights, values)
         )
     }
