@@ -33,6 +33,9 @@ enum Task {
         /// Add every tile config and random problem, the other wave order, more machine code, and the installs.
         #[arg(long)]
         full: bool,
+        /// Run only these stages.
+        #[arg(long, value_delimiter = ',')]
+        stages: Vec<test::Stage>,
         /// Run only the tests whose names contain one of these.
         filters: Vec<String>,
     },
@@ -78,7 +81,7 @@ fn main() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(root());
     match task {
-        Task::Test { full, filters } => test::test(&sh, full, &filters),
+        Task::Test { full, stages, filters } => test::test(&sh, full, &stages, &filters),
         Task::Qemu => qemu::test(&sh),
         Task::Lint => lint::lint(&sh),
         Task::Imports => imports::check(&sh),

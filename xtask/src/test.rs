@@ -2,7 +2,9 @@
 
 use crate::tools::{self, CARGO_GFX950};
 use crate::{TESTED, install, packages, python, target_dir};
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use std::time::Instant;
 use xshell::{Cmd, Shell, cmd};
 
 /// What the name of an ignored test may say that it needs.
@@ -30,6 +32,9 @@ const SLOW_ON_VULKAN: [&str; 8] = [
     "wgpu_portable::dense_prefill",
     "wgpu_portable::rel_decode",
 ];
+/// Even a full run gives it only two shards of the random attention. The emulator runs the same kernels for every shard.
+const SLOWEST_ON_VULKAN: [&str; 6] =
+    ["::attention_2", "::attention_3", "::attention_4", "::attention_5", "::attention_6", "::attention_7"];
 /// All that a default run has time for on a third emulated target.
 const GFX942_SAMPLE: [&str; 2] = ["vectors::hip_gfx942::paged_prefill", "vectors::hip_gfx942::token_decode"];
 /// What runs on the emulated H100, unless there are filters: by default, and in a full run.
@@ -113,50 +118,94 @@ fn avx512_tests(sh: &Shell) -> (Vec<&'static str>, Vec<&'static str>) {
     ["cpu_avx512f", "cpu_avx512_bf16"].into_iter().partition(can_run)
 }
 
-pub fn test(sh: &Shell, full: bool, filters: &[String]) -> Result<()> {
+/// A part of the tests, in their order.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, ValueEnum)]
+pub enum Stage {
+    Plain,
+    Vulkan,
+    Toolkits,
+    Amd,
+    Nvidia,
+    Python,
+    // From here on, only in a full run.
+    Interpreted,
+    Reversed,
+    Unfused,
+    Installs,
+}
+
+impl Stage {
+    fn run(self, sh: &Shell, tests: &Ignored, full: bool) -> Result<()> {
+        let Ignored { cargo, build, filters, .. } = *tests;
+        let runner = tools::runner(&tests.environment);
+        match self {
+            Self::Plain => {
+                let plain = cmd!(sh, "{cargo} test {build...} --no-fail-fast -- {filters...}");
+                plain.envs(full.then_some(("ATTN_TEST_FULL", "1"))).run()?;
+                let unpatched = cmd!(
+                    sh,
+                    "cargo test {build...} --test hip_client --config {runner} -- --ignored unpatched_"
+                );
+                Ok(unpatched.quiet().run()?)
+            }
+            Self::Vulkan if !filters.is_empty() => tests.run(sh, &["wgpu_", "hub_"], &[]),
+            Self::Vulkan if full => tests.run(sh, &["wgpu_", "hub_"], &SLOWEST_ON_VULKAN),
+            Self::Vulkan => tests.run(sh, &["wgpu_"], &SLOW_ON_VULKAN),
+            Self::Toolkits => {
+                tests.run(sh, &[&["toolkit_", "emulator_"], &avx512_tests(sh).0[..]].concat(), &[])
+            }
+            Self::Amd if filters.is_empty() => {
+                let example = cmd!(sh, "env")
+                    .args(&tests.environment)
+                    .arg(target_dir().join("debug/examples/documents"));
+                tests.emulate(sh, full).and_then(|()| Ok(example.quiet().run()?))
+            }
+            Self::Amd => tests.emulate(sh, full),
+            Self::Nvidia => tests.emulate_cuda(sh, full),
+            Self::Python => python::test(sh, &tools::emulated_rocm(sh)?, full),
+            Self::Interpreted => tests.interpret(sh),
+            Self::Reversed => {
+                let mut tests = tests.clone();
+                tests.environment.push("ATTN_EMULATOR_REVERSE=1".into());
+                tests.emulate(sh, full)
+            }
+            Self::Unfused => {
+                let unfused = ["--locked", "-p", "attn-burn", "--no-default-features", "--features", "wgpu"];
+                Ignored { build: &unfused, ..tests.clone() }.run(sh, &["wgpu_"], &[])
+            }
+            Self::Installs => install::all(sh, &runner),
+        }
+    }
+}
+
+/// Runs the `chosen` stages, or else all that suit. One that fails does not stop the others.
+pub fn test(sh: &Shell, full: bool, chosen: &[Stage], filters: &[String]) -> Result<()> {
+    let suits = |stage: &Stage| {
+        if *stage == Stage::Python { filters.is_empty() } else { full || *stage < Stage::Python }
+    };
+    let stages = match chosen {
+        [] => Stage::value_variants().iter().copied().filter(suits).collect(),
+        _ => chosen.to_vec(),
+    };
     let needed = [tools::CUDA, tools::OLDEST_NVRTC, tools::CLANG, tools::VULKAN];
-    packages::require(
-        sh,
-        &Vec::from_iter(needed.into_iter().chain(filters.is_empty().then_some(tools::PYTORCH))),
-    )?;
+    let pytorch = stages.contains(&Stage::Python).then_some(tools::PYTORCH);
+    packages::require(sh, &Vec::from_iter(needed.into_iter().chain(pytorch)))?;
     let (cargo, build) = (CARGO_GFX950, TESTED);
     let mut environment = [tools::cuda_toolkit(), tools::emulated_rocm(sh)?, tools::vulkan()].concat();
     environment.extend(full.then(|| "ATTN_TEST_FULL=1".into()));
     cmd!(sh, "{cargo} build {build...} --all-targets").run()?;
-    cmd!(sh, "{cargo} test {build...} -- {filters...}")
-        .envs(full.then_some(("ATTN_TEST_FULL", "1")))
-        .run()?;
 
-    let runner = tools::runner(&environment);
-    cmd!(sh, "cargo test {build...} --test hip_client --config {runner} -- --ignored unpatched_")
-        .quiet()
-        .run()?;
-    let mut tests = Ignored { cargo, build, environment, filters };
-    if full || !filters.is_empty() {
-        tests.run(sh, &["wgpu_", "hub_"], &[])?;
-    } else {
-        tests.run(sh, &["wgpu_"], &SLOW_ON_VULKAN)?;
-    }
-    let (present, missing) = avx512_tests(sh);
-    tests.run(sh, &[&["toolkit_", "emulator_"], &present[..]].concat(), &[])?;
-    tests.emulate(sh, full)?;
-    tests.emulate_cuda(sh, full)?;
-    if filters.is_empty() {
-        let example = target_dir().join("debug/examples/documents");
-        cmd!(sh, "env").args(&tests.environment).arg(example).quiet().run()?;
-        python::test(sh, &tools::emulated_rocm(sh)?, full)?;
-    }
-    if full {
-        tests.interpret(sh)?;
-        tests.environment.push("ATTN_EMULATOR_REVERSE=1".into());
-        tests.emulate(sh, full)?;
-        let unfused = ["--locked", "-p", "attn-burn", "--no-default-features", "--features", "wgpu"];
-        Ignored { build: &unfused, ..tests.clone() }.run(sh, &["wgpu_"], &[])?;
-        install::all(sh, &tools::runner(&tests.environment))?;
+    let (tests, mut failed) = (Ignored { cargo, build, environment, filters }, Vec::new());
+    for stage in stages {
+        let start = Instant::now();
+        let result = stage.run(sh, &tests, full).inspect_err(|_| failed.push(stage));
+        let outcome = result.map_or_else(|error| format!("failed ({error})"), |()| "passed".into());
+        eprintln!("Stage {stage:?} {outcome} in {} s.", start.elapsed().as_secs());
     }
     eprintln!("No test ran on an NVIDIA GPU, and only some cuda_* on the emulator: see `cargo xtask pack`.");
-    for name in missing {
+    for name in avx512_tests(sh).1 {
         eprintln!("The tests named {name}* need such hardware and did not run: see `cargo xtask pack`.");
     }
+    ensure!(failed.is_empty(), "these stages failed: {failed:?}");
     Ok(())
 }

@@ -68,8 +68,8 @@ fn errors_convert_both_ways() {
     let ours = || Config::new(DType::F32, 3, 2, 8).check();
     let as_theirs = || -> candle_core::Result<()> { Ok(ours()?) };
     assert!(as_theirs().unwrap_err().to_string().starts_with(&ours().unwrap_err().to_string()));
-    let as_ours = || -> attn_candle::Result<Tensor> { Ok(Tensor::new(&[0f32], &Device::Cpu)?.reshape(2)?) };
-    assert!(matches!(as_ours(), Err(Error::Framework(text)) if text.contains("reshape")));
+    let as_ours = || -> attn_candle::Result<()> { Err(candle_core::Error::Msg("theirs".into()))? };
+    assert_eq!(as_ours(), Err(Error::Framework("theirs".into())));
 }
 
 #[test]
