@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ._cache import Cache
-from ._call import Device, call, fields
+from ._call import Device, call, current_queue, fields
 from ._native import InvalidError
 from ._problem import Batch, Config
 
@@ -82,6 +82,10 @@ def warm_up(config: Config, batch: Batch, q: Tensor, cache: Cache, **options: Un
     _attend("warm_up", config, batch, q, cache, options)
 
 
+def _stream_of(device: torch.device) -> int | None:
+    return current_queue(device) if device.type == "cuda" and not torch.compiler.is_compiling() else None
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """What `plan` gives. Its runs write its memory, so order them as you would writes to one tensor."""
@@ -89,6 +93,7 @@ class Plan:
     _config: Config
     _batch: Batch
     _workspace: Tensor
+    _stream: int | None
 
     @property
     def config(self) -> Config:
@@ -96,6 +101,9 @@ class Plan:
 
     def run(self, q: Tensor, cache: Cache, **options: Unpack[Options]) -> Tensor:
         """One layer's attention."""
+        device = self._workspace.device
+        if not torch.compiler.is_compiling() and _stream_of(device) != self._stream:
+            self._workspace.record_stream(torch.cuda.current_stream(device))
         return _attend("run", self._config, self._batch, q, cache, options, self._workspace)
 
 
@@ -103,7 +111,7 @@ def plan(config: Config, batch: Batch, device: Device) -> Plan:
     """Balances a step's work on the device, for all layers. The batch's tensors must then stay unchanged."""
     nothing = torch.empty(0, dtype=torch.uint8, device=device)
     workspace = call("plan", {"device": nothing, **fields(config), **fields(batch)}, {})
-    return Plan(config, batch, nothing if workspace is None else workspace)
+    return Plan(config, batch, nothing if workspace is None else workspace, _stream_of(nothing.device))
 
 
 def merge(

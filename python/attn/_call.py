@@ -51,7 +51,7 @@ def split(arguments: Mapping[str, object]) -> tuple[dict[str, Tensor], dict[str,
     return tensors, options
 
 
-def _queue(device: torch.device) -> int:
+def current_queue(device: torch.device) -> int:
     if device.type == "cuda":
         # The public way builds a Stream, which takes longer than a launch.
         return torch._C._cuda_getCurrentRawStream(device.index)
@@ -69,7 +69,8 @@ def _launch(
     def allocate(size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)
 
-    return _native.call(name, inputs, outputs, options, _queue(device), allocate)
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return _native.call(name, inputs, outputs, options, current_queue(device), is_capturing, allocate)
 
 
 def _unpack(names: str, inputs: list[Tensor], outputs: list[Tensor], numbers: list[float]) -> Tensor | None:
@@ -98,7 +99,7 @@ def _outline_plan(names: str, inputs: list[Tensor], numbers: list[float]) -> Ten
 
 
 _LIBRARY = torch.library.Library("attn", "DEF")
-_TAGS = (torch.Tag.needs_fixed_stride_order,)
+_TAGS = (torch.Tag.needs_exact_strides,)
 _LIBRARY.define("call(str names, Tensor[] inputs, Tensor(a!)[] outputs, Scalar[] numbers) -> ()", tags=_TAGS)
 _LIBRARY.define("plan(str names, Tensor[] inputs, Scalar[] numbers) -> Tensor", tags=_TAGS)
 _LIBRARY.impl("call", _call_operator, "CompositeExplicitAutograd")
@@ -132,4 +133,4 @@ def load_tuning(table: str | os.PathLike[str], device: Device = "cuda") -> None:
 def check_faults(device: Device = "cuda") -> None:
     """Waits for the current stream, and raises `FaultError` if a kernel has met a bad entry."""
     probe = torch.empty(1, device=device)
-    _native.check_faults(probe, _queue(probe.device))
+    _native.check_faults(probe, current_queue(probe.device))

@@ -13,6 +13,7 @@ def call(
     outputs: dict[str, Tensor],
     options: dict[str, object],
     queue: int,
+    is_capturing: bool,
     allocate: Callable[[int], Tensor],
 ) -> Tensor | None: ...
 def outline_cache(

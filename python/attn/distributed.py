@@ -102,14 +102,15 @@ def _pass_on(held: Sequence[Tensor], coming: int, group: Group) -> tuple[list[Te
     after, before = (
         dist.get_global_rank(group or dist.group.WORLD, (rank + step) % ranks) for step in (1, -1)
     )
-    received = [tensor.new_empty((coming, *tensor.shape[1:])) for tensor in held]
+    # NCCL needs every rank in a group's first transfers, so one with no tokens sends a blank one.
+    held = [tensor if len(tensor) else tensor.new_empty((1, *tensor.shape[1:])) for tensor in held]
+    received = [tensor.new_empty((max(coming, 1), *tensor.shape[1:])) for tensor in held]
     transfers = [
         dist.P2POp(transfer, tensor.view(torch.uint8), peer, group)
         for transfer, tensors, peer in ((dist.isend, held, after), (dist.irecv, received, before))
         for tensor in tensors
-        if tensor.numel()
     ]
-    return received, dist.batch_isend_irecv(transfers) if transfers else []
+    return [tensor[:coming] for tensor in received], dist.batch_isend_irecv(transfers)
 
 
 def prefill(

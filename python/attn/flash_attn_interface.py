@@ -31,6 +31,11 @@ def _refuse_dropout(dropout_p: float) -> None:
         raise UnsupportedError(f"dropout_p: got {dropout_p}, but attn has no dropout")
 
 
+def _refuse_fp8_with(qv: Tensor | None, *tensors: Tensor) -> None:
+    if qv is not None and any(tensor.itemsize == 1 for tensor in (qv, *tensors)):
+        raise UnsupportedError("qv: its descales have no meaning in fp8; use attn.attend for MLA in fp8")
+
+
 def _forward(
     batch: Batch,
     tensors: tuple[Tensor, Tensor, Tensor, Tensor | None],
@@ -40,6 +45,7 @@ def _forward(
     returns_lse: bool,
 ) -> Any:  # noqa: ANN401
     (q, k, v, qv), (scale, causal, (left, right), chunk, cap) = tensors, scores
+    _refuse_fp8_with(qv, q, k, v)
     q, k, v = _rows(q), _rows(k), _rows(v)
     # `qv` makes it MLA, whose latents are `v` and whose RoPE keys are `k`.
     cache = Cache(k, v) if qv is None else Cache(v, k_rope=k)
@@ -236,9 +242,13 @@ def flash_attn_with_kvcache(
     if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
         raise InvalidError("rotary_cos: RoPE needs `rotary_sin` and new keys")
 
+    _refuse_fp8_with(qv, q, k_cache, v_cache)
+
     requests = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.numel() - 1
+    capacity = k_cache.shape[1] * (1 if page_table is None else page_table.shape[1])
+    page_table = None if page_table is None else _rows(page_table)
     if cache_seqlens is None:
-        cache_seqlens = k_cache.shape[1] * (1 if page_table is None else page_table.shape[1])
+        cache_seqlens = capacity
     if not isinstance(cache_seqlens, Tensor):
         cache_seqlens = torch.full((requests,), cache_seqlens, dtype=torch.int32, device=q.device)
 
@@ -261,7 +271,10 @@ def flash_attn_with_kvcache(
         if rotary_cos is not None and rotary_sin is not None:
             angles = (rotary_cos, rotary_sin, rotary_interleaved)
             starts = cache_seqlens if rotary_seqlens is None else rotary_seqlens
-            advances = causal or max(window_size) >= 0 or attention_chunk > 0
+            # A window that covers everything counts as none.
+            queries = max_seqlen_q if cu_seqlens_q is not None and max_seqlen_q else q.shape[-3]
+            is_local = 0 <= window_size[0] < capacity - 1 or 0 <= window_size[1] < queries - 1
+            advances = causal or is_local or attention_chunk > 0
             if q.numel():
                 q = _turned(q, _rope(angles, starts, q, cu_seqlens_q, advances))
             if k.numel():

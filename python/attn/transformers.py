@@ -2,22 +2,47 @@
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ._attention import Options, attend
 from ._cache import Cache
 from ._native import UnsupportedError
 from ._problem import Batch, Config
 
+_TAKES_SDPA: dict[type, bool] = {}
+
+
+def _supports_sdpa(config: type, model: type[PreTrainedModel]) -> bool:
+    if model.config_class is config:
+        return model._supports_sdpa
+    return any(_supports_sdpa(config, kind) for kind in model.__subclasses__())
+
+
+@torch.compiler.assume_constant_result
+def _is_like_sdpa(config: type) -> bool:
+    """Other models expect a mask to add, and no causality without it."""
+    if config not in _TAKES_SDPA:
+        _TAKES_SDPA[config] = _supports_sdpa(config, PreTrainedModel)
+    return _TAKES_SDPA[config]
+
 
 def mask(
-    *, q_length: int, kv_length: int, allow_is_causal_skip: bool = True, **keywords: object
+    *,
+    q_length: int,
+    kv_length: int,
+    config: object = None,
+    allow_is_causal_skip: bool = True,
+    **keywords: object,
 ) -> Tensor | None:
-    """Padding, windows, chunks and packing as a boolean mask, whose hidden tiles are skipped; or None.
+    """Padding, windows, chunks and packing as a mask, whose hidden tiles are skipped; or None.
 
     With None, causal queries are the last of their keys. That is not so in a static cache that has room left.
     """
+    if not _is_like_sdpa(type(config)):
+        return eager_mask(
+            q_length=q_length, kv_length=kv_length, **{**keywords, "allow_is_bidirectional_skip": False}
+        )
     may_skip = allow_is_causal_skip and q_length in (1, kv_length)
     return sdpa_mask(q_length=q_length, kv_length=kv_length, allow_is_causal_skip=may_skip, **keywords)
 
@@ -43,6 +68,9 @@ def attention(
     for name in ("indices", "block_indices"):
         if keywords.get(name) is not None:
             raise UnsupportedError(f"{name}: attn does not attend to chosen keys")
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     q, k, v = (
         (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).transpose(1, 2)
         for tensor in (query, key, value)
@@ -53,7 +81,7 @@ def attention(
     elif attention_mask is not None:
         options["bias"] = attention_mask if position_bias is None else attention_mask + position_bias
     if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
+        is_causal = getattr(module, "is_causal", _is_like_sdpa(type(getattr(module, "config", None))))
     config = Config(
         q.dtype,
         q.shape[2],

@@ -50,6 +50,7 @@ def on_gpu(monkeypatch):
             outputs,
             options,
             STREAM,
+            False,
             lambda size: OnGpu(torch.full([size], 255, dtype=torch.uint8)),
         )
         return workspace and workspace.tensor

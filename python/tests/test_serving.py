@@ -132,3 +132,10 @@ def test_the_manuals_examples_run():
         names = {}
         exec(code.replace('"cuda"', '"cpu"'), names)
         assert names["out"].isfinite().all()
+
+
+def test_a_tensor_without_memory_is_refused():
+    q, cache = randn(9, 4, 32), CACHES["allocated"]()
+    q.untyped_storage().resize_(0)
+    with pytest.raises((attn.InvalidError, RuntimeError), match="memory|storage"):
+        attn.attend(CONFIG, prompts(), q, cache)

@@ -18,6 +18,9 @@ GROUPED = {**SMALL, "num_key_value_heads": 2, "head_dim": 8, "initializer_range"
 DECODERS = {
     "plain": lambda: hf.LlamaConfig(**GROUPED),
     "windows and caps": lambda: hf.Gemma2Config(**GROUPED, sliding_window=4, attn_logit_softcapping=0.3),
+    "no sdpa": lambda: hf.XGLMConfig(
+        vocab_size=99, d_model=32, ffn_dim=32, num_layers=2, attention_heads=4, init_std=0.5
+    ),
     "sinks": lambda: hf.GptOssConfig(**GROUPED, sliding_window=4, num_local_experts=2, num_experts_per_tok=1),
 }
 
@@ -25,6 +28,7 @@ DECODERS = {
 def by_both(model, call, theirs="eager"):
     results = []
     for name in ("attn", theirs):
+        model.config._attn_implementation = name
         model.set_attn_implementation(name)
         assert model.config._attn_implementation == name
         results.append(call(model.eval()))
@@ -66,6 +70,19 @@ def test_biases_and_cross_attention():
         lambda model: model(tokens, mask, decoder_input_ids=tokens[:, :4]).logits,
     )
     torch.testing.assert_close(*logits, atol=1e-3, rtol=1e-3)
+
+
+def test_an_encoder_without_sdpa_is_not_causal():
+    tokens = torch.randint(99, (2, 9))
+    model = hf.SplinterModel(hf.SplinterConfig(**SMALL, initializer_range=0.5))
+    torch.testing.assert_close(*by_both(model, lambda model: model(tokens)[0]), atol=1e-3, rtol=1e-3)
+
+
+def test_autocast():
+    tokens, model = torch.randint(99, (2, 9)), hf.AutoModel.from_config(hf.LlamaConfig(**SMALL))
+    with torch.autocast("cpu", torch.bfloat16):
+        states = by_both(model, lambda model: model(tokens, use_cache=False)[0], "sdpa")
+    torch.testing.assert_close(*states, atol=0.05, rtol=0)
 
 
 def test_training_is_refused():

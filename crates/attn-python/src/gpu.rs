@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 /// It lasts as long as the process, like the graphs that may have captured its kernels.
 pub struct Opened {
     id: GpuId,
-    /// On a stream of its own, where it looks for faults without joining the caller's capture.
+    /// On a stream of its own, where it looks for faults.
     gpu: Gpu<Driver>,
     pub warnings: Vec<String>,
 }
@@ -55,11 +55,17 @@ impl Opened {
     /// # Safety
     ///
     /// `stream` must be one of this GPU that lasts, and all memory must be freed in its order.
-    pub unsafe fn run(&self, call: &Call, workspace: Option<Memory>, stream: usize) -> Result<()> {
+    pub unsafe fn run(
+        &self,
+        call: &Call,
+        workspace: Option<Memory>,
+        stream: usize,
+        is_capturing: bool,
+    ) -> Result<()> {
         // SAFETY: the caller vouches for the stream and the memory.
         let (gpu, own) =
             (unsafe { self.gpu.on_stream(stream as _) }, |memory: &Memory| unsafe { buffer(memory) });
-        self.gpu.watched(|| match call {
+        let launch = || match call {
             Call::Write(write) => gpu.write(&write.map(own).map(|buffer| buffer)),
             Call::Merge(merge) => gpu.merge(&merge.map(own).map(|buffer| buffer)),
             Call::CopyPages { cache, from, to } => {
@@ -90,7 +96,9 @@ impl Opened {
                     }
                 }
             }
-        })
+        };
+        // Waiting for a fault, on any stream, would end PyTorch's capture.
+        if is_capturing { launch() } else { self.gpu.watched(launch) }
     }
 
     /// # Safety

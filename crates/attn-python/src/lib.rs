@@ -33,6 +33,7 @@ mod _native {
         outputs: &Bound<'py, PyDict>,
         options: &Bound<'py, PyDict>,
         queue: usize,
+        is_capturing: bool,
         allocate: &Bound<'py, PyAny>,
     ) -> Result<Option<Bound<'py, PyAny>>, Failure> {
         let (py, mut imports) = (inputs.py(), Imports::default());
@@ -47,7 +48,7 @@ mod _native {
         let workspace = gpu.workspace_bytes(&call)?.map(|bytes| allocate.call1((bytes,))).transpose()?;
         let memory = workspace.as_ref().map(|tensor| imports.add("workspace", tensor, true)).transpose()?;
         // SAFETY: the package gives the device's current stream, and its tensors, in whose order PyTorch frees them.
-        py.detach(|| unsafe { gpu.run(&call, memory.map(|tensor| tensor.buffer), queue) })?;
+        py.detach(|| unsafe { gpu.run(&call, memory.map(|tensor| tensor.buffer), queue, is_capturing) })?;
         Ok(workspace)
     }
 

@@ -134,6 +134,13 @@ impl Imports {
             let last: usize = shape.iter().zip(&strides).map(|(len, stride)| (len - 1) * stride).sum();
             skipped + (last + 1) * dtype.bytes()
         };
+        let has_memory = bytes == 0 || !view.data_ptr().is_null();
+        Mistake::Layout.unless(
+            has_memory,
+            name,
+            "one with no memory",
+            "a plain tensor, such as a DTensor's local one",
+        )?;
         self.kept.push(imported);
 
         // A tensor of rank 0 counts as a list of one.
