@@ -32,9 +32,16 @@ const SLOW_ON_VULKAN: [&str; 8] = [
     "wgpu_portable::dense_prefill",
     "wgpu_portable::rel_decode",
 ];
-/// Even a full run gives it only two shards of the random attention. The emulator runs the same kernels for every shard.
-const SLOWEST_ON_VULKAN: [&str; 6] =
-    ["::attention_2", "::attention_3", "::attention_4", "::attention_5", "::attention_6", "::attention_7"];
+/// Even a full run spares it these, which take it half an hour. The emulator runs the same kernels.
+const SLOWEST_ON_VULKAN: [&str; 7] = [
+    "::attention_2",
+    "::attention_3",
+    "::attention_4",
+    "::attention_5",
+    "::attention_6",
+    "::attention_7",
+    "::throughout",
+];
 /// All that a default run has time for on a third emulated target.
 const GFX942_SAMPLE: [&str; 2] = ["vectors::hip_gfx942::paged_prefill", "vectors::hip_gfx942::token_decode"];
 /// What runs on the emulated H100, unless there are filters: by default, and in a full run.
