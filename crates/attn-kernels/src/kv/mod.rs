@@ -20,5 +20,5 @@ pub use output::store;
 pub use owner::{Owner, is_prefix, split_of};
 pub use piece::{expand_tile, land_tile, parts_of};
 pub use queries::hold_queries;
-pub use scales::{copy_scales, gather_scales, scale_of};
+pub use scales::{HeldScales, copy_scales, gather_scales, scale_of};
 pub use split::split_pair;

@@ -3,7 +3,8 @@
 use crate::abi::{Args, Item, NOWHERE};
 use crate::chip::{self, Block};
 use crate::kv::{
-    Cursor, Pages, are_readable, expand_tile, gather, gather_plain, gather_scales, land_tile, looked_up_key,
+    Cursor, HeldScales, Pages, are_readable, expand_tile, gather, gather_plain, gather_scales, land_tile,
+    looked_up_key,
 };
 use crate::layout::{Operand, Smem, Stages, Tile};
 use crate::pipeline::queue;
@@ -15,6 +16,7 @@ pub struct Copies {
     /// The pages of the latest keys, which their values share, and of the next.
     latest: Pages,
     next: Pages,
+    scales: HeldScales,
     /// The highest of the latest pages, if [`Self::advance`] has found their tile readable throughout.
     plain_page: u32,
     #[cube(comptime)]
@@ -25,7 +27,8 @@ pub struct Copies {
 impl Copies {
     pub fn start(item: &Item, turn: u32, args: &Args, smem: &Smem, #[comptime] block: Block) -> Copies {
         let next = look_up(item, 0u32, args, smem, block);
-        Copies { turn, latest: Pages::new(args, block), next, plain_page: NOWHERE, block }
+        let scales = HeldScales::new(&next);
+        Copies { turn, latest: Pages::new(args, block), next, scales, plain_page: NOWHERE, block }
     }
 
     /// Starts the copy of the `n`th tile. A group is closed even past the last, so that waits can count groups.
@@ -44,7 +47,9 @@ impl Copies {
                 self.next.set(&look_up(&item, n + 1, args, smem, block));
             }
             gather(&item, &tile, &self.latest, &Tile::staged(n, stages), args, smem, block);
-            if comptime![block.token_scales.is_some() && stages.ty.operand == Operand::Keys] {
+            if comptime![brings_scales(stages, block) && stages.ty.is_held] {
+                self.scales.fetch(&item, &tile, &self.latest, args, smem, block);
+            } else if comptime![brings_scales(stages, block)] {
                 gather_scales(&item, &tile, &self.latest, n, args, smem, block);
             }
         }
@@ -62,6 +67,9 @@ impl Copies {
     pub fn supply(&mut self, #[comptime] stages: Stages, n: u32, item: &Item, args: &Args, smem: &mut Smem) {
         if stages.ty.is_held {
             land_tile(&Tile::staged(n, stages), smem, self.block);
+            if comptime![brings_scales(stages, self.block)] {
+                self.scales.land(n, args, smem, self.block);
+            }
         }
         self.fetch(stages, n + stages.ty.is_held as u32, item, args, smem);
     }
@@ -121,6 +129,10 @@ impl Copies {
         }
         sync_cube();
     }
+}
+
+fn brings_scales(stages: Stages, block: Block) -> bool {
+    block.token_scales.is_some() && stages.ty.operand == Operand::Keys
 }
 
 #[cube]
