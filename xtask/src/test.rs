@@ -32,16 +32,13 @@ const SLOW_ON_VULKAN: [&str; 8] = [
     "wgpu_portable::dense_prefill",
     "wgpu_portable::rel_decode",
 ];
-/// Even a full run spares it these, which take it half an hour. The emulator runs the same kernels.
-const SLOWEST_ON_VULKAN: [&str; 7] = [
-    "::attention_2",
-    "::attention_3",
-    "::attention_4",
-    "::attention_5",
-    "::attention_6",
-    "::attention_7",
-    "::throughout",
-];
+/// Three quarters of the random attention. Only a full run on the emulator has time for them.
+const LATER_SHARDS: [&str; 6] =
+    ["::attention_2", "::attention_3", "::attention_4", "::attention_5", "::attention_6", "::attention_7"];
+/// Software Vulkan takes a quarter of an hour to compile the random attention in f32.
+const SLOWEST_ON_VULKAN: &str = "::throughout";
+/// What a default run leaves to Vulkan of the portable target.
+const LEFT_TO_VULKAN: [&str; 4] = ["extremes::", "forms::", "fp8_products::", "hard_cases::"];
 /// All that a default run has time for on a third emulated target.
 const GFX942_SAMPLE: [&str; 2] = ["vectors::hip_gfx942::paged_prefill", "vectors::hip_gfx942::token_decode"];
 /// What runs on the emulated H100, unless there are filters: by default, and in a full run.
@@ -85,13 +82,17 @@ impl Ignored<'_> {
     fn emulate(&self, sh: &Shell, full: bool) -> Result<()> {
         let (mut gfx942, sample) = (self.clone(), GFX942_SAMPLE.map(String::from));
         gfx942.environment.push("ATTN_EMULATOR_CHIP=gfx942".into());
+        let (mut not_on_gfx950, mut not_on_portable) = (Vec::new(), Vec::new());
         if !full && self.filters.is_empty() {
             gfx942.filters = &sample;
+            (not_on_gfx950, not_on_portable) =
+                (LATER_SHARDS.into(), [&LATER_SHARDS[..], &LEFT_TO_VULKAN].concat());
         }
         std::thread::scope(|scope| {
             let other = sh.clone();
-            let gfx950 = scope.spawn(move || self.run(&other, &["hip_gfx950"], &[]));
-            let others = self.run(sh, &["hip_portable"], &[]).and(gfx942.run(sh, &["hip_gfx942"], &[]));
+            let gfx950 = scope.spawn(move || self.run(&other, &["hip_gfx950"], &not_on_gfx950));
+            let others =
+                self.run(sh, &["hip_portable"], &not_on_portable).and(gfx942.run(sh, &["hip_gfx942"], &[]));
             gfx950.join().expect("running a command does not panic").and(others)
         })
     }
@@ -156,7 +157,9 @@ impl Stage {
                 Ok(unpatched.quiet().run()?)
             }
             Self::Vulkan if !filters.is_empty() => tests.run(sh, &["wgpu_", "hub_"], &[]),
-            Self::Vulkan if full => tests.run(sh, &["wgpu_", "hub_"], &SLOWEST_ON_VULKAN),
+            Self::Vulkan if full => {
+                tests.run(sh, &["wgpu_", "hub_"], &[&LATER_SHARDS[..], &[SLOWEST_ON_VULKAN]].concat())
+            }
             Self::Vulkan => tests.run(sh, &["wgpu_"], &SLOW_ON_VULKAN),
             Self::Toolkits => {
                 tests.run(sh, &[&["toolkit_", "emulator_"], &avx512_tests(sh).0[..]].concat(), &[])
