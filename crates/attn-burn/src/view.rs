@@ -15,6 +15,7 @@ pub type View = attn_launch::Tensor<Buffer>;
 pub struct Buffer(pub(crate) Source);
 
 #[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "fusion"), expect(clippy::large_enum_variant, reason = "it is the common one"))]
 pub(crate) enum Source {
     Burn(Primitive, Reading),
     /// What a cache or a batch holds.
