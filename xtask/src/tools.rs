@@ -77,7 +77,8 @@ pub fn stand_in(sh: &Shell, program: &Path, answer: &str) -> Result<()> {
 fn link_emulator(sh: &Shell, toolkit: &Path, names: &[&str]) -> Result<()> {
     let libraries = sh.create_dir(toolkit.join("lib"))?;
     for name in names {
-        sh.remove_path(libraries.join(name))?;
+        // An earlier link may be there, and dangle if the emulator has not been built.
+        std::fs::remove_file(libraries.join(name)).ok();
         std::os::unix::fs::symlink(target_dir().join("release/libattn_emulator.so"), libraries.join(name))?;
     }
     Ok(())
