@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # gpu-tests.sh [TOOL] [FILTER]: runs the packed tests that need an NVIDIA GPU, in a process each, since most of
 # their time goes to compiling kernels. With `memcheck` or `racecheck`, runs a sample under compute-sanitizer.
-# With `vulkan`, runs those of wgpu.
+# With `vulkan`, runs those of wgpu, and with `python` those of that package.
 set -uo pipefail
 cd "$(dirname "$0")"
 export ATTN_TEST_FULL=1 INSTA_WORKSPACE_ROOT=$PWD filter=${1:-} wrapper=
-if [ "$filter" = memcheck ] || [ "$filter" = racecheck ]; then
+if [ "$filter" = python ]; then
+  ATTN_TEST_DEVICE=cuda PYTHONPATH=$PWD/python exec python3 -m pytest -q -rs -m 'not hub' python/tests "${@:2}"
+elif [ "$filter" = memcheck ] || [ "$filter" = racecheck ]; then
   wrapper="compute-sanitizer --tool $filter --error-exitcode 1"
   filter=${2:-'vectors::\|driver::\|bad_entries::\|serving::\|shards::\|::nvfp4'}
 fi

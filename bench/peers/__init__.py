@@ -9,7 +9,7 @@ from collections.abc import Callable
 from inputs import Batch, Call
 from workloads import Workload
 
-from . import flash, infer, rocm, vendor
+from . import flash, infer, ours, rocm, vendor
 
 PEERS: dict[str, Callable[[Batch], Call | None]] = {
     "fa2": functools.partial(vendor.pytorch, ["FLASH_ATTENTION"]),
@@ -24,6 +24,7 @@ PEERS: dict[str, Callable[[Batch], Call | None]] = {
     "flashinfer_xqa": infer.xqa,
     "sdpa": functools.partial(vendor.pytorch, ["FLASH_ATTENTION", "EFFICIENT_ATTENTION"]),
     "aiter": rocm.attention,
+    "attn_python": ours.package,
 }
 
 

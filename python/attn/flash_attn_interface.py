@@ -44,7 +44,9 @@ def _forward(
     options: Options,
     returns_lse: bool,
 ) -> Any:  # noqa: ANN401
-    (q, k, v, qv), (scale, causal, (left, right), chunk, cap) = tensors, scores
+    (q, k, v, qv), (scale, causal, window, chunk, cap) = tensors, scores
+    # Callers also give a window as a tensor on the host.
+    left, right = (int(side) if isinstance(side, Tensor) else side for side in window)
     _refuse_fp8_with(qv, q, k, v)
     q, k, v = _rows(q), _rows(k), _rows(v)
     # `qv` makes it MLA, whose latents are `v` and whose RoPE keys are `k`.
@@ -181,6 +183,7 @@ def _rope(
     # Only the rows in use are joined. A position that the table lacks stays one, for the write to report.
     rows = positions.clamp(0, cos.shape[0] - 1)
     table = torch.cat([cos[rows], sin[rows]], dim=-1)
+    table = table.float() if table.itemsize == 1 else table
     return Rope(table, torch.where(rows == positions, numbers, numbers.numel()), interleaved)
 
 

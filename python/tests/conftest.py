@@ -1,5 +1,8 @@
 import pytest
 import torch
+from plain import DEVICE
+
+torch.set_default_device(DEVICE)
 
 
 @pytest.fixture(autouse=True)

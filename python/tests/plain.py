@@ -1,6 +1,12 @@
 """Attention for one request, straight from its definition."""
 
+import os
+
+import pytest
 import torch
+
+DEVICE = os.environ.get("ATTN_TEST_DEVICE", "cpu")
+ON_THE_HOST = pytest.mark.skipif(DEVICE != "cpu", reason="only the CPU refuses a bad entry at once")
 
 
 def randn(*shape, dtype=torch.float32):

@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from plain import assert_close, attention, ints, randn
+from plain import DEVICE, assert_close, attention, ints, randn
 from test_serving import CACHES, CONFIG, expected_layer, layer, prompts
 
 import attn
@@ -13,7 +13,7 @@ from attn import _native
 from attn.flash_attn_interface import flash_attn_combine, flash_attn_varlen_func
 
 pytestmark = pytest.mark.skipif(
-    not os.environ.get("ROCM_PATH"), reason="needs the emulator: cargo xtask test"
+    DEVICE != "cpu" or not os.environ.get("ROCM_PATH"), reason="needs the emulator: cargo xtask test"
 )
 ROCM, STREAM = 10, 32
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from plain import assert_close, attention, ints, randn, turned
+from plain import ON_THE_HOST, assert_close, attention, ints, randn, turned
 
 import attn
 from attn.flash_attn_interface import (
@@ -16,7 +16,7 @@ SINKS, SLOPES = torch.tensor([0.5, -1, 2, 0]), torch.tensor([0.5, 0.1, 0.02, 0.3
 SCORES = [
     ({}, {}),
     ({"causal": True, "window_size": (5, 9)}, {"causal": True, "window": (5, 9)}),
-    ({"window_size": (3, 2), "softcap": 2.0}, {"window": (3, 2), "cap": 2.0}),
+    ({"window_size": torch.tensor([3, 2], device="cpu"), "softcap": 2.0}, {"window": (3, 2), "cap": 2.0}),
     ({"attention_chunk": 4, "softmax_scale": 0.4}, {"chunk": 4, "scale": 0.4}),
     ({"sinks": SINKS, "alibi_slopes": SLOPES}, {"sinks": SINKS, "slopes": SLOPES}),
 ]
@@ -149,6 +149,14 @@ def test_combine(splits):
     assert_close(lse, lses.logsumexp(0))
 
 
+def test_angles_may_be_fp8():
+    q, angles = randn(1, 1, 2, 8), randn(2, 9, 4, dtype=torch.float8_e4m3fn)
+    caches = torch.zeros(2, 2, 1, 9, 2, 8)
+    for cache, own in zip(caches, (angles, angles.float()), strict=True):
+        flash_attn_with_kvcache(q, *cache, q, q, None, *own, 5)
+    assert caches[0].any() and torch.equal(*caches)
+
+
 def test_dropout_and_gradients_are_refused():
     q = randn(1, 2, 2, 8)
     with pytest.raises(attn.UnsupportedError, match="dropout"):
@@ -159,6 +167,7 @@ def test_dropout_and_gradients_are_refused():
         flash_attn_func(q, q, q, sinks=sinks)
 
 
+@ON_THE_HOST
 def test_a_position_past_the_table_writes_nothing():
     q, cache, angles = randn(1, 1, 2, 8), torch.zeros(2, 1, 9, 2, 8), randn(4, 4)
     with pytest.raises(attn.InvalidError, match="positions"):

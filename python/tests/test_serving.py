@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from plain import assert_close, attention, ints, randn, turned
+from plain import DEVICE, ON_THE_HOST, assert_close, attention, ints, randn, turned
 
 import attn
 
@@ -35,7 +35,7 @@ def expected_layer(qkv, angles):
 
 
 CACHES = {
-    "allocated": lambda: attn.Cache.allocate(CONFIG, 6, "cpu"),
+    "allocated": lambda: attn.Cache.allocate(CONFIG, 6, DEVICE),
     "pooled": lambda: attn.Cache(*torch.zeros(6, 2, 4, 2, 32).unbind(1)),
     "interleaved": lambda: attn.Cache(*torch.zeros(6, 2, 4, 64).transpose(1, 2).chunk(2, -1)),
 }
@@ -45,7 +45,7 @@ CACHES = {
 def test_a_step_and_a_fork(kind):
     batch, cache, qkv, angles = prompts(), CACHES[kind](), randn(9, 8, 32), randn(6, 32)
     assert_close(
-        layer(attn.plan(CONFIG, batch, "cpu"), batch, cache, qkv, angles), expected_layer(qkv, angles)
+        layer(attn.plan(CONFIG, batch, DEVICE), batch, cache, qkv, angles), expected_layer(qkv, angles)
     )
     cache.copy_pages(ints(0), ints(2))
     assert torch.equal(cache.k[2], cache.k[0]) and torch.equal(cache.v[2], qkv[3:7, 6:])
@@ -54,7 +54,7 @@ def test_a_step_and_a_fork(kind):
 @pytest.mark.parametrize(("kind", "dynamic"), [("interleaved", False), ("pooled", True)])
 def test_a_step_compiles_whole(kind, dynamic):
     def step(batch, cache, qkv, angles):
-        return layer(attn.plan(CONFIG, batch, "cpu"), batch, cache, qkv, angles)
+        return layer(attn.plan(CONFIG, batch, DEVICE), batch, cache, qkv, angles)
 
     cache, qkv, angles = CACHES[kind](), randn(9, 8, 32), randn(6, 32)
     torch.compiler.reset()
@@ -79,7 +79,7 @@ def test_mla(options, tolerance):
         torch.bfloat16, 4, 1, 576, value_size=512, values_in_keys=True, page_size=128, **options
     )
     keys, q = randn(20, 1, 576, dtype=torch.bfloat16), randn(1, 4, 576, dtype=torch.bfloat16)
-    cache = attn.Cache.allocate(config, 2, "cpu")
+    cache = attn.Cache.allocate(config, 2, DEVICE)
     cache.write(keys[..., :512], keys[..., 512:], torch.arange(128, 148))
     batch = attn.Batch(1, 1, page_table=ints(1)[None], key_lens=ints(20))
     out, expected = (
@@ -98,7 +98,7 @@ def test_mla(options, tolerance):
         ({"shuffled": True}, {}, {}, "shuffled"),
         ({}, {"slots": 4}, {}, "slots: got a value, expected None"),
         ({}, {"key_lens": None}, {}, "key_lens: got no tensor"),
-        ({}, {"key_lens": ints(3, 9)}, {}, "key lengths"),
+        pytest.param({}, {"key_lens": ints(3, 9)}, {}, "key lengths", marks=ON_THE_HOST),
         ({}, {"key_lens": ints(3, 6).short()}, {}, "key_lens: got another type of 16 bits"),
         ({}, {}, {"mask": torch.ones(1, 1, 1, 6, dtype=torch.uint8)}, "mask"),
         ({}, {}, {"sinks": 1.0}, "sinks"),
@@ -130,7 +130,7 @@ def test_the_manuals_examples_run():
     assert len(examples) == 2
     for code in examples:
         names = {}
-        exec(code.replace('"cuda"', '"cpu"'), names)
+        exec(code.replace('"cuda"', repr(DEVICE)), names)
         assert names["out"].isfinite().all()
 
 

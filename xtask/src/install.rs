@@ -101,12 +101,12 @@ impl<'a> User<'a> {
 
     fn install_command(&self, url: &str) -> Result<()> {
         let Self(sh, environment) = self;
-        let (prefix, target) = (sh.create_temp_dir()?, target_dir());
+        let (prefix, target) = (sh.create_temp_dir()?, target_dir().join("dependent"));
         let case = root().join("tests/vectors/paged_prefill_ragged.safetensors");
         let _outside = sh.push_dir(prefix.path());
         cmd!(
             sh,
-            "env {environment...} cargo install --locked --git {url} attn-cli --root . --target-dir {target}"
+            "env {environment...} cargo install --debug --locked --git {url} attn-cli --root . --target-dir {target}"
         )
         .run()?;
         Ok(cmd!(sh, "bin/attn run {case}").run()?)

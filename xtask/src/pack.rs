@@ -3,43 +3,45 @@
 use crate::{RELEASE, target_dir};
 use anyhow::{Context, Result};
 use serde_json::Value;
-use std::path::Path;
 use xshell::{Shell, cmd};
 
-const BURN: &[&str] = &["-p", "attn-burn", "--features", "wgpu,cuda", "--examples", "--test", "adapter"];
-
-/// Builds `selection`, and copies each of `programs`, a name and whether it is a test, into `folder`.
-fn add_programs(sh: &Shell, selection: &[&str], programs: &[(&str, bool)], folder: &Path) -> Result<()> {
-    let build = RELEASE;
-    let messages =
-        cmd!(sh, "cargo build {build...} {selection...} --message-format json-render-diagnostics").read()?;
-    let artifacts: Vec<Value> = messages.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
-    for &(name, is_test) in programs {
-        let built = artifacts
-            .iter()
-            .find(|built| built["target"]["name"] == name && built["profile"]["test"] == is_test);
-        let executable = built
-            .and_then(|built| built["executable"].as_str())
-            .with_context(|| format!("{name} was not built"))?;
-        sh.copy_file(executable, folder.join(name))?;
-    }
-    Ok(())
-}
+/// One build for everything, since each choice of packages compiles CubeCL anew.
+const ALWAYS: &[&str] = &[
+    "-p",
+    "attn-cli",
+    "-p",
+    "attn-tests",
+    "-p",
+    "attn-python",
+    "--lib",
+    "--bins",
+    "--examples",
+    "--test",
+    "suite",
+];
+const BURN: &[&str] =
+    &["-p", "attn-burn", "--features", "attn-burn/wgpu,attn-burn/cuda", "--test", "adapter"];
 
 pub fn pack(sh: &Shell, burn: bool) -> Result<()> {
     let staging = sh.create_temp_dir()?;
     let folder = sh.create_dir(staging.path().join("attn-gpu"))?;
-    add_programs(
-        sh,
-        &["--all-targets"],
-        &[("attn", false), ("suite", true), ("stream_bench", false)],
-        &folder,
-    )?;
-    if burn {
-        add_programs(sh, BURN, &[("adapter", true), ("compare", false), ("serve", false)], &folder)?;
-        cmd!(sh, "cp -r --parents crates/attn-burn/tests/snapshots {folder}").run()?;
+    cmd!(sh, "cp -r tests/vectors tests/gpu-tests.sh bench python {folder}").run()?;
+    cmd!(sh, "cp -r --parents docs/python.md crates/attn-burn/tests/snapshots {folder}").run()?;
+
+    let build = [RELEASE, ALWAYS, if burn { BURN } else { &[] }].concat();
+    let messages = cmd!(sh, "cargo build {build...} --message-format json-render-diagnostics")
+        .env("PYO3_BUILD_EXTENSION_MODULE", "1")
+        .read()?;
+    for built in messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
+        match (built["target"]["name"].as_str(), built["executable"].as_str()) {
+            (Some(name), Some(program)) => sh.copy_file(program, folder.join(name))?,
+            (Some("_native"), None) => {
+                let library = built["filenames"][0].as_str().context("the Python module was not built")?;
+                sh.copy_file(library, folder.join("python/attn/_native.abi3.so"))?;
+            }
+            _ => {}
+        }
     }
-    cmd!(sh, "cp -r tests/vectors tests/gpu-tests.sh bench {folder}").run()?;
 
     let (archive, staging) =
         (sh.create_dir(target_dir().join("pack"))?.join("attn-gpu.tar.xz"), staging.path());

@@ -72,14 +72,21 @@ fn announce(missing: &[&Packages], user: Option<impl BufRead>, mut out: impl Wri
     Ok(())
 }
 
-/// Installs what is missing of `needed`, having said so and, at a terminal, asked.
-pub fn require(sh: &Shell, needed: &[Packages]) -> Result<()> {
-    let missing = Vec::from_iter(needed.iter().filter(|packages| !packages.are_present(sh)));
+/// What is missing of `needed`, having said so and, at a terminal, asked.
+pub fn agree<'a>(sh: &Shell, needed: impl IntoIterator<Item = &'a Packages>) -> Result<Vec<&'a Packages>> {
+    let missing = Vec::from_iter(needed.into_iter().filter(|packages| !packages.are_present(sh)));
     let is_attended = io::stdin().is_terminal() && io::stderr().is_terminal() && sh.var_os("CI").is_none();
-    announce(&missing, is_attended.then(|| io::stdin().lock()), io::stderr())?;
-    let install =
-        |packages: &Packages| packages.install(sh).with_context(|| format!("cannot install {packages}"));
-    missing.into_iter().try_for_each(install)
+    announce(&missing, is_attended.then(|| io::stdin().lock()), io::stderr()).map(|()| missing)
+}
+
+pub fn install(sh: &Shell, agreed: &[&Packages]) -> Result<()> {
+    agreed
+        .iter()
+        .try_for_each(|packages| packages.install(sh).with_context(|| format!("cannot install {packages}")))
+}
+
+pub fn require(sh: &Shell, needed: &[Packages]) -> Result<()> {
+    install(sh, &agree(sh, needed)?)
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use xshell::{Shell, cmd};
 pub fn test(sh: &Shell, environment: &[String], full: bool) -> Result<()> {
     let (folder, tools) = (sh.create_temp_dir()?, pip_folder("pytorch"));
     let (folder, tests) = (folder.path(), root().join("python/tests"));
-    cmd!(sh, "{tools}/bin/maturin build --profile dev --compatibility linux --out {folder}").run()?;
+    cmd!(sh, "{tools}/bin/maturin build --profile quick --compatibility linux --out {folder}").run()?;
     let wheel = sh.read_dir(folder)?;
     let quiet = ["--quiet", "--disable-pip-version-check", "--root-user-action=ignore"];
     cmd!(sh, "python3 -m pip install {quiet...} --no-deps --target {folder}/site {wheel...}").run()?;

@@ -4,6 +4,7 @@ use crate::tools::{self, CARGO_GFX950};
 use crate::{TESTED, install, packages, python, target_dir};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use std::sync::Mutex;
 use std::time::Instant;
 use xshell::{Cmd, Shell, cmd};
 
@@ -51,6 +52,16 @@ const CUDA_ON_A_CARD: [&str; 7] =
 /// What a full run also runs from gfx950 machine code, unless it is given filters.
 const INTERPRETED: [&str; 2] = ["vectors::", "tile_classes::"];
 
+/// The stages that run together. Most keep only one core busy, and each can take 10 GB.
+const STAGES_AT_ONCE: usize = 2;
+
+#[derive(Clone, Copy)]
+enum Emulated {
+    Gfx950,
+    Portable,
+    Gfx942,
+}
+
 /// A way to run ignored tests.
 #[derive(Clone)]
 pub struct Ignored<'a> {
@@ -77,24 +88,25 @@ impl Ignored<'_> {
         )
     }
 
-    /// A CubeCL runtime has one thread, and an emulator one chip, so each emulated target gets a process. Each can
-    /// take 10 GB, so only two run at a time.
-    fn emulate(&self, sh: &Shell, full: bool) -> Result<()> {
-        let (mut gfx942, sample) = (self.clone(), GFX942_SAMPLE.map(String::from));
-        gfx942.environment.push("ATTN_EMULATOR_CHIP=gfx942".into());
-        let (mut not_on_gfx950, mut not_on_portable) = (Vec::new(), Vec::new());
-        if !full && self.filters.is_empty() {
-            gfx942.filters = &sample;
-            (not_on_gfx950, not_on_portable) =
-                (LATER_SHARDS.into(), [&LATER_SHARDS[..], &LEFT_TO_VULKAN].concat());
+    /// A CubeCL runtime has one thread, and an emulator one chip, so each emulated target gets a process.
+    fn emulate(&self, sh: &Shell, target: Emulated, full: bool) -> Result<()> {
+        let (is_sampled, sample) = (!full && self.filters.is_empty(), GFX942_SAMPLE.map(String::from));
+        let unless_full =
+            |skipped: &[&[&'static str]]| if is_sampled { skipped.concat() } else { Vec::new() };
+        match target {
+            Emulated::Gfx950 => self.run(sh, &["hip_gfx950"], &unless_full(&[&LATER_SHARDS])),
+            Emulated::Portable => {
+                self.run(sh, &["hip_portable"], &unless_full(&[&LATER_SHARDS, &LEFT_TO_VULKAN]))
+            }
+            Emulated::Gfx942 => {
+                let tests = if is_sampled { &self.or_else(&sample) } else { self };
+                tests.with("ATTN_EMULATOR_CHIP=gfx942").run(sh, &["hip_gfx942"], &[])
+            }
         }
-        std::thread::scope(|scope| {
-            let other = sh.clone();
-            let gfx950 = scope.spawn(move || self.run(&other, &["hip_gfx950"], &not_on_gfx950));
-            let others =
-                self.run(sh, &["hip_portable"], &not_on_portable).and(gfx942.run(sh, &["hip_gfx942"], &[]));
-            gfx950.join().expect("running a command does not panic").and(others)
-        })
+    }
+
+    fn with(&self, variable: &str) -> Self {
+        Self { environment: [&self.environment[..], &[variable.into()]].concat(), ..self.clone() }
     }
 
     fn emulate_cuda(&self, sh: &Shell, full: bool) -> Result<()> {
@@ -113,9 +125,7 @@ impl Ignored<'_> {
 
     fn interpret(&self, sh: &Shell) -> Result<()> {
         let chosen = INTERPRETED.map(String::from);
-        let mut tests = self.or_else(&chosen);
-        tests.environment.push("ATTN_EMULATOR_MACHINE_CODE=1".into());
-        tests.run(sh, &["hip_gfx950"], &[])
+        self.or_else(&chosen).with("ATTN_EMULATOR_MACHINE_CODE=1").run(sh, &["hip_gfx950"], &[])
     }
 }
 
@@ -126,20 +136,22 @@ fn avx512_tests(sh: &Shell) -> (Vec<&'static str>, Vec<&'static str>) {
     ["cpu_avx512f", "cpu_avx512_bf16"].into_iter().partition(can_run)
 }
 
-/// A part of the tests, in their order.
+/// A part of the tests. The long ones start first.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, ValueEnum)]
 pub enum Stage {
+    Gfx950,
     Plain,
-    Vulkan,
     Toolkits,
-    Amd,
+    Portable,
+    Vulkan,
+    Gfx942,
     Nvidia,
     Python,
     // From here on, only in a full run.
-    Interpreted,
     Reversed,
-    Unfused,
     Installs,
+    Interpreted,
+    Unfused,
 }
 
 impl Stage {
@@ -164,20 +176,22 @@ impl Stage {
             Self::Toolkits => {
                 tests.run(sh, &[&["toolkit_", "emulator_"], &avx512_tests(sh).0[..]].concat(), &[])
             }
-            Self::Amd if filters.is_empty() => {
+            Self::Gfx950 if filters.is_empty() => {
                 let example = cmd!(sh, "env")
                     .args(&tests.environment)
                     .arg(target_dir().join("debug/examples/documents"));
-                tests.emulate(sh, full).and_then(|()| Ok(example.quiet().run()?))
+                tests.emulate(sh, Emulated::Gfx950, full).and_then(|()| Ok(example.quiet().run()?))
             }
-            Self::Amd => tests.emulate(sh, full),
+            Self::Gfx950 => tests.emulate(sh, Emulated::Gfx950, full),
+            Self::Portable => tests.emulate(sh, Emulated::Portable, full),
+            Self::Gfx942 => tests.emulate(sh, Emulated::Gfx942, full),
             Self::Nvidia => tests.emulate_cuda(sh, full),
-            Self::Python => python::test(sh, &tools::emulated_rocm(sh)?, full),
+            Self::Python => python::test(sh, &tools::rocm_environment()?, full),
             Self::Interpreted => tests.interpret(sh),
             Self::Reversed => {
-                let mut tests = tests.clone();
-                tests.environment.push("ATTN_EMULATOR_REVERSE=1".into());
-                tests.emulate(sh, full)
+                let tests = tests.with("ATTN_EMULATOR_REVERSE=1");
+                let targets = [Emulated::Gfx950, Emulated::Portable, Emulated::Gfx942];
+                targets.map(|target| tests.emulate(sh, target, full)).into_iter().collect()
             }
             Self::Unfused => {
                 let unfused = ["--locked", "-p", "attn-burn", "--no-default-features", "--features", "wgpu"];
@@ -186,6 +200,25 @@ impl Stage {
             Self::Installs => install::all(sh, &runner),
         }
     }
+}
+
+/// Gives those that failed.
+fn run_stages(sh: &Shell, stages: &[Stage], tests: &Ignored, full: bool) -> Vec<Stage> {
+    let waiting = Mutex::new(stages.iter().copied());
+    let next = || waiting.lock().expect("taking a stage does not panic").next();
+    let fails = |stage: Stage, sh: &Shell| {
+        let (start, result) = (Instant::now(), stage.run(sh, tests, full));
+        let outcome = result.as_ref().map_or_else(|error| format!("failed ({error})"), |()| "passed".into());
+        eprintln!("Stage {stage:?} {outcome} in {} s.", start.elapsed().as_secs());
+        result.is_err()
+    };
+    std::thread::scope(|scope| {
+        let workers = [(); STAGES_AT_ONCE].map(|()| {
+            let sh = sh.clone();
+            scope.spawn(move || Vec::from_iter(std::iter::from_fn(next).filter(|stage| fails(*stage, &sh))))
+        });
+        workers.into_iter().flat_map(|worker| worker.join().expect("a stage does not panic")).collect()
+    })
 }
 
 /// Runs the `chosen` stages, or else all that suit. One that fails does not stop the others.
@@ -199,19 +232,18 @@ pub fn test(sh: &Shell, full: bool, chosen: &[Stage], filters: &[String]) -> Res
     };
     let needed = [tools::CUDA, tools::OLDEST_NVRTC, tools::CLANG, tools::VULKAN];
     let pytorch = stages.contains(&Stage::Python).then_some(tools::PYTORCH);
-    packages::require(sh, &Vec::from_iter(needed.into_iter().chain(pytorch)))?;
+    let missing = packages::agree(sh, needed.iter().chain(&pytorch))?;
     let (cargo, build) = (CARGO_GFX950, TESTED);
-    let mut environment = [tools::cuda_toolkit(), tools::emulated_rocm(sh)?, tools::vulkan()].concat();
+    let mut environment = std::thread::scope(|scope| {
+        let other = sh.clone();
+        let installed = scope.spawn(move || packages::install(&other, &missing));
+        let environment = [tools::cuda_toolkit(), tools::emulated_rocm(sh)?, tools::vulkan()].concat();
+        cmd!(sh, "{cargo} build {build...} --all-targets").run()?;
+        installed.join().expect("installing does not panic").map(|()| environment)
+    })?;
     environment.extend(full.then(|| "ATTN_TEST_FULL=1".into()));
-    cmd!(sh, "{cargo} build {build...} --all-targets").run()?;
 
-    let (tests, mut failed) = (Ignored { cargo, build, environment, filters }, Vec::new());
-    for stage in stages {
-        let start = Instant::now();
-        let result = stage.run(sh, &tests, full).inspect_err(|_| failed.push(stage));
-        let outcome = result.map_or_else(|error| format!("failed ({error})"), |()| "passed".into());
-        eprintln!("Stage {stage:?} {outcome} in {} s.", start.elapsed().as_secs());
-    }
+    let failed = run_stages(sh, &stages, &Ignored { cargo, build, environment, filters }, full);
     eprintln!("No test ran on an NVIDIA GPU, and only some cuda_* on the emulator: see `cargo xtask pack`.");
     for name in avx512_tests(sh).1 {
         eprintln!("The tests named {name}* need such hardware and did not run: see `cargo xtask pack`.");

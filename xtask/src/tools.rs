@@ -112,7 +112,13 @@ pub fn emulated_rocm(sh: &Shell) -> Result<Vec<String>> {
     let rocm = target_dir().join("tools/rocm");
     link_emulator(sh, &rocm, &["libamdhip64.so", "libhiprtc.so"])?;
     stand_in(sh, &rocm.join("bin/hipconfig"), "$ROCM_PATH")?;
-    let (rocm, path) = (rocm.display(), std::env::var("PATH")?);
+    rocm_environment()
+}
+
+/// The same, once that has been made.
+pub fn rocm_environment() -> Result<Vec<String>> {
+    let (rocm, path) = (target_dir().join("tools/rocm"), std::env::var("PATH")?);
+    let rocm = rocm.display();
     // The emulator has its own cache. A driver's would hide a change to it, or a sabotage.
     Ok(vec![format!("ROCM_PATH={rocm}"), format!("PATH={rocm}/bin:{path}"), "ATTN_CACHE_DIR=".into()])
 }

@@ -1,23 +1,25 @@
 //! From Burn's devices and types to `attn-launch`'s.
 
-use crate::queue::{self, Failure};
+use crate::lock::lock;
+use crate::queue::{self, Failure, Primitive};
 use attn_launch::{DType, Error, Gpu, Lack, Mistake, Result};
 use burn::backend::Cube;
 use burn::prelude::*;
 use burn::tensor::{BoolStore, DType as Burn};
 use burn_cubecl::{CubeDevice, cubecl::client::Client};
 use std::collections::BTreeSet;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub fn unserved(name: &str) -> Error {
     Error::Unsupported(Lack::Device(format!(
         "{name}: attn serves unquantised tensors on CUDA, ROCm and wgpu, without autodiff"
     )))
+}
+
+/// A tensor whose one element means nothing.
+pub fn placeholder(device: &Device) -> Result<Primitive> {
+    Tensor::<1>::empty([1], device).try_into_primitive::<Cube>().map_err(|_| unserved("device"))
 }
 
 pub fn dtype_of(name: &str, dtype: Burn) -> Result<DType> {
@@ -61,9 +63,7 @@ impl Bridge {
         if let Some(bridge) = open.iter().find(|bridge| bridge.device == *device) {
             return Ok(bridge);
         }
-        let probe =
-            Tensor::<1>::empty([1], device).try_into_primitive::<Cube>().map_err(|_| unserved("device"))?;
-        let probe = queue::resolve(probe);
+        let probe = queue::resolve(placeholder(device)?);
         let (cube, gpu, accepted) = (probe.device, Gpu::new(probe.client)?, Mutex::default());
         let bridge = Box::leak(Box::new(Self {
             device: device.clone(),

@@ -1,6 +1,7 @@
 //! One launch. Its arguments are checked at once, by their shapes, and get their memory when Burn comes to it.
 
-use crate::bridge::{Bridge, dtype_of, lock};
+use crate::bridge::{Bridge, dtype_of};
+use crate::lock::lock;
 use crate::queue::{self, Primitive};
 use crate::view::{Buffer, Reading, Source, View};
 use attn_launch::{DType, Error, Gpu, Mistake, Result, Tensor};

@@ -1,7 +1,8 @@
 //! Burn's dense attention.
 
-use crate::bridge::{Bridge, dtype_of, lock};
+use crate::bridge::{Bridge, dtype_of};
 use crate::call::{Bound, Call, any_size};
+use crate::lock::lock;
 use crate::view::{rows, truths, view};
 use attn_launch::{Attention, Batch, Config, DType, Error, Gpu, Mistake, Operands, Result};
 use burn::prelude::*;

@@ -32,6 +32,7 @@ mod bridge;
 mod cache;
 mod call;
 mod dense;
+mod lock;
 mod merge;
 mod order;
 mod queue;

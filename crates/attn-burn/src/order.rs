@@ -1,11 +1,11 @@
 //! Keeps the calls on a cache in order. They work in place, so neither Burn nor CubeCL can see that they depend on each other.
 
-use crate::bridge::{Bridge, lock, unserved};
+use crate::bridge::{Bridge, placeholder};
 use crate::call::{Call, Outputs};
+use crate::lock::lock;
 use crate::queue::Primitive;
 use attn_launch::Result;
-use burn::backend::{Cube, StreamId};
-use burn::prelude::*;
+use burn::backend::StreamId;
 use std::sync::{Mutex, atomic::Ordering::Relaxed};
 
 #[derive(Debug)]
@@ -49,8 +49,7 @@ impl Order {
                 bridge.wait()?;
                 last.token = None;
             }
-            let first = || Tensor::<1>::empty([1], &bridge.device).try_into_primitive::<Cube>();
-            let token = last.token.take().map_or_else(first, Ok).map_err(|_| unserved("device"))?;
+            let token = last.token.take().map_or_else(|| placeholder(&bridge.device), Ok)?;
             last.token = (!writes).then(|| token.clone());
             call.follow(token, writes);
             let mut outputs = submit(call)?;

@@ -4,7 +4,12 @@ use crate::number::{by_head, byte_offset, element, encode, last_axis, scale_of};
 use crate::softmax::{Row, Score, rounding};
 use attn_spec::{Batch, Config, DType, LOWEST_BIAS, Operands, Result, Tensor};
 use rayon::prelude::*;
+use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::OnceLock;
+
+/// How many elements of a request's keys stay decoded, for its other rows.
+const KEPT_ELEMENTS: usize = 1 << 22;
 
 /// The query and the key that a score belongs to.
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +49,14 @@ struct Request {
     /// The (page, slot in the page) of each key.
     keys: Vec<(usize, usize)>,
     lags: Vec<i64>,
+    /// The first keys and their values, by key and then KV head, once they have been read.
+    kept: Vec<[OnceLock<Vec<f64>>; 2]>,
+}
+
+#[derive(Clone, Copy)]
+enum Stored {
+    Key,
+    Value,
 }
 
 impl<'a> Oracle<'a> {
@@ -89,7 +102,28 @@ impl<'a> Oracle<'a> {
         } else {
             batch::keys(&self.batch, number, self.config.page_size)
         };
-        Request { number, keys, lags: self.lags(&tokens), tokens }
+        let rows = (keys.len() * self.config.kv_heads).min(KEPT_ELEMENTS / self.config.head_size);
+        Request { number, keys, lags: self.lags(&tokens), tokens, kept: vec![Default::default(); rows] }
+    }
+
+    /// The `j`th key or value of a KV head, times any scale of its token.
+    fn stored<'r>(&self, request: &'r Request, what: Stored, j: usize, kv_head: usize) -> Cow<'r, [f64]> {
+        let Self { config, operands, .. } = self;
+        let (caches, scales) = match (what, &operands.v) {
+            (Stored::Key, _) => ([Some(&operands.k), operands.k_rope.as_ref()], &operands.k_token_scales),
+            (Stored::Value, Some(v)) => ([Some(v), None], &operands.v_token_scales),
+            (Stored::Value, None) => return self.stored(request, Stored::Key, j, kv_head),
+        };
+        let read = || {
+            let at = [request.keys[j].0, request.keys[j].1, kv_head];
+            let scale = scales.as_ref().map_or(1.0, |scales| element(scales, &at));
+            let parts = caches.into_iter().flatten().flat_map(|cache| read_row(cache, config, at));
+            Vec::from_iter(parts.map(|x| x * scale))
+        };
+        match request.kept.get(j * config.kv_heads + kv_head) {
+            Some(kept) => kept[what as usize].get_or_init(read).into(),
+            None => read().into(),
+        }
     }
 
     fn heads(&self, request: &Request, token: usize) -> Vec<Row> {
@@ -171,7 +205,8 @@ impl<'a> Oracle<'a> {
     }
 
     fn row(&self, request: &Request, token: usize, head: usize) -> Row {
-        let (Self { config, batch, operands, .. }, Request { number, tokens, keys, lags }) = (self, request);
+        let (Self { config, batch, operands, .. }, Request { number, tokens, keys, lags, .. }) =
+            (self, request);
         let kv_head = head / (config.heads / config.kv_heads);
         let (query, first) = (token - tokens.start, first_position(batch, *number, keys.len()));
         let position_of =
@@ -182,15 +217,6 @@ impl<'a> Oracle<'a> {
         let [q_scale, k_scale, v_scale] = [&operands.q_scale, &operands.k_scale, operands.value_scale()]
             .map(|scale| f64::from(scale_of(scale, *number, kv_head)));
         let scale = f64::from(config.scale) * q_scale * k_scale;
-        let stored = |caches: [Option<&Tensor<&[u8]>>; 2], scales: &Option<Tensor<&[u8]>>, (page, slot)| {
-            let scale = scales.as_ref().map_or(1.0, |scales| element(scales, &[page, slot, kv_head]));
-            let parts =
-                caches.into_iter().flatten().flat_map(|cache| read_row(cache, config, [page, slot, kv_head]));
-            Vec::from_iter(parts.map(|x| x * scale))
-        };
-        let key_of = |j: usize| {
-            stored([Some(&operands.k), operands.k_rope.as_ref()], &operands.k_token_scales, keys[j])
-        };
 
         let score = |j: usize| {
             let (position, key) = (first + query as i64, key_position(batch, *number, j as i64));
@@ -198,14 +224,11 @@ impl<'a> Oracle<'a> {
             let pair = Pair { position: position_of(position), key: position_of(key), ..place };
             match self.is_visible(pair, place).then(|| self.biases(pair, place)).flatten() {
                 Some(biases) => {
-                    self.score(key_of(j).iter().zip(&q).map(|(k, q)| scale * k * q), biases, pair)
+                    let k = self.stored(request, Stored::Key, j, kv_head);
+                    self.score(k.iter().zip(&q).map(|(k, q)| scale * k * q), biases, pair)
                 }
                 None => f64::NEG_INFINITY.into(),
             }
-        };
-        let value_of = |j: usize| match &operands.v {
-            Some(v) => stored([Some(v), None], &operands.v_token_scales, keys[j]),
-            None => key_of(j),
         };
         let scores = Vec::from_iter((0..keys.len()).map(score));
         // A weight that carries its token's scale is faint beside the largest such one.
@@ -217,7 +240,7 @@ impl<'a> Oracle<'a> {
         let faintest = 0.5f64.powi(38)
             * scale_sizes.fold(0.0, f64::max)
             * f64::from(config.stored_value_type().largest());
-        let mut row = self.softmax(scores, head, value_of);
+        let mut row = self.softmax(scores, head, |j| self.stored(request, Stored::Value, j, kv_head));
         // Products of less than this may count as zero.
         let least =
             (0.5f64.powi(100) * v_scale.abs().max(1.0) + faintest * v_scale.abs()) * keys.len() as f64;
@@ -228,7 +251,12 @@ impl<'a> Oracle<'a> {
     }
 
     /// Over these keys and the head's sink, which has no value.
-    fn softmax(&self, mut scores: Vec<Score>, head: usize, value: impl Fn(usize) -> Vec<f64>) -> Row {
+    fn softmax<'v>(
+        &self,
+        mut scores: Vec<Score>,
+        head: usize,
+        value: impl Fn(usize) -> Cow<'v, [f64]>,
+    ) -> Row {
         let (config, keys) = (self.config, scores.len());
         let sink = self.operands.sinks.as_ref().map(|sinks| element(sinks, &[head]));
         scores.extend(sink.map(|sink| Score::from(sink.clamp(f64::NEG_INFINITY, 1e300))));
@@ -236,7 +264,7 @@ impl<'a> Oracle<'a> {
             [config.query_type].into_iter().chain(config.cache_types()).filter(|_| config.values_in_keys);
         let widest = in_product.chain([config.stored_value_type()]).find(|dtype| dtype.bytes() > 1);
         let weights = if config.fp8_products { DType::E4M3 } else { widest.unwrap_or(DType::F16) };
-        let value = |j| if j < keys { value(j) } else { Vec::new() };
+        let value = |j| if j < keys { value(j) } else { Cow::default() };
         Row::softmax(
             &scores,
             value,
@@ -261,7 +289,7 @@ impl<'a> Oracle<'a> {
             {
                 request = self.request(number);
             }
-            let padding = |head| self.softmax(Vec::new(), head, |_| Vec::new());
+            let padding = |head| self.softmax(Vec::new(), head, |_| Cow::default());
             let is_owned = request.tokens.contains(&token);
             if is_owned { self.heads(&request, token) } else { (0..self.config.heads).map(padding).collect() }
         })

@@ -17,7 +17,7 @@ pub fn merge(merge: &Merge<&[u8]>) -> Result<(Vec<u8>, Option<Vec<u8>>)> {
         let scores: Vec<_> = merge.parts.iter().map(|part| score(element(&part.lse, &at))).collect();
         Row::softmax(
             &scores,
-            |part| last_axis(&merge.parts[part].out, &at).collect(),
+            |part| Vec::from_iter(last_axis(&merge.parts[part].out, &at)),
             size,
             merge.lse_base,
             DType::F32,

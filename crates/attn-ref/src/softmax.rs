@@ -69,9 +69,9 @@ fn summing(keys: usize, weights: DType) -> f64 {
 
 impl Row {
     /// The softmax of `scores`, applied to the first `size` elements of each `value`.
-    pub(crate) fn softmax(
+    pub(crate) fn softmax<V: AsRef<[f64]>>(
         scores: &[Score],
-        value: impl Fn(usize) -> Vec<f64>,
+        value: impl Fn(usize) -> V,
         size: usize,
         base: LseBase,
         weights: DType,
@@ -101,7 +101,7 @@ impl Row {
             let (weight, heaviest) = (sum.share(exact), least.share(exact + slack).min(1.0));
             let moved = (heaviest - weight).max(weight - most.share(exact - slack));
             let error = moved + heaviest * (rounding(weights) + products + 2.0 * summing) + faintest;
-            for ((out, slack), v) in row.out.iter_mut().zip(&mut row.out_slack).zip(value(j)) {
+            for ((out, slack), v) in row.out.iter_mut().zip(&mut row.out_slack).zip(value(j).as_ref()) {
                 (*out, *slack) = (*out + weight * v, *slack + error * v.abs());
             }
         }

@@ -80,10 +80,8 @@ impl Recipe {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        assert!(
-            [AXES, &[FLAGS, RARE_FLAGS]].concat().concat().contains(&name),
-            "no option is called {name:?}"
-        );
+        let is_known = AXES.iter().chain(&[FLAGS, RARE_FLAGS]).any(|names| names.contains(&name));
+        assert!(is_known, "no option is called {name:?}");
         self.0.contains(&(name, true))
     }
 
@@ -95,16 +93,15 @@ impl Recipe {
 /// Chosen greedily.
 pub fn covering_seeds() -> &'static [u64] {
     static SEEDS: LazyLock<Vec<u64>> = LazyLock::new(|| {
-        let recipes: Vec<_> = (0..2000).map(Recipe::draw).collect();
-        let (mut missing, mut seeds): (HashSet<_>, _) =
-            (recipes.iter().flat_map(Recipe::pairs).collect(), Vec::new());
-        while !missing.is_empty() {
-            let gain = |seed: &usize| recipes[*seed].pairs().filter(|pair| missing.contains(pair)).count();
-            let best = (0..recipes.len()).max_by_key(gain).unwrap();
-            recipes[best].pairs().for_each(|pair| _ = missing.remove(&pair));
-            seeds.push(best as u64);
-        }
-        seeds
+        // By seed, the pairs that no chosen one has.
+        let mut new = Vec::from_iter((0..2000).map(|seed| Vec::from_iter(Recipe::draw(seed).pairs())));
+        let choose = || {
+            let best = (0..new.len()).max_by_key(|seed| new[*seed].len())?;
+            let met = HashSet::<_>::from_iter(new[best].clone());
+            new.iter_mut().for_each(|pairs| pairs.retain(|pair| !met.contains(pair)));
+            (!met.is_empty()).then_some(best as u64)
+        };
+        Vec::from_iter(std::iter::from_fn(choose))
     });
     &SEEDS
 }

@@ -31,12 +31,12 @@ fn folder(scratch: &TempDir) -> PathBuf {
     std::env::var_os("ATTN_KEEP_CODE").map_or(scratch.path().into(), PathBuf::from)
 }
 
-/// Those that `ATTN_TEST_WORKLOADS` names, or else all; but the edges and forms only in a full run.
+/// Those that `ATTN_TEST_WORKLOADS` names, or else all in a full run, and in another the main ones and the writes.
 fn workloads() -> impl Iterator<Item = Outline> {
     let chosen = std::env::var("ATTN_TEST_WORKLOADS").ok();
     let is_wanted = move |workload: &Workload| match &chosen {
         Some(names) => names.split(',').any(|name| name == workload.name),
-        None => is_full_run() || !matches!(workload.group, Group::Edges | Group::Forms),
+        None => is_full_run() || matches!(workload.group, Group::Main) || workload.name.starts_with("W1"),
     };
     Workload::all()
         .into_iter()

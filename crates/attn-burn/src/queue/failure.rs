@@ -1,27 +1,24 @@
 //! The error of a launch that was made after its call had returned.
 
+use crate::lock::lock;
 use attn_launch::Error;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 /// The first since it was last taken. Clones share it.
 #[derive(Clone, Debug, Default)]
 pub struct Failure(Arc<Mutex<Option<Error>>>);
 
 impl Failure {
-    fn lock(&self) -> MutexGuard<'_, Option<Error>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     #[cfg(feature = "fusion")]
     pub fn note(&self, error: Error) {
-        self.lock().get_or_insert(error);
+        lock(&self.0).get_or_insert(error);
     }
 
     pub fn is_noted(&self) -> bool {
-        self.lock().is_some()
+        lock(&self.0).is_some()
     }
 
     pub fn take(&self) -> Option<Error> {
-        self.lock().take()
+        lock(&self.0).take()
     }
 }
