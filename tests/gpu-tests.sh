@@ -23,8 +23,9 @@ run_one() {
 export -f run_one
 
 kinds=cuda_
-grep -qw avx512vl /proc/cpuinfo && kinds+='\|cpu_avx512f' || echo "not run: cpu_avx512f, which this processor lacks"
-grep -qw avx512_bf16 /proc/cpuinfo && kinds+='\|cpu_avx512_bf16' || echo "not run: cpu_avx512_bf16, likewise"
+for need in cpu_avx512f=avx512vl cpu_avx512_bf16=avx512_bf16 cpu_amx=amx_bf16; do
+  grep -qw "${need#*=}" /proc/cpuinfo && kinds+="\|${need%=*}" || echo "not run: ${need%=*}, which this processor lacks"
+done
 [ -z "$wrapper" ] || kinds=cuda_
 [ "$filter" != vulkan ] || export kinds=wgpu_ filter=${2:-} ATTN_TEST_ALIGNMENT=256
 

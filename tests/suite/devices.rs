@@ -119,6 +119,8 @@ macro_rules! on_every_target {
         on_every_target!(@ cpu_scalar, Cpu(attn_cpu::Isa::Scalar), [cfg(all())], $($name = $body;)*);
         on_every_target!(@ cpu_avx2, Cpu(attn_cpu::Isa::Avx2), [cfg(target_arch = "x86_64")], $($name = $body;)*);
         on_every_target!(@ cpu_neon, Cpu(attn_cpu::Isa::Neon), [cfg(target_arch = "aarch64")], $($name = $body;)*);
+        on_every_target!(@ cpu_arm_bf16, Cpu(attn_cpu::Isa::NeonBf16), [ignore = "needs Arm's BF16: cargo xtask qemu"], $($name = $body;)*);
+        on_every_target!(@ cpu_amx, Cpu(attn_cpu::Isa::Amx), [ignore = "needs AMX: cargo xtask test"], $($name = $body;)*);
         on_every_target!(@ cpu_avx512f, Cpu(attn_cpu::Isa::Avx512), [ignore = "needs AVX-512: cargo xtask test"], $($name = $body;)*);
         on_every_target!(@ cpu_avx512_bf16, Cpu(attn_cpu::Isa::Avx512Bf16), [ignore = "needs AVX-512 BF16: cargo xtask test"], $($name = $body;)*);
     };

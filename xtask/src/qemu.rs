@@ -13,33 +13,45 @@ struct Processor {
     build: &'static [&'static str],
     emulator: &'static [&'static str],
     isa: &'static str,
+    /// The start of its tests' names.
+    tests: &'static str,
 }
 
-const PROCESSORS: [Processor; 2] = [
-    Processor { build: &[], emulator: &["qemu-x86_64", "-cpu", "Haswell-v4,check=off"], isa: "avx2" },
+const FOR_ARM: &[&str] =
+    &["--target", ARM, "--config", "target.aarch64-unknown-linux-gnu.linker='aarch64-linux-gnu-gcc'"];
+
+const PROCESSORS: [Processor; 3] = [
     Processor {
-        build: &[
-            "--target",
-            ARM,
-            "--config",
-            "target.aarch64-unknown-linux-gnu.linker='aarch64-linux-gnu-gcc'",
-        ],
-        emulator: &["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"],
+        build: &[],
+        emulator: &["qemu-x86_64", "-cpu", "Haswell-v4,check=off"],
+        isa: "avx2",
+        tests: "cpu_avx2",
+    },
+    Processor {
+        build: FOR_ARM,
+        emulator: &["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "neoverse-n1"],
         isa: "neon",
+        tests: "cpu_neon",
+    },
+    Processor {
+        build: FOR_ARM,
+        emulator: &["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "max"],
+        isa: "neonbf16",
+        tests: "cpu_arm_bf16",
     },
 ];
 
 pub fn test(sh: &Shell) -> Result<()> {
     packages::require(sh, &[tools::QEMU])?;
     cmd!(sh, "rustup target add {ARM}").run()?;
-    for Processor { build, emulator, isa } in PROCESSORS {
+    for Processor { build, emulator, isa, tests } in PROCESSORS {
         let runner = tools::runner(&Vec::from_iter(emulator.iter().map(ToString::to_string)));
         let options = [&["--locked", "--config", &runner], build].concat();
         let options = options.as_slice();
         let report = cmd!(sh, "cargo run {options...} -p attn-cli -- run {VECTOR} --device cpu").read()?;
-        ensure!(report.contains(&format!("target {isa}")), "{isa} was not chosen:\n{report}");
+        ensure!(report.contains(&format!("target {isa}\n")), "{isa} was not chosen:\n{report}");
         cmd!(sh, "cargo test {options...} -p attn-cpu --lib").run()?;
-        cmd!(sh, "cargo test {options...} -p attn-tests --test suite cpu_{isa}").run()?;
+        cmd!(sh, "cargo test {options...} -p attn-tests --test suite {tests} -- --include-ignored").run()?;
     }
     Ok(())
 }

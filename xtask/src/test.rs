@@ -9,10 +9,12 @@ use std::time::Instant;
 use xshell::{Cmd, Shell, cmd};
 
 /// What the name of an ignored test may say that it needs.
-const NEEDS: [&str; 11] = [
+const NEEDS: [&str; 13] = [
     "cuda_",
     "cpu_avx512f",
     "cpu_avx512_bf16",
+    "cpu_amx",
+    "cpu_arm_bf16",
     "unpatched_",
     "toolkit_",
     "emulator_",
@@ -130,10 +132,18 @@ impl Ignored<'_> {
 }
 
 /// The names of those that this processor can run, and of the others.
-fn avx512_tests(sh: &Shell) -> (Vec<&'static str>, Vec<&'static str>) {
+fn processor_tests(sh: &Shell) -> (Vec<&'static str>, Vec<&'static str>) {
     let flags = sh.read_file("/proc/cpuinfo").unwrap_or_default();
-    let can_run = |name: &&str| flags.contains("avx512vl") && flags.contains(name.trim_start_matches("cpu_"));
-    ["cpu_avx512f", "cpu_avx512_bf16"].into_iter().partition(can_run)
+    let needs = [
+        ("cpu_avx512f", " avx512vl"),
+        ("cpu_avx512_bf16", " avx512_bf16"),
+        ("cpu_amx", " amx_bf16"),
+        ("cpu_arm_bf16", " bf16"),
+    ];
+    let chosen = |can_run| {
+        Vec::from_iter(needs.iter().filter(|need| flags.contains(need.1) == can_run).map(|need| need.0))
+    };
+    (chosen(true), chosen(false))
 }
 
 /// A part of the tests. The long ones start first.
@@ -174,7 +184,7 @@ impl Stage {
             }
             Self::Vulkan => tests.run(sh, &["wgpu_"], &SLOW_ON_VULKAN),
             Self::Toolkits => {
-                tests.run(sh, &[&["toolkit_", "emulator_"], &avx512_tests(sh).0[..]].concat(), &[])
+                tests.run(sh, &[&["toolkit_", "emulator_"], &processor_tests(sh).0[..]].concat(), &[])
             }
             Self::Gfx950 if filters.is_empty() => {
                 let example = cmd!(sh, "env")
@@ -245,8 +255,10 @@ pub fn test(sh: &Shell, full: bool, chosen: &[Stage], filters: &[String]) -> Res
 
     let failed = run_stages(sh, &stages, &Ignored { cargo, build, environment, filters }, full);
     eprintln!("No test ran on an NVIDIA GPU, and only some cuda_* on the emulator: see `cargo xtask pack`.");
-    for name in avx512_tests(sh).1 {
-        eprintln!("The tests named {name}* need such hardware and did not run: see `cargo xtask pack`.");
+    for name in processor_tests(sh).1 {
+        eprintln!(
+            "The tests named {name}* need such hardware and did not run: see `cargo xtask pack` and `qemu`."
+        );
     }
     ensure!(failed.is_empty(), "these stages failed: {failed:?}");
     Ok(())

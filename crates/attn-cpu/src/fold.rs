@@ -27,6 +27,7 @@ impl Mass {
     }
 
     /// Adds another's keys, and makes `means` the weighted means over both.
+    #[inline(always)]
     pub fn fold(&mut self, means: &mut [f64], other: Self, other_means: impl IntoIterator<Item = f32>) {
         if other.total == 0.0 {
             return;

@@ -6,11 +6,11 @@ use crate::slice::{require_rows, token_byte_at};
 use crate::{Cpu, Slice};
 use attn_spec::{DType, LseBase, Merge, Result, Tensor};
 
-/// Means as the elements of an output. Adding zero drops a zero's sign, which hidden keys could otherwise change.
-pub fn encoded(dtype: DType, means: &[f64]) -> Vec<u8> {
-    let mut bytes = vec![0; means.len() * dtype.bytes()];
-    encode(dtype, &Vec::from_iter(means.iter().map(|mean| *mean as f32 + 0.0)), &mut bytes);
-    bytes
+/// Writes means as an output's elements, by way of `numbers`. Adding zero drops a zero's sign, which hidden keys could change.
+#[inline(always)]
+pub fn encode_means(dtype: DType, means: &[f64], numbers: &mut [f32], bytes: &mut [u8]) {
+    numbers.iter_mut().zip(means).for_each(|(number, mean)| *number = *mean as f32 + 0.0);
+    encode(dtype, numbers, bytes);
 }
 
 /// The tensors that a call writes.
@@ -55,7 +55,8 @@ impl Cpu {
         let Merge { parts, out, lse_base, .. } = merge.map(Slice::bytes);
         let (Some(&[heads, size]), false) = (out.shape.last_chunk(), out.is_empty()) else { return Ok(()) };
 
-        let (mut sums, mut values) = (vec![0.0; size], vec![0.0; size]);
+        let (mut sums, mut values, mut bytes) =
+            (vec![0.0; size], vec![0.0; size], vec![0; size * out.dtype.bytes()]);
         for (token, head) in (0..out.len() / size).map(|row| (row / heads, row % heads)) {
             let mut mass = Mass::NONE;
             sums.fill(0.0);
@@ -72,7 +73,8 @@ impl Cpu {
                     mass.fold(&mut sums, Mass::of(f64::from(score) * nats(lse_base)), values.iter().copied());
                 }
             }
-            outputs.write(token, head, &encoded(out.dtype, &sums), mass);
+            encode_means(out.dtype, &sums, &mut values, &mut bytes);
+            outputs.write(token, head, &bytes, mass);
         }
         Ok(())
     }

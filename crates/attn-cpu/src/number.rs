@@ -87,6 +87,7 @@ pub fn scale_at(scale: &Scale<&[u8]>, request: usize, kv_head: usize) -> f32 {
     on_device.map(|scales| float_of_head(scales, request, kv_head)).or(scale.host()).unwrap_or(1.0)
 }
 
+#[inline(always)]
 fn encode_each<const N: usize>(values: &[f32], bytes: &mut [u8], encode: impl Fn(f32) -> [u8; N]) {
     for (element, value) in bytes.as_chunks_mut().0.iter_mut().zip(values) {
         *element = encode(*value);
@@ -94,6 +95,7 @@ fn encode_each<const N: usize>(values: &[f32], bytes: &mut [u8], encode: impl Fn
 }
 
 /// Writes `values` at the start of `bytes`, rounded to nearest even. fp8 saturates.
+#[inline(always)]
 pub fn encode(dtype: DType, values: &[f32], bytes: &mut [u8]) {
     let fp8 = |x: f32, exponent, largest| {
         [if x.is_nan() { 0x7f } else { narrow(x, exponent, 7 - exponent, largest) }]

@@ -13,6 +13,8 @@ pub const TILE_KEYS: usize = 64;
 pub trait Layout<K: Kernels> {
     /// Whether a word of the queries holds two bf16.
     const QUERY_PAIRS: bool;
+    /// The rows that go through both products together. More take turns at each tile.
+    const MOST_ROWS: usize = usize::MAX;
 
     /// Of the keys, and of the values.
     fn readings(&self) -> [Reading; 2];
@@ -34,6 +36,9 @@ pub trait Layout<K: Kernels> {
 
     /// Sets `scores` to the products of the keys with `rows` of queries.
     fn scores(&self, step: &mut Step<K>, scores: &mut Matrix, keys: &Source, queries: &Matrix);
+
+    /// Sees each tile of values once, before any is accumulated.
+    fn take_values(&mut self, _: &mut Step<K>, _: &Source) {}
 
     /// Multiplies each row of `sums` by its `decay`, and adds its weighted values. It may spoil `weights`.
     fn accumulate(

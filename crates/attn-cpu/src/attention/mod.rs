@@ -1,5 +1,7 @@
 //! The attention call: its checks, and its division into work for the pool.
 
+mod blocked;
+mod finish;
 mod layout;
 mod matrix;
 mod narrow;
@@ -12,16 +14,15 @@ mod tree;
 mod walk;
 mod wide;
 
-use crate::fold::Mass;
-use crate::merge::{Outputs, encoded};
-use crate::number::{float_at, scale_at};
+use crate::isa::Task;
+use crate::merge::Outputs;
 use crate::slice::require_rows;
 use crate::{Cpu, Slice};
 use attn_spec::{Batch, Config, Error, Operands, Result};
+use finish::{Fold, Folded};
 use rayon::prelude::*;
 use request::{Request, Rows};
 use softmax::SEGMENT_KEYS;
-use std::iter::repeat;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 use walk::Walk;
@@ -70,56 +71,36 @@ impl Cpu {
         let requests = Request::all(config, batch, &problem.operands)?;
 
         work(config, &requests).into_iter().par_bridge().for_each(|(rows, kv_heads)| {
-            let (mut means, mut masses) = self.attend_rows(&problem, rows, &kv_heads);
-            let query_and_head =
-                |n| Rows { kv_head: kv_heads.start + n / rows.len, ..rows }.query_and_head(n % rows.len);
-            if let Some(sinks) = &problem.operands.sinks {
-                for (n, (means, mass)) in means.chunks_mut(config.value_size).zip(&mut masses).enumerate() {
-                    mass.fold(means, Mass::of(float_at(sinks, &[query_and_head(n).1]).into()), repeat(0.0));
-                }
-            }
-            for (kv_head, means) in kv_heads.clone().zip(means.chunks_mut(rows.len * config.value_size)) {
-                let v_scale =
-                    f64::from(scale_at(problem.operands.value_scale(), rows.request.lengths.number, kv_head));
-                means.iter_mut().for_each(|mean| *mean *= v_scale);
-            }
-            let dtype = problem.operands.out.dtype;
-            let out = encoded(dtype, &means);
-
+            let folded = self.attend_rows(&problem, rows, &kv_heads);
+            let outs = folded.out.chunks(config.value_size * problem.operands.out.dtype.bytes());
             let mut outputs = outputs.lock().unwrap_or_else(PoisonError::into_inner);
-            for (n, (out, mass)) in out.chunks(config.value_size * dtype.bytes()).zip(masses).enumerate() {
-                let (query, head) = query_and_head(n);
-                outputs.write(rows.request.lengths.tokens.start + query, head, out, mass);
+            for (n, (out, mass)) in outs.zip(&folded.masses).enumerate() {
+                let (query, head) = folded.query_and_head(n);
+                outputs.write(rows.request.lengths.tokens.start + query, head, out, *mass);
             }
         });
         Ok(())
     }
 
-    /// The means and the mass of each row of each KV head. Parts run side by side, and fold in their own order.
-    fn attend_rows(&self, problem: &Problem, rows: Rows, kv_heads: &Range<usize>) -> (Vec<f64>, Vec<Mass>) {
-        let (config, all, size) = (problem.config, rows.keys(), problem.config.value_size);
-        let (part_keys, parts) = parts(config, rows);
+    /// Parts run side by side, and fold in their own order.
+    fn attend_rows<'a>(&self, problem: &'a Problem, rows: Rows<'a>, kv_heads: &Range<usize>) -> Folded<'a> {
+        let (all, (part_keys, parts)) = (rows.keys(), parts(problem.config, rows));
         let walk = |part: usize| {
             let keys = all.start.max(part * part_keys)..all.end.min((part + 1) * part_keys);
-            let walk = Walk { problem, rows, kv_heads: kv_heads.clone(), keys };
-            self.isa.run(walk).expect("a `Cpu` has an available set")
+            self.run(Walk { problem, rows, kv_heads: kv_heads.clone(), keys, unit: self.isa.matrix_unit() })
         };
-        let mut masses = vec![Mass::NONE; rows.len * kv_heads.len()];
-        let (mut means, in_hand) =
-            (vec![0.0; masses.len() * size], PARTS_IN_HAND * rayon::current_num_threads());
-        for first in parts.clone().step_by(in_hand) {
-            let results: Vec<_> =
-                (first..parts.end.min(first + in_hand)).into_par_iter().with_max_len(1).map(walk).collect();
-            for part in results {
-                let others = part.out.chunks(size).zip(part.masses);
-                for ((means, mass), (other_means, other)) in
-                    means.chunks_mut(size).zip(&mut masses).zip(others)
-                {
-                    mass.fold(means, other, other_means.iter().copied());
-                }
-            }
+        let in_hand = PARTS_IN_HAND * rayon::current_num_threads();
+        let mut folded = Folded::new(problem, rows, kv_heads, parts.len() <= in_hand);
+        for first in (parts.start..parts.end.max(parts.start + 1)).step_by(in_hand) {
+            let end = parts.end.min(first + in_hand);
+            let results: Vec<_> = (first..end).into_par_iter().with_max_len(1).map(walk).collect();
+            self.run(Fold { into: &mut folded, parts: &results, are_last: end == parts.end });
         }
-        (means, masses)
+        folded
+    }
+
+    fn run<T: Task>(&self, task: T) -> T::Output {
+        self.isa.run(task).expect("a `Cpu` has an available set")
     }
 }
 

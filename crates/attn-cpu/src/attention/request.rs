@@ -51,10 +51,7 @@ impl<'a> Request<'a> {
     /// The tiles of KV head 0.
     pub fn row_tiles(&self, config: &Config, tile_rows: usize) -> impl Iterator<Item = Rows<'_>> {
         let group = config.heads / config.kv_heads;
-        let all = self.windows.len() * group;
-        let tile =
-            move |first| Rows { request: self, kv_head: 0, group, first, len: tile_rows.min(all - first) };
-        (0..all).step_by(tile_rows).map(tile)
+        Rows { request: self, kv_head: 0, group, first: 0, len: self.windows.len() * group }.blocks(tile_rows)
     }
 
     /// The position of the query or key at `place`, counted from the first key.
@@ -93,6 +90,12 @@ pub struct Rows<'a> {
 }
 
 impl Rows<'_> {
+    pub fn blocks(self, most_rows: usize) -> impl Iterator<Item = Self> {
+        let block =
+            move |start| Self { first: self.first + start, len: most_rows.min(self.len - start), ..self };
+        (0..self.len).step_by(most_rows).map(block)
+    }
+
     pub fn query_and_head(&self, row: usize) -> (usize, usize) {
         ((self.first + row) / self.group, self.kv_head * self.group + (self.first + row) % self.group)
     }

@@ -42,10 +42,13 @@ impl Softmax {
         let (scores, log2_e) = (scores.vectors_mut::<K>(), simd.splat_f32s(LOG2_E));
         for column in 0..width {
             let earlier = self.peak.vectors_mut::<K>()[column];
-            let mut peak = earlier;
-            for step in 0..steps {
+            // Two chains of comparisons hide the latency of one.
+            let [mut peak, mut other] = [earlier; 2];
+            for step in 0..steps.div_ceil(2) {
                 peak = simd.max_f32s(scores[step * stride + column], peak);
+                other = simd.max_f32s(scores[(steps - 1 - step) * stride + column], other);
             }
+            peak = simd.max_f32s(peak, other);
             for distance in distances.clone() {
                 peak = simd.max_f32s(simd.rotate_right_f32s(peak, distance), peak);
             }

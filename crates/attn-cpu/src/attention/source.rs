@@ -4,7 +4,7 @@ use super::Problem;
 use super::matrix::Matrix;
 use super::prefetch::Prefetcher;
 use crate::format::{Format, Row};
-use crate::isa::Kernels;
+use crate::isa::{Kernels, units::STEP};
 use crate::number::{decode, float_at};
 use crate::slice::{Host, byte_at};
 use crate::widen::decode_row;
@@ -12,7 +12,7 @@ use attn_spec::DType;
 use bytemuck::cast_slice;
 use std::ops::Range;
 
-/// How the products take a cache's elements. Pairs are for plain bf16.
+/// How the products take a cache's elements. Pairs are of bf16, and those of keys need plain rows of that.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reading {
     /// As a tile of numbers.
@@ -42,6 +42,8 @@ pub struct Source<'a> {
     pub words: usize,
     pub tile: Matrix,
     tile_rows: Vec<Row>,
+    /// A row on its way to becoming pairs.
+    widened: Vec<f32>,
 }
 
 impl<'a> Source<'a> {
@@ -52,7 +54,11 @@ impl<'a> Source<'a> {
         problem: &Problem,
     ) -> Self {
         let words = if reading == Reading::ColumnPairs { size / 2 } else { size };
-        let tile = Matrix::in_pairs::<K>(if reading == Reading::InPlace { 0 } else { keys }, words);
+        let rows = if reading == Reading::InPlace { 0 } else { keys };
+        let tile = Matrix::in_pairs::<K>(
+            rows,
+            if reading == Reading::ColumnPairs { words.next_multiple_of(STEP) } else { words },
+        );
         Self {
             tensor,
             format: Format::new(tensor, problem.config.cache_layout, problem.config.value_size),
@@ -66,6 +72,7 @@ impl<'a> Source<'a> {
             words,
             tile_rows: (0..tile.rows).map(|row| Row::at(4 * row * tile.stride)).collect(),
             tile,
+            widened: vec![0.0; if reading == Reading::ColumnPairs { size } else { 0 }],
         }
     }
 
@@ -141,7 +148,9 @@ impl<'a> Source<'a> {
                 }
             }
             // Decoding a pair as f32 leaves its bits alone.
-            Reading::ColumnPairs => {
+            Reading::ColumnPairs
+                if self.format.is_plain() && self.tensor.dtype == DType::BF16 && self.ends.is_none() =>
+            {
                 for (key, row) in rows.iter().enumerate() {
                     decode(
                         DType::F32,
@@ -150,23 +159,28 @@ impl<'a> Source<'a> {
                     );
                 }
             }
-            Reading::Widened => {
-                let own = self.words - self.ends.map_or(0, |ends| ends.shape[3]);
+            Reading::Widened | Reading::ColumnPairs => {
                 for (key, row) in rows.iter().enumerate() {
-                    self.format.read(kernels, cache, of_head(*row), &mut self.tile.row_mut(key)[..own]);
-                }
-                for (key, (page, slot)) in self.places[0].iter().enumerate() {
-                    let (at, numbers) = ([*page, *slot, head], &mut self.tile.row_mut(key)[..self.words]);
-                    if let Some(ends) = self.ends {
-                        decode_row(
-                            kernels,
-                            ends.dtype,
-                            &ends.buffer[byte_at(ends, &at)..],
-                            &mut numbers[own..],
-                        );
+                    let words = &mut self.tile.row_mut(key)[..self.words];
+                    let numbers = if self.widened.is_empty() { &mut *words } else { &mut self.widened[..] };
+                    let own = numbers.len() - self.ends.map_or(0, |ends| ends.shape[3]);
+                    self.format.read(kernels, cache, of_head(*row), &mut numbers[..own]);
+                    if let Some((page, slot)) = self.places[0].get(key) {
+                        let at = [*page, *slot, head];
+                        if let Some(ends) = self.ends {
+                            decode_row(
+                                kernels,
+                                ends.dtype,
+                                &ends.buffer[byte_at(ends, &at)..],
+                                &mut numbers[own..],
+                            );
+                        }
+                        if let Some(scale) = self.scales.map(|scales| float_at(scales, &at)) {
+                            numbers.iter_mut().for_each(|number| *number *= scale);
+                        }
                     }
-                    if let Some(scale) = self.scales.map(|scales| float_at(scales, &at)) {
-                        numbers.iter_mut().for_each(|number| *number *= scale);
+                    for (word, [low, high]) in words.iter_mut().zip(self.widened.as_chunks().0) {
+                        *word = f32::from_bits(low.to_bits() >> 16 | high.to_bits() & 0xffff_0000);
                     }
                 }
             }

@@ -1,5 +1,6 @@
 //! The algorithm: some rows against a range of keys, a tile at a time.
 
+use super::blocked::Blocked;
 use super::layout::{Layout, Step};
 use super::matrix::{BLOCK, Matrix};
 use super::narrow::Narrow;
@@ -10,15 +11,15 @@ use super::source::Source;
 use super::wide::Wide;
 use super::{Problem, score};
 use crate::fold::Mass;
+use crate::isa::units::{MatrixUnit, STEP};
 use crate::isa::{Kernels, Task, lanes};
 use crate::number::{decode, scale_at};
 use crate::slice::token_byte_at;
-use attn_spec::{CacheLayout, DType};
+use attn_spec::{CacheLayout, Config, DType};
 use pulp::Simd;
 use std::ops::Range;
 
 /// For each row of each KV head, the weighted means of its values, and its mass.
-#[derive(Default)]
 pub struct Partial {
     pub out: Vec<f32>,
     pub masses: Vec<Mass>,
@@ -31,6 +32,7 @@ pub struct Walk<'a> {
     pub rows: Rows<'a>,
     pub kv_heads: Range<usize>,
     pub keys: Range<usize>,
+    pub unit: Option<MatrixUnit>,
 }
 
 impl Task for Walk<'_> {
@@ -45,11 +47,12 @@ impl Task for Walk<'_> {
             && config.rope_cache_type.is_none()
             && !config.token_scales
             && config.has_whole_eights();
-        // Which keys share a pair would depend on where the walk starts.
-        let pairs = K::HAS_PAIRS
-            && is_plain
-            && [dtype, config.query_type] == [DType::BF16; 2]
-            && !config.batch_invariant;
+        if K::MAY_HAVE_UNIT
+            && let Some(unit) = self.unit.filter(|_| suits_bf16(config) && self.rows.len >= STEP)
+        {
+            return self.walk(kernels, Blocked::new::<K>(unit.engage(), config));
+        }
+        let pairs = K::HAS_PAIRS && is_plain && dtype == DType::BF16 && suits_bf16(config);
         // Pairs pay as soon as rows fill a vector; widening a tile takes more of them.
         let least_wide = match config.batch_invariant {
             true => lanes::<K>() / 2 + 1,
@@ -70,6 +73,17 @@ impl Task for Walk<'_> {
             _ => kernels.run_unpaired(Unpaired { walk: self, is_wide, stored }),
         }
     }
+}
+
+/// Whether bf16 holds every input, and is the contract's type for the weights. Which keys share a pair depends on where a walk
+/// starts, which batch invariance cannot have.
+fn suits_bf16(config: &Config) -> bool {
+    let holds = |dtype: &DType| *dtype == DType::BF16 || dtype.bytes() == 1;
+    config.query_type == DType::BF16
+        && config.cache_types().iter().all(holds)
+        && (config.values_in_keys || config.stored_value_type() == DType::BF16)
+        && config.has_whole_eights()
+        && !(config.token_scales || config.batch_invariant)
 }
 
 struct Unpaired<'a> {
@@ -95,10 +109,12 @@ impl Task for Unpaired<'_> {
 
 impl Walk<'_> {
     #[inline(always)]
-    fn walk<K: Kernels, L: Layout<K>>(self, kernels: K, layout: L) -> Partial {
+    fn walk<K: Kernels, L: Layout<K>>(self, kernels: K, mut layout: L) -> Partial {
         let problem @ Problem { config, operands } = self.problem;
-        let head = |kv_head| Head::new(&layout, Rows { kv_head, ..self.rows }, problem);
-        let mut heads = Vec::from_iter(self.kv_heads.clone().map(head));
+        let block_rows = self.rows.len.min(L::MOST_ROWS);
+        let all_rows =
+            self.kv_heads.clone().flat_map(|kv_head| Rows { kv_head, ..self.rows }.blocks(block_rows));
+        let mut blocks = Vec::from_iter(all_rows.map(|rows| Block::new(&layout, rows, block_rows, problem)));
         let (tile_keys, [key_reading, value_reading]) = (layout.tile_keys(config), layout.readings());
         let source = |tensor, size, reading| Source::new::<K>(tensor, [tile_keys, size], reading, problem);
         let mut keys = source(&operands.k, config.head_size, key_reading)
@@ -109,8 +125,8 @@ impl Walk<'_> {
             source(tensor, config.value_size, value_reading).with(None, operands.v_token_scales.as_ref())
         });
         let (mut scores, mut places) =
-            (layout.score_matrix(tile_keys, self.rows.len), Vec::with_capacity(tile_keys));
-        let mut step = Step { kernels, rows: self.rows.len, prefetcher: Prefetcher::default() };
+            (layout.score_matrix(tile_keys, block_rows), Vec::with_capacity(tile_keys));
+        let mut step = Step { kernels, rows: block_rows, prefetcher: Prefetcher::default() };
 
         // The sources look a tile ahead, so the walk starts with an empty one.
         let mut tile = self.keys.start..self.keys.start;
@@ -126,35 +142,40 @@ impl Walk<'_> {
                 values.announce(self.kv_heads.clone(), &mut step.prefetcher);
             }
 
-            for head in heads.iter_mut().filter(|_| !tile.is_empty()) {
-                keys.load(kernels, head.rows.kv_head);
-                layout.scores(&mut step, &mut scores, &keys, &head.queries);
-                score::apply(&mut scores, head.scale, tile.clone(), head.rows, problem);
-                step.prefetcher.tick();
-                head.softmax.absorb(kernels, &mut scores, tile.len());
-                step.prefetcher.tick();
-                if let Some(values) = &mut values {
-                    values.load(kernels, head.rows.kv_head);
+            for block in blocks.iter_mut().filter(|_| !tile.is_empty()) {
+                let is_first = block.rows.first == self.rows.first;
+                if is_first {
+                    keys.load(kernels, block.rows.kv_head);
                 }
-                layout.accumulate(
-                    &mut step,
-                    &mut head.sums,
-                    &head.softmax.decay,
-                    &mut scores,
-                    values.as_ref().unwrap_or(&keys),
-                );
+                layout.scores(&mut step, &mut scores, &keys, &block.queries);
+                score::apply(&mut scores, block.scale, tile.clone(), block.rows, problem);
+                step.prefetcher.tick();
+                block.softmax.absorb(kernels, &mut scores, tile.len());
+                step.prefetcher.tick();
+                if is_first {
+                    if let Some(values) = &mut values {
+                        values.load(kernels, block.rows.kv_head);
+                    }
+                    layout.take_values(&mut step, values.as_ref().unwrap_or(&keys));
+                }
+                let values = values.as_ref().unwrap_or(&keys);
+                layout.accumulate(&mut step, &mut block.sums, &block.softmax.decay, &mut scores, values);
             }
             tile = next;
         }
 
-        let mut partial = Partial::default();
-        heads.iter().for_each(|head| head.finish(&layout, problem, &mut partial));
+        let rows = self.rows.len * self.kv_heads.len();
+        let mut partial =
+            Partial { out: Vec::with_capacity(rows * config.value_size), masses: Vec::with_capacity(rows) };
+        for block in &blocks {
+            block.finish(&layout, problem, &mut partial);
+        }
         partial
     }
 }
 
-/// One KV head's rows.
-struct Head<'a> {
+/// Rows of one KV head.
+struct Block<'a> {
     rows: Rows<'a>,
     scale: f32,
     queries: Matrix,
@@ -162,15 +183,17 @@ struct Head<'a> {
     softmax: Softmax,
 }
 
-impl<'a> Head<'a> {
+impl<'a> Block<'a> {
+    /// With `room` for so many rows.
     fn new<K: Kernels, L: Layout<K>>(
         layout: &L,
         rows: Rows<'a>,
+        room: usize,
         Problem { config, operands, .. }: &Problem,
     ) -> Self {
         let per_word = if L::QUERY_PAIRS { 2 } else { 1 };
         let mut words = vec![0.0; config.head_size / per_word];
-        let mut queries = L::matrix(rows.len, words.len());
+        let mut queries = L::matrix(room, words.len());
         for row in 0..rows.len {
             let ((query, head), mut rest) = (rows.query_and_head(row), &mut words[..]);
             for part in [&operands.q].into_iter().chain(&operands.q_rope) {
@@ -188,11 +211,12 @@ impl<'a> Head<'a> {
             rows,
             scale,
             queries,
-            sums: L::matrix(rows.len, config.value_size),
-            softmax: Softmax::new::<K>(rows.len),
+            sums: L::matrix(room, config.value_size),
+            softmax: Softmax::new::<K>(room.next_multiple_of(STEP)),
         }
     }
 
+    #[inline(always)]
     fn finish<K: Kernels, L: Layout<K>>(&self, layout: &L, problem: &Problem, partial: &mut Partial) {
         let size = problem.config.value_size;
         // Roundings can take a mean past its values, and so past the largest number of their type. An infinite

@@ -64,34 +64,44 @@ impl<K: Kernels, const PAIRS: bool> Layout<K> for Wide<PAIRS> {
         weights: &mut Matrix,
         values: &Source,
     ) {
-        let (simd, size, stride) = (step.kernels.simd(), sums.rows, sums.stride / lanes::<K>());
-        for (vector, &decay) in decay.vectors::<K>()[..step.rows.div_ceil(lanes::<K>())].iter().enumerate() {
-            if simd.reduce_min_f32s(decay) != 1.0 {
-                for row in sums.vectors_mut::<K>().chunks_exact_mut(stride) {
-                    row[vector] = simd.mul_f32s(row[vector], decay);
-                }
+        decay_sums(step, sums, decay);
+        let size = sums.rows;
+        let left = Left { numbers: values.tile.numbers(), row_stride: 1, depth_stride: values.tile.stride };
+        let depth = if PAIRS { pair_up(step.kernels, weights, values.len()) } else { values.len() };
+        multiply::<K, PAIRS, true>(step, sums, left, weights, [size, depth]);
+    }
+}
+
+#[inline(always)]
+pub fn decay_sums<K: Kernels>(step: &Step<K>, sums: &mut Matrix, decay: &Matrix) {
+    let (simd, stride) = (step.kernels.simd(), sums.stride / lanes::<K>());
+    for (vector, &decay) in decay.vectors::<K>()[..step.rows.div_ceil(lanes::<K>())].iter().enumerate() {
+        if simd.reduce_min_f32s(decay) != 1.0 {
+            for row in sums.vectors_mut::<K>().chunks_exact_mut(stride) {
+                row[vector] = simd.mul_f32s(row[vector], decay);
             }
         }
-        let left = Left { numbers: values.tile.numbers(), row_stride: 1, depth_stride: values.tile.stride };
-        let depth = if PAIRS { pair_up(weights, values.len()) } else { values.len() };
-        multiply::<K, PAIRS, true>(step, sums, left, weights, [size, depth]);
     }
 }
 
 /// Rounds the weights of every two keys to bf16, into one row of words. Gives the number of such rows.
 #[inline(always)]
-fn pair_up(weights: &mut Matrix, keys: usize) -> usize {
-    let rounded = |weight: &f32| weight.to_bits().wrapping_add(0x8000) & 0xffff_0000;
+pub fn pair_up<K: Kernels>(kernels: K, weights: &mut Matrix, keys: usize) -> usize {
     if keys % 2 == 1 {
         weights.row_mut(keys).fill(0.0);
     }
-    let stride = weights.stride;
+    let (simd, stride, width) = (kernels.simd(), weights.stride / lanes::<K>(), weights.width / lanes::<K>());
+    let (half_place, vectors) = (simd.splat_u32s(0x8000), weights.vectors_mut::<K>());
     for pair in 0..keys.div_ceil(2) {
-        let (low, high) = weights.numbers_mut()[2 * pair * stride..].split_at_mut(stride);
-        for (low, high) in low.iter_mut().zip(&*high) {
-            *low = f32::from_bits(rounded(low) >> 16 | rounded(high));
+        for column in 0..width {
+            let low =
+                simd.add_u32s(simd.transmute_u32s_f32s(vectors[2 * pair * stride + column]), half_place);
+            let high = simd
+                .add_u32s(simd.transmute_u32s_f32s(vectors[(2 * pair + 1) * stride + column]), half_place);
+            let low = simd.wrapping_dyn_shr_u32s(low, simd.splat_u32s(16));
+            let both = simd.or_u32s(low, simd.and_u32s(high, simd.splat_u32s(0xffff_0000)));
+            vectors[pair * stride + column] = simd.transmute_f32s_u32s(both);
         }
-        weights.numbers_mut().copy_within(2 * pair * stride..(2 * pair + 1) * stride, pair * stride);
     }
     keys.div_ceil(2)
 }

@@ -3,6 +3,7 @@
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod prefetching;
+pub mod units;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -12,18 +13,23 @@ use crate::number::from_f16;
 use attn_spec::Error;
 use pulp::Simd;
 use strum::VariantArray;
+use units::MatrixUnit;
 
 /// An instruction set, the widest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, VariantArray)]
 #[strum(serialize_all = "lowercase", parse_err_ty = Error, parse_err_fn = unknown)]
 #[non_exhaustive]
 pub enum Isa {
+    /// AVX-512, with Intel's matrix unit for bf16, where Linux allows that.
+    Amx,
     /// AVX-512, with its dot product of bf16 pairs.
     Avx512Bf16,
     /// AVX-512 F, BW, CD, DQ and VL.
     Avx512,
     /// AVX2 with FMA and F16C.
     Avx2,
+    /// 64-bit Arm's, with its matrix product of bf16.
+    NeonBf16,
     /// 64-bit Arm's.
     Neon,
     /// Any processor's.
@@ -35,6 +41,8 @@ pub trait Kernels: Copy {
     type Simd: Simd;
     /// Whether it has a product of words that each hold two bf16.
     const HAS_PAIRS: bool = false;
+    /// Whether it may come with a matrix unit.
+    const MAY_HAVE_UNIT: bool = false;
 
     fn simd(self) -> Self::Simd;
 
@@ -93,6 +101,21 @@ pub const fn lanes<K: Kernels>() -> usize {
     size_of::<Lanes<K>>() / size_of::<f32>()
 }
 
+/// Room for as many vectors as the widest has lanes.
+pub type Square<K> = [Lanes<K>; 16];
+
+/// Zipping its two halves, once for each bit of a lane's number, transposes a square.
+#[inline(always)]
+pub fn transposed<K: Kernels>(kernels: K, mut square: Square<K>) -> Square<K> {
+    for _ in 0..lanes::<K>().ilog2() {
+        let before = square;
+        for i in 0..lanes::<K>() / 2 {
+            [square[2 * i], square[2 * i + 1]] = kernels.zip(before[i], before[lanes::<K>() / 2 + i]);
+        }
+    }
+    square
+}
+
 /// Work that is compiled once for each instruction set. `run` must be inlined, with all that it calls.
 pub trait Task {
     type Output;
@@ -112,6 +135,7 @@ struct Scalar;
 
 impl Kernels for Scalar {
     type Simd = pulp::Scalar;
+    const MAY_HAVE_UNIT: bool = true;
     const HAS_PAIRS: bool = true;
 
     #[inline(always)]
@@ -126,9 +150,7 @@ impl Kernels for Scalar {
 
     #[inline(always)]
     fn add_pair_products(self, a: f32, b: f32, sum: f32) -> f32 {
-        let [a, b] =
-            [a, b].map(|pair| [pair.to_bits() << 16, pair.to_bits() & 0xffff_0000].map(f32::from_bits));
-        sum + (a[0] * b[0] + a[1] * b[1])
+        sum + units::pair_product(a, b)
     }
 }
 
@@ -153,17 +175,29 @@ impl Isa {
         self.run(Nothing).is_some()
     }
 
+    pub(crate) fn matrix_unit(self) -> Option<MatrixUnit> {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Amx => units::amx::Amx::try_new().map(MatrixUnit::Amx),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonBf16 => units::arm::Bf16::try_new().map(MatrixUnit::Arm),
+            Self::Scalar => Some(MatrixUnit::Imitated),
+            _ => None,
+        }
+    }
+
     /// `None` if the instructions are not available.
     pub(crate) fn run<T: Task>(self, task: T) -> Option<T::Output> {
         match self {
+            Self::Amx | Self::NeonBf16 if self.matrix_unit().is_none() => None,
             #[cfg(target_arch = "x86_64")]
             Self::Avx512Bf16 => Some(run(x86::Bf16::try_new()?, task)),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => Some(run(pulp::x86::V4::try_new()?, task)),
+            Self::Amx | Self::Avx512 => Some(run(pulp::x86::V4::try_new()?, task)),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => Some(run(x86::Avx2::try_new()?, task)),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon => Some(run(pulp::aarch64::Neon::try_new()?, task)),
+            Self::NeonBf16 | Self::Neon => Some(run(pulp::aarch64::Neon::try_new()?, task)),
             Self::Scalar => Some(run(Scalar, task)),
             _ => None,
         }
@@ -171,5 +205,5 @@ impl Isa {
 }
 
 fn unknown(name: &str) -> Error {
-    Error::invalid("instruction set", name, "avx512bf16, avx512, avx2, neon or scalar")
+    Error::invalid("instruction set", name, "amx, avx512bf16, avx512, avx2, neonbf16, neon or scalar")
 }

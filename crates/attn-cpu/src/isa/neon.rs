@@ -6,6 +6,7 @@ use std::arch::aarch64::{uint16x4_t, vcvt_f32_f16, vreinterpret_f16_u16, vzip1q_
 
 impl Kernels for Neon {
     type Simd = Self;
+    const MAY_HAVE_UNIT: bool = true;
 
     #[inline(always)]
     fn simd(self) -> Self {

@@ -85,6 +85,7 @@ fn to_quarters(simd: V4, vectors: [f32x16; 4]) -> __m512 {
 
 impl Kernels for V4 {
     type Simd = Self;
+    const MAY_HAVE_UNIT: bool = true;
 
     #[inline(always)]
     fn simd(self) -> Self {

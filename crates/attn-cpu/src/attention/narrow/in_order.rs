@@ -8,24 +8,9 @@ use super::tile::Tile;
 use crate::attention::layout::Step;
 use crate::attention::matrix::{BLOCK, Matrix};
 use crate::attention::source::Source;
-use crate::isa::{Kernels, Lanes, lanes};
+use crate::isa::{Kernels, Lanes, Square, lanes, transposed};
 use bytemuck::{Zeroable, cast_slice};
 use pulp::Simd;
-
-/// Room for as many vectors as the widest has lanes.
-type Square<K> = [Lanes<K>; 16];
-
-/// Zipping its two halves, once for each bit of a lane's number, transposes a square.
-#[inline(always)]
-fn transposed<K: Kernels>(kernels: K, mut square: Square<K>) -> Square<K> {
-    for _ in 0..lanes::<K>().ilog2() {
-        let before = square;
-        for i in 0..lanes::<K>() / 2 {
-            [square[2 * i], square[2 * i + 1]] = kernels.zip(before[i], before[lanes::<K>() / 2 + i]);
-        }
-    }
-    square
-}
 
 /// The queries are in the order of the head, and end in zeros.
 #[inline(always)]
