@@ -34,7 +34,7 @@ programs=suite
 
 report=$(mktemp)
 for program in $programs; do "./$program" --ignored --list | sed -n "s/\(.*\): test$/$program \1/p"; done |
-  grep "$kinds" | grep -e "$filter" | xargs -r -P "$(nproc)" -n 2 bash -c 'run_one "$0" "$1"' | tee "$report"
+  grep "$kinds" | grep -e "$filter" | xargs -r -P "$(getconf _NPROCESSORS_ONLN)" -n 2 bash -c 'run_one "$0" "$1"' | tee "$report"
 passed=$(grep -c '^ok' "$report") failed=$(grep -c '^FAILED' "$report")
 rm "$report"
 echo "$passed passed, $failed failed"

@@ -110,6 +110,7 @@ macro_rules! on_every_target {
         on_every_target!(@ hip_portable, Hip(attn_launch::Target::Portable), [ignore = "needs the emulator: cargo xtask test"], $($name = $body;)*);
         on_every_target!(@ hip_gfx950, Hip(attn_launch::Target::Gfx950), [ignore = "needs the emulator: cargo xtask test"], $($name = $body;)*);
         on_every_target!(@ hip_gfx942, Hip(attn_launch::Target::Gfx942), [ignore = "needs the emulator: cargo xtask test"], $($name = $body;)*);
+        on_every_target!(@ hip_rdna, Hip(attn_launch::Target::Rdna), [ignore = "needs the emulator: cargo xtask test"], $($name = $body;)*);
         on_every_target!(@ cuda_hopper, Cuda(attn_launch::Target::Hopper), [ignore = "needs an H100: cargo xtask pack"], $($name = $body;)*);
         on_every_target!(@ cuda_sm80, Cuda(attn_launch::Target::Sm80), [ignore = "needs an NVIDIA GPU: cargo xtask pack"], $($name = $body;)*);
     };
@@ -159,5 +160,6 @@ macro_rules! on_every_stream {
         on_every_stream!(@ cuda_portable, Portable, "needs an NVIDIA GPU: cargo xtask pack", $($tests)*);
         on_every_stream!(@ hip_gfx950, Gfx950, "needs the emulator: cargo xtask test", $($tests)*);
         on_every_stream!(@ hip_gfx942, Gfx942, "needs the emulator: cargo xtask test", $($tests)*);
+        on_every_stream!(@ hip_rdna, Rdna, "needs the emulator: cargo xtask test", $($tests)*);
     };
 }

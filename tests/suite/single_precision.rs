@@ -3,16 +3,15 @@
 use crate::devices::On;
 use crate::generate;
 use crate::support::{assert_within_bound_if, check, is_full_run, reference};
-use attn_cases::{Comparison, Operation};
+use attn_cases::{Case, Comparison, Operation};
 use attn_launch::{Config, DType, Target};
 use attn_ref::number::{byte_offset, decode, encode};
 
 /// Tensor cores keep 16 bits of each number, where TF32 keeps 11.
-fn nothing_is_rounded_to_a_16_bit_type(on: On) {
+fn nothing_is_rounded_to_a_16_bit_type(generate: impl Fn(u64) -> Option<Case>, most: usize, on: On) {
     let splits = matches!(on, On::Hip(target) | On::Cuda(target) if target != Target::Portable);
-    let cases =
-        generate::covering_seeds().iter().filter_map(|seed| Some((seed, generate::attention_in_f32(*seed)?)));
-    for (seed, mut case) in cases.take(if is_full_run() { usize::MAX } else { 5 }) {
+    let cases = generate::covering_seeds().iter().filter_map(|seed| Some((seed, generate(*seed)?)));
+    for (seed, mut case) in cases.take(most) {
         if let (On::Cpu(_), Operation::Attend { operands, .. }) = (on, &mut case.operation) {
             operands.extras.clear();
         }
@@ -26,6 +25,15 @@ fn nothing_is_rounded_to_a_16_bit_type(on: On) {
         let results = check(&format!("seed {seed}"), &case, &*runner);
         let error = Comparison::new(&case.operation, 0, &results[0], &reference(&case)[0]).max_error;
         assert!(error < if splits { 2e-4 } else { 3e-5 }, "seed {seed} is off by {error}");
+    }
+}
+
+/// A kernel in f32 is long, and slow to compile for the emulator.
+fn cases_on(on: On) -> usize {
+    match (on, is_full_run()) {
+        (On::Cpu(_), _) | (On::Cuda(_), true) => usize::MAX,
+        (_, true) => 8,
+        _ => 2,
     }
 }
 
@@ -46,6 +54,7 @@ fn an_f32_output_rounds_to_the_f16_one(on: On) {
 }
 
 on_every_target! {
-    throughout = nothing_is_rounded_to_a_16_bit_type;
+    throughout = |on| nothing_is_rounded_to_a_16_bit_type(generate::attention_in_f32, cases_on(on), on);
+    throughout_but_the_cache = |on| nothing_is_rounded_to_a_16_bit_type(|seed| Some(generate::attention_from_f32(seed)), cases_on(on), on);
     output = an_f32_output_rounds_to_the_f16_one;
 }

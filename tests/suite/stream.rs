@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 pub fn is_amd(target: Target) -> bool {
-    matches!(target, Target::Gfx950 | Target::Gfx942)
+    matches!(target, Target::Gfx950 | Target::Gfx942 | Target::Rdna)
 }
 
 pub enum Stream {

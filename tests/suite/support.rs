@@ -174,6 +174,8 @@ pub fn described(name: &str) -> Gpu<DryRun> {
         "RTX 5090" => (Chip::Nvidia(120), 170, 99),
         "MI355X" => (Chip::Amd("gfx950".into()), 256, 160),
         "MI300X" => (Chip::Amd("gfx942".into()), 304, 64),
+        "RX 7900" => (Chip::Amd("gfx1100".into()), 48, 64),
+        "RX 9070" => (Chip::Amd("gfx1201".into()), 32, 64),
         "integrated" => (Chip::Other, 8, 32),
         _ => panic!("no description of {name}"),
     };

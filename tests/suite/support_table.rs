@@ -34,6 +34,10 @@ fn features() -> Vec<(&'static str, Case)> {
         ("f16", plain(Config::new(DType::F16, 4, 1, 128).with_page_size(128))),
         ("f32", plain(Config::new(DType::F32, 4, 1, 128).with_page_size(128))),
         (
+            "f32 queries on a narrower cache",
+            plain(Config::new(DType::F32, 4, 1, 128).with_cache_type(DType::F16)),
+        ),
+        (
             "f32 for MLA, or heads over 256",
             plain(Config::new(DType::F32, 4, 1, 320).with_values_in_keys(256).with_page_size(128)),
         ),
@@ -115,11 +119,12 @@ fn the_docs_have_the_table() {
         described("RTX 4090"),
         described("MI355X"),
         described("MI300X"),
+        described("RX 7900"),
         portable,
         described("integrated"),
     ];
     let mut table =
-        "| Feature | Hopper | sm_80 | sm_89, sm_120 | gfx950 | gfx942 | Portable | Portable, 32 KiB |\n"
+        "| Feature | Hopper | sm_80 | sm_89, sm_120 | gfx950 | gfx942 | RDNA | Portable | Portable, 32 KiB |\n"
             .to_owned();
     table += &format!("|{}\n", " --- |".repeat(gpus.len() + 1));
     for (name, case) in features() {

@@ -9,7 +9,7 @@ use std::time::Instant;
 use xshell::{Cmd, Shell, cmd};
 
 /// What the name of an ignored test may say that it needs.
-const NEEDS: [&str; 13] = [
+const NEEDS: [&str; 14] = [
     "cuda_",
     "cpu_avx512f",
     "cpu_avx512_bf16",
@@ -21,6 +21,7 @@ const NEEDS: [&str; 13] = [
     "hip_portable",
     "hip_gfx950",
     "hip_gfx942",
+    "hip_rdna",
     "wgpu_",
     "hub_",
 ];
@@ -44,6 +45,14 @@ const SLOWEST_ON_VULKAN: &str = "::throughout";
 const LEFT_TO_VULKAN: [&str; 4] = ["extremes::", "forms::", "fp8_products::", "hard_cases::"];
 /// All that a default run has time for on a third emulated target.
 const GFX942_SAMPLE: [&str; 2] = ["vectors::hip_gfx942::paged_prefill", "vectors::hip_gfx942::token_decode"];
+/// What runs on each RDNA, unless there are filters. A default run has only the first.
+const RDNA_IN_FULL: [&str; 5] = [
+    "vectors::hip_rdna::paged_prefill",
+    "::rel_decode",
+    "tile_classes::hip_rdna::bf16",
+    "::attention_0",
+    "::fused_writes",
+];
 /// What runs on the emulated H100, unless there are filters: by default, and in a full run.
 const CUDA_SAMPLE: [&str; 2] = ["vectors::cuda_hopper::paged_prefill", "vectors::cuda_sm80::paged_prefill"];
 const CUDA_IN_FULL: [&str; 4] = ["vectors::", "forms::", "random::cuda_hopper", "tile_classes::"];
@@ -107,6 +116,18 @@ impl Ignored<'_> {
         }
     }
 
+    fn emulate_rdna(&self, sh: &Shell, full: bool) -> Result<()> {
+        let chosen = Vec::from_iter(RDNA_IN_FULL.map(String::from).into_iter().take(if full {
+            usize::MAX
+        } else {
+            1
+        }));
+        let on = |chip| {
+            self.or_else(&chosen).with(&format!("ATTN_EMULATOR_CHIP={chip}")).run(sh, &["hip_rdna"], &[])
+        };
+        on("gfx1100").and(on("gfx1201"))
+    }
+
     fn with(&self, variable: &str) -> Self {
         Self { environment: [&self.environment[..], &[variable.into()]].concat(), ..self.clone() }
     }
@@ -155,6 +176,7 @@ pub enum Stage {
     Portable,
     Vulkan,
     Gfx942,
+    Rdna,
     Nvidia,
     Python,
     // From here on, only in a full run.
@@ -195,6 +217,7 @@ impl Stage {
             Self::Gfx950 => tests.emulate(sh, Emulated::Gfx950, full),
             Self::Portable => tests.emulate(sh, Emulated::Portable, full),
             Self::Gfx942 => tests.emulate(sh, Emulated::Gfx942, full),
+            Self::Rdna => tests.emulate_rdna(sh, full),
             Self::Nvidia => tests.emulate_cuda(sh, full),
             Self::Python => python::test(sh, &tools::rocm_environment()?, full),
             Self::Interpreted => tests.interpret(sh),

@@ -59,7 +59,7 @@ pub struct Choice {
     /// Where to run.
     #[arg(long, value_enum, default_value_t = Kind::Auto)]
     device: Kind,
-    /// Force hopper, sm80, gfx950, gfx942 or portable on a GPU; or amx, avx512bf16, avx512, avx2, neonbf16, neon or scalar on the CPU.
+    /// Force hopper, sm80, gfx950, gfx942, rdna or portable on a GPU; or amx, avx512bf16, avx512, avx2, neonbf16, neon or scalar on the CPU.
     #[arg(long)]
     target: Option<String>,
     /// On NVIDIA, launch through a CubeCL client, as Burn does, rather than on a CUDA stream.

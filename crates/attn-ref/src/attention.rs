@@ -260,8 +260,10 @@ impl<'a> Oracle<'a> {
         let (config, keys) = (self.config, scores.len());
         let sink = self.operands.sinks.as_ref().map(|sinks| element(sinks, &[head]));
         scores.extend(sink.map(|sink| Score::from(sink.clamp(f64::NEG_INFINITY, 1e300))));
-        let in_product =
-            [config.query_type].into_iter().chain(config.cache_types()).filter(|_| config.values_in_keys);
+        let in_product = [config.query_type]
+            .into_iter()
+            .chain(config.cache_types())
+            .filter(|dtype| config.values_in_keys || *dtype == DType::F32);
         let widest = in_product.chain([config.stored_value_type()]).find(|dtype| dtype.bytes() > 1);
         let weights = if config.fp8_products { DType::E4M3 } else { widest.unwrap_or(DType::F16) };
         let value = |j| if j < keys { value(j) } else { Cow::default() };

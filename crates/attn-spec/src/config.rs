@@ -263,14 +263,14 @@ impl Config {
         let Self { query_type, cache_type, heads, kv_heads, head_size, value_size, page_size, .. } = *self;
         require_type("query_type", query_type, DType::QUERIES)?;
         require_type("cache_type", cache_type, DType::CACHES)?;
-        let f32_alike = (query_type == DType::F32) == (cache_type == DType::F32);
+        let has_f32_queries = query_type == DType::F32;
         Mistake::Type.unless(
-            f32_alike,
+            has_f32_queries || cache_type != DType::F32,
             "cache_type",
             cache_type,
-            "f32 with f32 queries, and only with them",
+            "f32 only with f32 queries",
         )?;
-        let compatible = query_type == cache_type || query_type.is_fp8() || cache_type.bytes() == 1;
+        let compatible = query_type == cache_type || query_type.bytes() != 2 || cache_type.bytes() == 1;
         let accepted = format_args!("{query_type}, like the queries, or fp8 or NVFP4");
         Mistake::Type.unless(compatible, "cache_type", cache_type, accepted)?;
 
@@ -324,7 +324,7 @@ impl Config {
 
     fn check_second_cache(&self) -> Result<()> {
         let Self { query_type, cache_type, head_size, value_size, values_in_keys, .. } = *self;
-        let types: &[DType] = match query_type {
+        let types: &[DType] = match cache_type {
             DType::F32 => &[DType::F32],
             _ => &[DType::BF16, DType::F16, DType::E4M3, DType::E5M2],
         };

@@ -29,12 +29,14 @@ pub enum Target {
     Gfx950,
     /// AMD gfx942: MFMA of half the depth.
     Gfx942,
+    /// AMD RDNA 3 and 4: WMMA on waves of 32.
+    Rdna,
     /// Plain CubeCL, for any chip.
     Portable,
 }
 
 fn unknown_target(name: &str) -> Error {
-    Error::invalid("target", name, "hopper, sm80, gfx950, gfx942 or portable")
+    Error::invalid("target", name, "hopper, sm80, gfx950, gfx942, rdna or portable")
 }
 
 /// A GPU's family.
@@ -94,6 +96,9 @@ impl DeviceInfo {
             Target::Hopper => self.chip == Chip::Nvidia(90),
             Target::Sm80 => matches!(self.chip, Chip::Nvidia(80..)),
             Target::Gfx950 | Target::Gfx942 => self.chip == Chip::Amd(target.to_string()),
+            Target::Rdna => {
+                matches!(&self.chip, Chip::Amd(name) if ["gfx110", "gfx115", "gfx120"].iter().any(|family| name.starts_with(family)))
+            }
             Target::Portable => true,
         }
     }

@@ -90,7 +90,8 @@ impl Generator {
                 [config.head_size, config.value_size].map(|size| size.next_multiple_of(16));
         }
         if self.in_f32 {
-            (config.query_type, config.cache_type) = (DType::F32, DType::F32);
+            config.query_type = DType::F32;
+            config.cache_type = if self.keeps_cache { config.cache_type } else { DType::F32 };
             // Wider separate heads do not fit in 32 KiB.
             config.head_size = config.head_size.min(if config.values_in_keys { 576 } else { 320 });
             config.value_size = config.value_size.min(if config.values_in_keys { 512 } else { 256 });
@@ -160,11 +161,9 @@ impl Generator {
         let mut rows = |dtype, size, filler| {
             self.rows(dtype, &[token_axes, &[config.heads, size]].concat(), unit, filler)
         };
-        let out_type = if config.query_type.is_fp8() || config.stored_value_type() == DType::BF16 {
-            DType::BF16
-        } else {
-            config.query_type
-        };
+        let has_bf16_values = config.stored_value_type() == DType::BF16 && config.query_type != DType::F32;
+        let out_type =
+            if config.query_type.is_fp8() || has_bf16_values { DType::BF16 } else { config.query_type };
         let q = rows(config.query_type, config.head_size - rope, POISON);
         let mut operands = Operands::latent(q, k, rows(out_type, config.value_size, UNWRITTEN));
         (operands.v, operands.q_rope) = (v, (rope > 0).then(|| rows(config.query_type, rope, POISON)));
@@ -229,6 +228,14 @@ pub fn attention_in_f32(seed: u64) -> Option<Case> {
         generator.in_f32 = true;
         generator.attention(&recipe)
     }))
+}
+
+/// With f32 queries, and the seed's own cache.
+pub fn attention_from_f32(seed: u64) -> Case {
+    case(seed, |generator| {
+        (generator.in_f32, generator.keeps_cache) = (true, true);
+        generator.attention(&Recipe::draw(seed))
+    })
 }
 
 /// With products in fp8, or `None` for a seed whose layout those lack.

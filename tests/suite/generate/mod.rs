@@ -10,7 +10,8 @@ mod stretch;
 mod write;
 
 pub use attention::{
-    attention, attention_in_f32, attention_in_fp8, dense, packed, plain, with_lens, with_prefixes,
+    attention, attention_from_f32, attention_in_f32, attention_in_fp8, dense, packed, plain, with_lens,
+    with_prefixes,
 };
 pub use others::{append, merge, mla_write, page_copy, write_from_f32};
 pub use recipe::covering_seeds;
@@ -30,6 +31,8 @@ struct Generator {
     buffers: Buffers,
     /// Whether queries and new tokens are f32, whatever the seed says.
     in_f32: bool,
+    /// Whether a cache then keeps the seed's type.
+    keeps_cache: bool,
     /// Likewise for products in fp8.
     in_fp8: bool,
     /// The elements that the strides of rows are multiples of.
@@ -156,6 +159,7 @@ fn case(seed: u64, operation: impl FnOnce(&mut Generator) -> Operation) -> Case 
         rng: Rng::with_seed(seed),
         buffers: Buffers::default(),
         in_f32: false,
+        keeps_cache: false,
         in_fp8: false,
         unit: 8,
         copied: Vec::new(),

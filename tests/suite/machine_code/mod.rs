@@ -5,6 +5,7 @@ mod gfx950;
 mod gfx950_cycles;
 mod gfx950_execution;
 mod nvidia;
+mod rdna;
 
 use crate::support::is_full_run;
 use attn_cases::{Group, Operation, Workload};

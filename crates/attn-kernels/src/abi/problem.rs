@@ -247,7 +247,7 @@ impl Problem {
 
     /// The same for probabilities and values. fp8 becomes f16 in a quarter of the instructions that bf16 takes.
     pub(crate) fn value_type(&self) -> DType {
-        if self.values_in_keys || self.fp8_products {
+        if self.values_in_keys || self.fp8_products || self.query_type == DType::F32 {
             self.key_type()
         } else if self.second.is_narrow() {
             DType::F16

@@ -57,6 +57,8 @@ pub struct Arch {
     pub(crate) producers: u32,
     /// The threads that a multiprocessor holds when each has 256 registers.
     pub(super) resident_threads: u32,
+    /// How many times it has the most shared memory that a block may use.
+    pub(super) shared_memories: u32,
     /// Where warps divide the value columns, what those of each are a multiple of.
     pub(super) column_step: u32,
     pub(super) swizzle: Swizzle,

@@ -48,11 +48,12 @@ pub struct Block {
 
 /// The tiles of the queries, of the keys as their first cache has them, and of the second cache.
 fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [TileType; 3] {
-    let landing = |stored: Format, has_late_copies: bool| match (stored.dtype, has_late_copies) {
-        (DType::F32, _) if !arch.multiplies_f32 => Landing::Split,
-        _ if problem.is_loose() => Landing::Expanded,
+    let is_f32 = problem.key_type() == DType::F32;
+    let landing = |stored: Format, has_late_copies: bool| match has_late_copies {
+        _ if is_f32 && !arch.multiplies_f32 => Landing::Split,
+        _ if problem.is_loose() || (is_f32 && stored.dtype != DType::F32) => Landing::Expanded,
         _ if !stored.is_narrow() || problem.fp8_products => Landing::Ready,
-        (_, false) => Landing::Expanded,
+        false => Landing::Expanded,
         _ if problem.tma_keys.is_none() => Landing::Raw,
         _ => Landing::Packed,
     };
@@ -213,7 +214,9 @@ impl Block {
 
     /// The blocks that a multiprocessor with `shared_memory` is sure to hold. NVIDIA reserves 1 KiB for each.
     pub fn resident_blocks(&self, shared_memory: u32) -> u32 {
-        (shared_memory / (self.shared_bytes() + 1024)).min(self.arch.resident_threads / self.threads()).max(1)
+        (self.arch.shared_memories * shared_memory / (self.shared_bytes() + 1024))
+            .min(self.arch.resident_threads / self.threads())
+            .max(1)
     }
 
     /// Whether TMA can move this kind of cache. With fp8 latents, a producer that also gathers needs spare registers.
@@ -223,6 +226,7 @@ impl Block {
             let dtype = ty.stored.dtype;
             ty.stored == Format::new(dtype)
                 && ty.padding.is_none()
+                && (ty.dtype != DType::F32 || dtype == DType::F32)
                 && (dtype.bytes() > 1 || (dtype.is_fp8() && takes_fp8))
         };
         self.arch.has_tma && self.copied_tiles().into_iter().all(suits)

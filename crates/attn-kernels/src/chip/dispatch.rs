@@ -4,7 +4,7 @@
 
 use super::arch::Arch;
 use super::block::Block;
-use super::{amd, gfx942, gfx950, hopper, portable, sm80};
+use super::{amd, gfx942, gfx950, hopper, portable, rdna, sm80};
 use crate::abi::{Chunk, report};
 use crate::layout::{RegisterTile, Smem, Tile};
 use attn_spec::{Chip, DType, Status, Target};
@@ -21,7 +21,7 @@ macro_rules! chips {
         }
     };
 }
-chips!(hopper, sm80, gfx950, gfx942, portable);
+chips!(hopper, sm80, gfx950, gfx942, rdna, portable);
 
 impl Arch {
     /// The instructions of `target` on this chip.

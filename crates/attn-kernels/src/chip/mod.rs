@@ -11,6 +11,7 @@ pub mod ieee;
 mod native;
 mod nvidia;
 mod portable;
+mod rdna;
 mod sm80;
 
 pub use {arch::*, block::*, dispatch::*};

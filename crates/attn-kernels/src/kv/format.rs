@@ -1,7 +1,7 @@
 //! Where a token's bytes lie in a cache and what they mean: one description for the writer and the reader.
 
 use crate::abi::Format;
-use crate::abi::number::{Narrow, encode};
+use crate::abi::number::{Narrow, decode, element, encode};
 use crate::chip::{self, Arch, ieee};
 use crate::layout::TileType;
 use attn_spec::DType;
@@ -55,6 +55,22 @@ pub fn locate(start: usize, slot: u32, piece: u32, #[comptime] format: Format) -
     }
 }
 
+/// A piece's `n`th value.
+#[cube]
+fn value_of<N: Size>(
+    piece: Vector<u32, N>,
+    scales: u32,
+    #[comptime] n: usize,
+    #[comptime] dtype: DType,
+) -> f32 {
+    if dtype == DType::Nvfp4 {
+        decode(piece.extract(n / 8) >> (n as u32 % 8 * 4), Narrow::E2M1)
+            * element(scales, n as u32 / 16, DType::E4M3)
+    } else {
+        element(piece.extract(n * dtype.bytes() / 4), comptime![(n % (4 / dtype.bytes())) as u32], dtype)
+    }
+}
+
 /// The words of one `chunk` of those that a piece fills in a tile.
 #[cube]
 pub fn decode_chunk<N: Size>(
@@ -67,8 +83,10 @@ pub fn decode_chunk<N: Size>(
     let mut words = Array::<u32>::new(4usize);
     #[unroll]
     for i in 0..4usize {
-        words[i] = if comptime![!ty.stored.is_narrow() || ty.dtype.is_fp8()] {
+        words[i] = if ty.stored.dtype == ty.dtype {
             piece.extract(i)
+        } else if ty.dtype == DType::F32 {
+            u32::reinterpret(value_of::<N>(piece, scales, 4 * chunk + i, ty.stored.dtype))
         } else if ty.stored.dtype == DType::Nvfp4 {
             let scale = (scales >> (chunk as u32 / 2 * 8)) & 0xff;
             chip::widen_fp4(piece.extract(chunk), i as u32, scale, ty.dtype, arch)

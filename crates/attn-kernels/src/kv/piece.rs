@@ -75,7 +75,7 @@ fn copy_pieces<N: Size>(
                     smem.pieces[held + SCALES] = args.slices.k_words[scales_at / 2];
                     smem.pieces[held + SCALE_SHIFT] = scale_shift;
                 }
-            } else if ty.landing == Landing::Expanded {
+            } else if ty.expands_early() {
                 let scales = if has_scales {
                     args.slices.k_words[scales_at / 2] >> scale_shift
                 } else {

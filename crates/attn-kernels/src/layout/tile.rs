@@ -19,6 +19,8 @@ pub enum Operand {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Swizzle {
     Banks32,
+    /// For neighbouring lanes that take rows from two eights in turns.
+    Banks32InTurns,
     Banks64,
 }
 
@@ -35,7 +37,7 @@ pub enum Landing {
     Packed,
     /// They are fp8 values, which are transposed in place, as products in fp8 need.
     Transposed,
-    /// They are f32, and each two panels are turned in place into one of bf16 and one of what that left out.
+    /// They are f32, or become that on their way, and each two panels are turned in place into one of bf16 and one of what that left out.
     Split,
 }
 
@@ -105,6 +107,12 @@ impl TileType {
     /// The chunks that a stored piece fills.
     pub fn piece_chunks(self) -> u32 {
         self.chunks(self.stored.piece_values)
+    }
+
+    /// Whether pieces are expanded on their way.
+    pub fn expands_early(self) -> bool {
+        self.landing == Landing::Expanded
+            || (self.landing == Landing::Split && self.stored.dtype != self.dtype)
     }
 
     /// Whether the tile must be worked on after its pieces have landed.
@@ -198,6 +206,8 @@ impl Tile {
 pub(super) fn swizzle(row: u32, #[comptime] kind: Swizzle) -> u32 {
     if kind == Swizzle::Banks32 {
         row % 8
+    } else if kind == Swizzle::Banks32InTurns {
+        (row % 8) ^ (row / 8 % 2 * 4)
     } else {
         // The banks hold two rows of a panel, so it is the eight pairs of rows that are ordered.
         let (low, middle, high) = (row / 2 % 2, row / 4 % 2, row / 8 % 2);

@@ -42,8 +42,11 @@ impl Blueprint {
         )?;
         require(!values_in_keys || value_size <= head_size, "values that fit in their keys")?;
         let is_f32 = problem.query_type == DType::F32;
-        let are_alike = [cache, second].iter().all(|format| is_f32 == (format.dtype == DType::F32));
-        require(are_alike, "f32 in both queries and cache, or in neither")?;
+        let [first_is_f32, second_is_f32] = [cache, second].map(|format| format.dtype == DType::F32);
+        require(
+            first_is_f32 == second_is_f32 && (is_f32 || !first_is_f32),
+            "f32 in the queries and both caches, if in one cache",
+        )?;
         let has_whole_latents =
             values_in_keys && value_size % 64 == 0 && value_size < head_size && cache.shuffled.is_none();
         require(

@@ -11,16 +11,6 @@ template <class Element, class Four> static vector<Element, 8> padded(Four x) {
   return all;
 }
 
-static unsigned pick_bytes(unsigned high, unsigned low, unsigned choice) {
-  unsigned word = 0;
-  for (unsigned shift = 0; shift < 32; shift += 8) {
-    const unsigned n = choice >> shift & 255;
-    if (n > 7 && n != 12) fail("a choice of bytes that is not modelled");
-    if (n < 8) word |= ((n < 4 ? low : high) >> n % 4 * 8 & 255) << shift;
-  }
-  return word;
-}
-
 } // namespace emulator
 
 #define EMULATOR_HALF_MFMA(size, Element, a, b, ...)                                                         \
@@ -29,4 +19,3 @@ static unsigned pick_bytes(unsigned high, unsigned low, unsigned choice) {
 #define __builtin_amdgcn_mfma_f32_16x16x16f16(...) EMULATOR_HALF_MFMA(16, _Float16, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_32x32x8bf16_1k(...) EMULATOR_HALF_MFMA(32, __bf16, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_32x32x8f16(...) EMULATOR_HALF_MFMA(32, _Float16, __VA_ARGS__)
-#define __builtin_amdgcn_perm emulator::pick_bytes

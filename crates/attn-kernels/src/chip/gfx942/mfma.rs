@@ -1,26 +1,14 @@
 //! The two products: 16 x 16 x 16 for warps of 16 rows, and 32 x 32 x 8 for warps of 32.
-//!
-//! No read transposes V. A lane reads the same few neighbouring columns of four keys, and transposes them in its
-//! registers. Each of those columns goes into an MFMA of its own, whose results the epilogue interleaves.
 
-use super::convert::halves;
-use crate::abi::Chunk;
+use crate::chip::amd::convert::halves;
+use crate::chip::amd::values::{first_column, read_words, width};
 use crate::chip::amd::{self, Mfma, mfma};
-use crate::chip::{block::Block, native::native};
-use crate::layout::{Fragment, RegisterTile, Smem, Tile, Warps, lane, warp_column};
+use crate::chip::block::Block;
+use crate::layout::{Fragment, RegisterTile, Smem, Tile, lane, warp_column};
 use cubecl::prelude::*;
 
 /// The words of an operand in a lane.
 const WORDS: u32 = 2;
-
-native! {
-    Cpp fn read_words(to: &mut Array<u32>, chunks: &Shared<[Chunk]>, chunk: usize, word: u32; at: u32, count: u32) {
-        format!(
-            "{{ typedef unsigned words __attribute__((ext_vector_type({count}))); \
-             words x = *(const words*)((const unsigned*)&(*$chunks)[$chunk] + $word); __builtin_memcpy(&$to[{at}], &x, sizeof x); }}"
-        )
-    }
-}
 
 #[cube]
 pub fn qk(
@@ -34,27 +22,12 @@ pub fn qk(
     amd::qk(scores, q, k, smem, adds, WORDS, block);
 }
 
-/// The columns that a lane reads together in a `group` of four blocks. The last group may have only two.
-fn width(warps: Warps, group: u32) -> u32 {
-    (warps.columns / warps.rows - 4 * group).min(4)
-}
-
-pub fn acc_order(warps: Warps, n: usize) -> usize {
-    let registers = (warps.rows * warps.rows / 64) as usize;
-    let (group, n) = (n / (4 * registers), n % (4 * registers));
-    let width = width(warps, group as u32) as usize;
-    (4 * group + n % width) * registers + n / width
-}
-
 /// The first (key, column) of V at which a lane reads `width` columns.
-///
-/// Its columns are a row of each MFMA, so they must be those of the partner and the register that get that row.
 #[cube]
 fn value_read(lane: u32, #[comptime] width: u32, #[comptime] fragment: Fragment) -> (u32, u32) {
     let (size, partners) = (fragment.partner_stride, fragment.partners);
     let (partner, register) = (lane / 4 % partners, lane % size / (4 * partners) * 4 + lane % 4);
-    let n = register * width;
-    (lane / size * 4, (n / 4 * partners + partner) * 4 + n % 4)
+    (lane / size * 4, first_column(partner, register, width, fragment))
 }
 
 #[cube]

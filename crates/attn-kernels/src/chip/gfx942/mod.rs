@@ -1,14 +1,13 @@
 //! AMD gfx942: waves of 64, and MFMA. It has little LDS and many registers, so those hold the queries and all loads
 //! in flight.
 
-mod convert;
 mod mfma;
 mod tiles;
 
 use super::{amd, arch::Arch, block::Block, portable};
+pub use amd::convert::{pair, widen, widen_fp4};
 pub use amd::{exchange, exp2, may_hold_in_warp, uniform};
 use attn_spec::Target;
-pub use convert::{pair, widen, widen_fp4};
 use cubecl::{intrinsic, prelude::*};
 pub use mfma::{pv, qk};
 pub use portable::{allow_all_registers, await_copies, commit_copies, increment, load_words, log2};
@@ -20,7 +19,7 @@ pub const ARCHS: &[Arch] = &[Arch {
     tiling: &tiles::TILING,
     holds_copies: |_| true,
     rounds_bf16_slowly: true,
-    acc_order: Some(mfma::acc_order),
+    acc_order: Some(amd::values::acc_order),
     ..amd::AMD
 }];
 

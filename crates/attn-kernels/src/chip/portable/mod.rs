@@ -39,6 +39,7 @@ pub const ARCHS: &[Arch] = &[Arch {
     has_pdl: false,
     producers: 0,
     resident_threads: 256,
+    shared_memories: 1,
     column_step: 32,
     swizzle: Swizzle::Banks32,
     fragment,

@@ -37,6 +37,7 @@ pub const SM80: Arch = Arch {
     has_pdl: false,
     producers: 0,
     resident_threads: 256,
+    shared_memories: 1,
     column_step: 32,
     swizzle: Swizzle::Banks32,
     fragment,

@@ -25,7 +25,7 @@ struct Limits {
     can_overlap: bool,
 }
 
-const LIMITS: [Limits; 5] = [
+const LIMITS: [Limits; 6] = [
     Limits {
         target: Target::Hopper,
         grids: &[
@@ -95,6 +95,25 @@ const LIMITS: [Limits; 5] = [
             Grid { rows: &[256], warp_rows: 32, column_warps: 1, values: 8..=128, keys: 32..=96 },
         ],
         narrow_rows: 256,
+        key_counts: &[16, 32, 64, 96],
+        stages: 1..=1,
+        query_stages: 1..=1,
+        can_overlap: false,
+    },
+    Limits {
+        target: Target::Rdna,
+        grids: &[
+            Grid { rows: &[16], warp_rows: 16, column_warps: 2, values: 8..=192, keys: 16..=96 },
+            Grid { rows: &[16, 32], warp_rows: 16, column_warps: 4, values: 65..=512, keys: 16..=96 },
+            Grid {
+                rows: &[16, 32, 48, 64, 80, 96, 112, 128],
+                warp_rows: 16,
+                column_warps: 1,
+                values: 8..=256,
+                keys: 16..=96,
+            },
+        ],
+        narrow_rows: 128,
         key_counts: &[16, 32, 64, 96],
         stages: 1..=1,
         query_stages: 1..=1,

@@ -1,6 +1,9 @@
-//! What AMD's chips with MFMA have in common. A warp of `size` rows multiplies blocks of `size` x `size`.
+//! What AMD's chips have in common, and those with MFMA. A warp of `size` rows multiplies blocks of `size` x `size`.
 //!
 //! Both products are computed transposed, so a lane's scores are already the operand that the second needs.
+
+pub mod convert;
+pub mod values;
 
 use super::native::{native, preamble};
 use super::{arch::Arch, block::Block, portable};
@@ -71,7 +74,7 @@ native! {
         format!("__builtin_memcpy(&$to[{at}], __builtin_assume_aligned((char*)$chunks + $tile + $byte + {}, 16), 16);", 16 * ahead)
     }
 
-    Cpp fn permute(byte: u32, word: u32) -> u32 { "$out = __builtin_amdgcn_ds_bpermute($byte, $word);" }
+    pub Cpp fn permute(byte: u32, word: u32) -> u32 { "$out = __builtin_amdgcn_ds_bpermute($byte, $word);" }
 
     /// The first lane's `x`, in a scalar register. A load at such an index does not wait for the copies ahead of it.
     pub Cpp fn uniform(x: u32) -> u32 { "$out = __builtin_amdgcn_readfirstlane($x);" }
@@ -98,7 +101,8 @@ native! {
 
 /// Budgets registers for the blocks that a compute unit with `lds_bytes` is planned to hold.
 pub fn declare_occupancy(scope: &Scope, block: Block, lds_bytes: u32) {
-    let waves_per_simd = (block.resident_blocks(lds_bytes) * block.threads()).div_ceil(SIMDS * 64);
+    let waves_per_simd =
+        (block.resident_blocks(lds_bytes) * block.threads()).div_ceil(SIMDS * block.warps.fragment.lanes);
     let bounds = format!("amdgpu_flat_work_group_size(1, n), amdgpu_waves_per_eu({waves_per_simd})");
     preamble(
         scope,

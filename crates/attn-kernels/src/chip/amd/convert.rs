@@ -1,10 +1,11 @@
 //! Narrow floats, widened two at a time by way of f16.
 //!
-//! The chip's own fp8 is FNUZ, so its conversions go unused: they would take a cache's minus zero for NaN, and
-//! its NaN for a number.
+//! RDNA 3 has no conversions of fp8. Those of gfx942 are for FNUZ: they would take a cache's minus zero for NaN, and its NaN
+//! for a number.
 
+use super::round_pair;
 use crate::abi::number;
-use crate::chip::{amd::round_pair, arch::Arch, native::native};
+use crate::chip::{arch::Arch, native::native};
 use attn_spec::DType;
 use cubecl::prelude::*;
 
@@ -33,7 +34,7 @@ native! {
 
 /// The low or the high `half` of each of two words.
 #[cube]
-pub(super) fn halves(first: u32, second: u32, #[comptime] half: u32) -> u32 {
+pub fn halves(first: u32, second: u32, #[comptime] half: u32) -> u32 {
     pick_bytes(first, second, 0x0504_0100 + half * 0x0202_0202)
 }
 
