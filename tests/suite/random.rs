@@ -43,9 +43,9 @@ fn merge(seed: u64, on: On) -> Case {
 }
 
 fn other(generate: impl Fn(u64) -> Case, on: On) {
-    let runner = on.runner();
     for seed in 0..more_seeds().unwrap_or(0) + if is_full_run() { 16 } else { 8 } {
-        check(&format!("seed {seed}"), &generate(seed), &*runner);
+        // On one multiprocessor, a write counts as large.
+        check(&format!("seed {seed}"), &generate(seed), &*on.runner_with((seed % 2 == 1).then_some(1)));
     }
 }
 

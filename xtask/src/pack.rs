@@ -25,7 +25,7 @@ const BURN: &[&str] =
 pub fn pack(sh: &Shell, burn: bool) -> Result<()> {
     let staging = sh.create_temp_dir()?;
     let folder = sh.create_dir(staging.path().join("attn-gpu"))?;
-    cmd!(sh, "cp -r tests/vectors tests/gpu-tests.sh bench python {folder}").run()?;
+    cmd!(sh, "cp -r tests/vectors tests/gpu-tests.sh bench python pyproject.toml {folder}").run()?;
     cmd!(sh, "cp -r --parents docs/python.md crates/attn-burn/tests/snapshots {folder}").run()?;
 
     let build = [RELEASE, ALWAYS, if burn { BURN } else { &[] }].concat();

@@ -3,15 +3,13 @@
 use crate::batch::{local_window, spans, window};
 use crate::bind::{Step, has_aligned_eights, heads_first, is_aligned, require_writable, shuffled_format};
 use crate::executor::{Access, Binding, Executor, Launch, TensorMap};
-use crate::strategy::outline::{is_uniform, typical_rows};
+use crate::strategy::outline::{is_offset, is_uniform, typical_rows};
 use crate::work::Work;
 use attn_kernels::{
     AttendBuffers, AttendScalars, Aux, Blueprint, CoverageLayout, Hook, Kernel, Paging, Problem, Scoring,
     Window,
 };
-use attn_spec::{
-    Batch, CacheLayout, Config, DType, Keys, LseBase, Mistake, Operands, Queries, Result, Tensor,
-};
+use attn_spec::{Batch, CacheLayout, Config, DType, LseBase, Mistake, Operands, Queries, Result, Tensor};
 use std::f32::consts::LOG2_E;
 
 /// The blocks of a second launch that merge what one block has left.
@@ -92,8 +90,7 @@ impl<'a, E: Executor> Work<'a, E> {
             out_type: operands.out.dtype,
             rope_size: plain.head_size - q_size.next_multiple_of(8),
             paging: self.batch.keys.page_ids().map(|(_, ids)| paging(ids)),
-            is_offset: batch.first_slots.is_some()
-                || matches!(batch.keys, Keys::Rows { .. } | Keys::Packed { .. }),
+            is_offset: is_offset(batch),
             key_stride: batch.key_stride as u32,
             scales_by_request: [&operands.q_scale, &operands.k_scale]
                 .iter()

@@ -11,13 +11,22 @@ use attn_spec::{Append, CacheLayout, DType, MlaWrite, Named, Pairing, Part, Resu
 
 /// The values that a thread holds at once, where heads share the work of a norm or of RoPE.
 const HELD_VALUES: u32 = 32;
+/// With no more for each multiprocessor, a write takes as long as one thread does, so heads share nothing.
+const FEW_VALUES: usize = 8192;
 
 impl<E: Executor> Gpu<E> {
-    /// Queues a write of new tokens, with any norm, RoPE and queries. A write of no tokens compiles the kernel ahead.
+    /// Queues a write of new tokens, with any norm, RoPE and queries. A write of no tokens compiles its kernels ahead.
     pub fn write(&self, write: &Write<&E::Buffer>) -> Result<()> {
         write.check(|buffer| E::size(buffer))?;
         write.require_apart(|buffer| E::place(buffer))?;
-        self.executor().launch(Lists::new(self, write).launch()?)
+        let values: usize =
+            write.parts().iter().flat_map(|part| &part.segments).map(|segment| segment.tokens.1.len()).sum();
+        let is_fused = write.rope.is_some() || write.q_norm.is_some() || write.k_norm.is_some();
+        let is_large = values > self.device().multiprocessors as usize * FEW_VALUES;
+        if is_fused && values == 0 {
+            self.executor().launch(Lists::new(self, write, true).launch()?)?;
+        }
+        self.executor().launch(Lists::new(self, write, is_fused && is_large).launch()?)
     }
 
     /// Queues a write of new keys and values, likewise.
@@ -36,12 +45,13 @@ struct Lists<'w, 'a, E: Executor> {
     gpu: &'a Gpu<E>,
     write: &'w Write<&'a E::Buffer>,
     run: usize,
+    heads_share: bool,
     rows: Vec<(&'w str, RowsType, Bound<'a, E::Buffer>)>,
     scales: Vec<Named<'w, &'a E::Buffer>>,
 }
 
 impl<'w, 'a, E: Executor> Lists<'w, 'a, E> {
-    fn new(gpu: &'a Gpu<E>, write: &'w Write<&'a E::Buffer>) -> Self {
+    fn new(gpu: &'a Gpu<E>, write: &'w Write<&'a E::Buffer>, heads_share: bool) -> Self {
         let (mut lengths, parts) = (Vec::new(), write.parts());
         for segment in parts.iter().flat_map(|part| &part.segments) {
             lengths.extend([segment.tokens.1.shape[2], segment.turned_from.unwrap_or(0)]);
@@ -50,7 +60,7 @@ impl<'w, 'a, E: Executor> Lists<'w, 'a, E> {
             write.rope.iter().map(|rope| rope.table.shape[1] >> usize::from(rope.pairing == Pairing::Halves)),
         );
         let run = if lengths.iter().all(|len| len.is_multiple_of(8)) { 8 } else { 1 };
-        Self { gpu, write, run, rows: Vec::new(), scales: Vec::new() }
+        Self { gpu, write, run, heads_share, rows: Vec::new(), scales: Vec::new() }
     }
 
     /// The number of a tensor, which is bound the first time that it is named.
@@ -137,8 +147,6 @@ impl<'w, 'a, E: Executor> Lists<'w, 'a, E> {
             part.token_scales.map(|(name, scales)| self.plain(name, &scales.clone().with_axis(3), 1, true));
         let (weight, token_scales) = (weight.transpose()?, token_scales.transpose()?);
 
-        let is_fused =
-            self.write.rope.is_some() || self.write.q_norm.is_some() || self.write.k_norm.is_some();
         let together = if token_scales.is_some() { 2 } else { 1 };
         let of_segments = |(n, segments): (usize, &[SegmentType])| {
             let scale = part.scale.1.device().filter(|scale| !scale.is_empty()).map(|scale| {
@@ -155,7 +163,7 @@ impl<'w, 'a, E: Executor> Lists<'w, 'a, E> {
                 scale,
                 token_scales,
             };
-            let most = if is_fused && self.run > 1 { HELD_VALUES / alone.held_values() } else { 1 };
+            let most = if self.heads_share && self.run > 1 { HELD_VALUES / alone.held_values() } else { 1 };
             PartType {
                 together: (1..=most).rfind(|count| alone.heads.is_multiple_of(*count)).unwrap_or(1),
                 ..alone

@@ -153,11 +153,10 @@ impl Args {
     /// What a query sees by its place, with constants for what the problem lacks. Chunks count only if `in_chunks`.
     pub fn window(&self, #[comptime] in_chunks: bool) -> Window {
         let (given, problem) = (&self.scalars.window, comptime![self.problem]);
-        let chunk = if problem.chunked && in_chunks { given.chunk } else { 0u32.runtime() };
         Window {
             left: given.left,
             right: given.right,
-            chunk,
+            chunk: comptime![problem.chunk.filter(|_| in_chunks).unwrap_or(0)].runtime(),
             drafts: 0i32,
             stride: problem.key_stride.runtime(),
         }

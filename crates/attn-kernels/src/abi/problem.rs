@@ -4,6 +4,7 @@ use super::coverage::STRETCH_TILES;
 use super::format::Format;
 use super::hook::Hook;
 use super::rows::{Grain, RowsType};
+use super::window::Window;
 use attn_spec::{Config, DType, MAX_EXTRAS};
 
 /// How a paged cache is addressed.
@@ -100,8 +101,8 @@ pub struct Problem {
     pub tma_keys: Option<u32>,
     /// Whether there is a left window, or chunks.
     pub windowed: bool,
-    /// Whether there are chunks.
-    pub chunked: bool,
+    /// The positions in a chunk. A division by any but a constant would hold up the threads that copy.
+    pub chunk: Option<u32>,
     /// Whether the queries' or the keys' scale differs by request.
     pub scales_by_request: bool,
     /// Whether there is a window or a chunk, and it goes by the positions that a tree mask gives.
@@ -154,7 +155,7 @@ impl Problem {
             key_stride: 1,
             tma_keys: None,
             windowed: config.reach_left().is_some(),
-            chunked: config.chunk.is_some(),
+            chunk: config.chunk.map(|size| size.min(Window::UNBOUNDED as usize) as u32),
             scales_by_request: false,
             tree_window: false,
             scoring: Scoring::Scaled,

@@ -108,7 +108,7 @@ pub struct Tiling {
     pub last_resorts: fn(&Config) -> Vec<Tiles>,
     /// How much faster the ideal for the most rows is than that of the class below, where both fill the device.
     pub tall_speedup: fn(&Config) -> f32,
-    /// What tiles become for a problem that the plan did not foresee. Their rows and keys stay.
+    /// What tiles become for a whole problem. Their rows stay, and so do their keys for all that the plan does not know.
     pub adapted: fn(Tiles, &Problem) -> Tiles,
     /// The rows whose tiles serve every batch-invariant call.
     pub invariant_rows: usize,

@@ -9,9 +9,9 @@ pub(crate) mod tiles;
 pub mod tuning;
 
 pub use attn_kernels::Tiles;
-use attn_kernels::{Arch, Blueprint, Costs};
+use attn_kernels::{Arch, Blueprint, Costs, Problem};
 use attn_spec::{Batch, Config, DeviceInfo, Error, Result, Target};
-use outline::{Outline, has_plain_pages, is_general, is_uniform, tiled_rows};
+use outline::{Outline, has_plain_pages, is_general, is_offset, is_uniform, tiled_rows};
 pub use room::Room;
 use room::{MAX_BLOCKS, MAX_WAVES};
 
@@ -82,7 +82,8 @@ impl Strategy {
         config: &Config,
         batch: &Batch<B>,
     ) -> Result<Self> {
-        let bp = blueprint(config, arch, choice.tiles);
+        let problem = Problem { is_offset: is_offset(batch), ..arch.problem(config) };
+        let bp = Blueprint { problem, arch, tiles: (arch.tiling.adapted)(choice.tiles, &problem) };
         let outline = Outline::new(device, &bp, config, batch);
         if outline.most_units > MAX_ITEMS {
             return Err(Error::invalid(

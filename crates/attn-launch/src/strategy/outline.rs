@@ -1,7 +1,7 @@
 //! What a batch's shapes say of its work. Its lengths are on the device.
 
 use attn_kernels::Blueprint;
-use attn_spec::{Batch, Config, DeviceInfo, Queries};
+use attn_spec::{Batch, Config, DeviceInfo, Keys, Queries};
 
 /// A ragged batch that may hold a request of so many rows takes their tiles, which serve its decodes well enough.
 const MIXED_ROWS: usize = 256;
@@ -17,6 +17,11 @@ pub fn is_paged<B>(batch: &Batch<B>) -> bool {
 /// Whether equal page ids at equal places are equal keys.
 pub fn has_plain_pages<B>(batch: &Batch<B>) -> bool {
     is_paged(batch) && batch.first_slots.is_none()
+}
+
+/// Whether a request's keys may start anywhere.
+pub fn is_offset<B>(batch: &Batch<B>) -> bool {
+    batch.first_slots.is_some() || matches!(batch.keys, Keys::Rows { .. } | Keys::Packed { .. })
 }
 
 /// Whether the plan must know of more than windows and lengths.

@@ -31,7 +31,7 @@ pub fn window(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, ar
     let window = &args.scalars.tree_window;
     let mut left = window.left;
     let mut right = window.right;
-    if comptime![args.problem.chunked] {
+    if comptime![args.problem.chunk.is_some()] {
         let start = window.chunk_start(row.position, item.key_offset);
         left = left.min(row.position - start);
         right = right.min(start + window.chunk as i32 - 1 - row.position);

@@ -113,10 +113,15 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
 }
 
 /// Three warpgroups that overlap their products have no registers left to read a mask or a bias, and in their largest tiles
-/// none for a producer that mixes TMA and gathers.
-fn adapted(tiles: Tiles, problem: &Problem) -> Tiles {
+/// none for a producer that mixes TMA and gathers. Small heads make room for that with fewer keys.
+fn adapted(mut tiles: Tiles, problem: &Problem) -> Tiles {
+    if problem.is_offset && tiles.overlapped && tiles.rows * tiles.keys > 128 * 128 {
+        if problem.head_size.max(problem.value_size) <= 64 {
+            tiles.keys = tiles.keys.min(112);
+        } else {
+            tiles.overlapped = false;
+        }
+    }
     let reads_grids = problem.has(Aux::Mask) || problem.has(Aux::Bias);
-    let lacks_registers =
-        (reads_grids && tiles.rows > 128) || (problem.is_offset && tiles.rows * tiles.keys > 128 * 128);
-    Tiles { overlapped: tiles.overlapped && !lacks_registers, ..tiles }
+    Tiles { overlapped: tiles.overlapped && !(reads_grids && tiles.rows > 128), ..tiles }
 }
