@@ -37,20 +37,26 @@ class Options(TypedDict, total=False):
 OPTIONS = frozenset(Options.__annotations__)
 
 
-def empty_result(config: Config, q: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    size = config.head_size if config.value_size is None else config.value_size
-    return q.new_empty((*q.shape[:-1], size), dtype=dtype or (torch.bfloat16 if q.itemsize == 1 else q.dtype))
+def empty_result(value_size: int, q: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return q.new_empty(
+        (*q.shape[:-1], value_size), dtype=dtype or (torch.bfloat16 if q.itemsize == 1 else None)
+    )
+
+
+def value_size_of(config: Config) -> int:
+    return config.head_size if config.value_size is None else config.value_size
 
 
 def _attend(
     name: str,
     config: Config,
-    batch: Batch,
+    problem: dict[str, object],
     q: Tensor,
     cache: Cache,
     options: Options,
     workspace: Tensor | None = None,
 ) -> Tensor:
+    """`problem` has the fields of the config and of a batch."""
     for option in options:
         if option not in OPTIONS:
             raise TypeError(f"got an unexpected keyword argument '{option}'")
@@ -58,32 +64,24 @@ def _attend(
         raise InvalidError(f"cache: got shuffled={cache.shuffled}, expected the config's")
     out = options.get("out")
     if out is None:
-        out = empty_result(config, q)
-    arguments = {
-        "q": q,
-        **cache.tensors(),
-        **fields(config),
-        **fields(batch),
-        **options,
-        "out": None,
-        "lse": None,
-    }
+        out = empty_result(value_size_of(config), q)
+    arguments = {"q": q, **cache.tensors(), **problem, **options, "out": None, "lse": None}
     call(name, arguments, {"out": out, "lse": options.get("lse"), "workspace": workspace})
     return out
 
 
 def attend(config: Config, batch: Batch, q: Tensor, cache: Cache, **options: Unpack[Options]) -> Tensor:
     """Plans and runs. `q` is `[tokens, heads, size]`, or if uniform `[requests, len, heads, size]`."""
-    return _attend("attend", config, batch, q, cache, options)
+    return _attend("attend", config, {**fields(config), **fields(batch)}, q, cache, options)
 
 
 def warm_up(config: Config, batch: Batch, q: Tensor, cache: Cache, **options: Unpack[Options]) -> None:
     """Compiles the kernels for batches of any size with these kinds of tensors, as a capture needs."""
-    _attend("warm_up", config, batch, q, cache, options)
+    _attend("warm_up", config, {**fields(config), **fields(batch)}, q, cache, options)
 
 
-def _stream_of(device: torch.device) -> int | None:
-    return current_queue(device) if device.type == "cuda" and not torch.compiler.is_compiling() else None
+def _stream_of(tensor: Tensor) -> int | None:
+    return current_queue(tensor) if tensor.is_cuda and not torch.compiler.is_compiling() else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +89,7 @@ class Plan:
     """What `plan` gives. Its runs write its memory, so order them as you would writes to one tensor."""
 
     _config: Config
-    _batch: Batch
+    _problem: dict[str, object]
     _workspace: Tensor
     _stream: int | None
 
@@ -101,17 +99,17 @@ class Plan:
 
     def run(self, q: Tensor, cache: Cache, **options: Unpack[Options]) -> Tensor:
         """One layer's attention."""
-        device = self._workspace.device
-        if not torch.compiler.is_compiling() and _stream_of(device) != self._stream:
-            self._workspace.record_stream(torch.cuda.current_stream(device))
-        return _attend("run", self._config, self._batch, q, cache, options, self._workspace)
+        workspace = self._workspace
+        if _stream_of(workspace) not in (None, self._stream):
+            workspace.record_stream(torch.cuda.current_stream(workspace.device))
+        return _attend("run", self._config, self._problem, q, cache, options, workspace)
 
 
 def plan(config: Config, batch: Batch, device: Device) -> Plan:
     """Balances a step's work on the device, for all layers. The batch's tensors must then stay unchanged."""
-    nothing = torch.empty(0, dtype=torch.uint8, device=device)
-    workspace = call("plan", {"device": nothing, **fields(config), **fields(batch)}, {})
-    return Plan(config, batch, nothing if workspace is None else workspace, _stream_of(nothing.device))
+    nothing, problem = torch.empty(0, dtype=torch.uint8, device=device), {**fields(config), **fields(batch)}
+    workspace = call("plan", {"device": nothing, **problem}, {})
+    return Plan(config, problem, nothing if workspace is None else workspace, _stream_of(nothing))
 
 
 def merge(

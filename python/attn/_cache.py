@@ -51,9 +51,8 @@ class Cache:
         return Cache(**tensors, shuffled=config.shuffled)
 
     def tensors(self) -> dict[str, Tensor | None]:
-        return {
-            name: getattr(self, name) for name in ("k", "v", "k_rope", "k_token_scales", "v_token_scales")
-        }
+        scales = {"k_token_scales": self.k_token_scales, "v_token_scales": self.v_token_scales}
+        return {"k": self.k, "v": self.v, "k_rope": self.k_rope, **scales}
 
     def write(
         self,

@@ -29,8 +29,10 @@ _IN_WORDS = ("mask", "bias", "relative_bias", "distance_bias", "alibi_slopes", "
 
 
 def fields(record: object) -> dict[str, object]:
+    """Those that are given."""
     # `torch.compile` cannot follow `vars`.
-    return {name: getattr(record, name) for name in type(record).__annotations__ if name != "_"}
+    named = {name: getattr(record, name) for name in type(record).__annotations__ if name != "_"}
+    return {name: value for name, value in named.items() if value is not None and value is not False}
 
 
 def split(arguments: Mapping[str, object]) -> tuple[dict[str, Tensor], dict[str, object]]:
@@ -38,39 +40,44 @@ def split(arguments: Mapping[str, object]) -> tuple[dict[str, Tensor], dict[str,
     tensors: dict[str, Tensor] = {}
     options: dict[str, object] = {}
     for name, value in arguments.items():
-        if isinstance(value, Tensor):
-            if value.requires_grad and torch.is_grad_enabled():
-                raise _native.UnsupportedError(
-                    f"{name}: attn has no gradients; call it under torch.no_grad()"
-                )
-            tensors[name] = value.detach() if value.requires_grad else value
+        if value is None:
+            continue
+        # Asking whether a number is a tensor is slow.
+        if isinstance(value, (int, float)):
+            options[name] = value
         elif isinstance(value, torch.dtype):
             options[name] = TYPE_NAMES.get(value) or str(value)
-        elif value is not None:
+        elif not isinstance(value, Tensor):
             options[name] = value
+        elif not value.requires_grad:
+            tensors[name] = value
+        elif torch.is_grad_enabled():
+            raise _native.UnsupportedError(f"{name}: attn has no gradients; call it under torch.no_grad()")
+        else:
+            tensors[name] = value.detach()
     return tensors, options
 
 
-def current_queue(device: torch.device) -> int:
-    if device.type == "cuda":
+def current_queue(tensor: Tensor) -> int:
+    if tensor.is_cuda:
         # The public way builds a Stream, which takes longer than a launch.
-        return torch._C._cuda_getCurrentRawStream(device.index)
+        return torch._C._cuda_getCurrentRawStream(tensor.get_device())
     return torch.get_num_threads()
 
 
 def _launch(
     name: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor], options: dict[str, object]
 ) -> Tensor | None:
-    device = next(iter(inputs.values())).device
+    first = next(iter(inputs.values()))
     for grid in _IN_WORDS:
         if grid in inputs and inputs[grid].data_ptr() % 4:
             inputs[grid] = inputs[grid].clone()
 
     def allocate(size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=device)
+        return first.new_empty(size, dtype=torch.uint8)
 
-    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    return _native.call(name, inputs, outputs, options, current_queue(device), is_capturing, allocate)
+    is_capturing = first.is_cuda and torch.cuda.is_current_stream_capturing()
+    return _native.call(name, inputs, outputs, options, current_queue(first), is_capturing, allocate)
 
 
 def _unpack(names: str, inputs: list[Tensor], outputs: list[Tensor], numbers: list[float]) -> Tensor | None:
@@ -133,4 +140,4 @@ def load_tuning(table: str | os.PathLike[str], device: Device = "cuda") -> None:
 def check_faults(device: Device = "cuda") -> None:
     """Waits for the current stream, and raises `FaultError` if a kernel has met a bad entry."""
     probe = torch.empty(1, device=device)
-    _native.check_faults(probe, current_queue(probe.device))
+    _native.check_faults(probe, current_queue(probe))

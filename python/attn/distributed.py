@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ._attention import Options, Plan, attend, empty_result, merge
+from ._attention import Options, Plan, attend, empty_result, merge, value_size_of
 from ._cache import Cache
 from ._native import InvalidError
 from ._problem import Batch, Config
@@ -41,7 +41,9 @@ def shard(batch: Batch, group: Group = None) -> Batch:
 
 
 def _partial(config: Config, q: Tensor) -> tuple[Tensor, Tensor]:
-    return empty_result(config, q, torch.float32), q.new_empty(q.shape[:-1], dtype=torch.float32)
+    return empty_result(value_size_of(config), q, torch.float32), q.new_empty(
+        q.shape[:-1], dtype=torch.float32
+    )
 
 
 def decode(plan: Plan, q: Tensor, cache: Cache, group: Group = None, **options: Unpack[Options]) -> Tensor:
@@ -57,7 +59,7 @@ def decode(plan: Plan, q: Tensor, cache: Cache, group: Group = None, **options: 
         for parts, part in zip((outs, lses), own, strict=True)
     ]:
         transfer.wait()
-    out = empty_result(plan.config, q) if out is None else out
+    out = empty_result(value_size_of(plan.config), q) if out is None else out
     merged = merge(outs, lses, out=out, lse_base_two=plan.config.lse_base_two)
     if lse is not None:
         lse.copy_(merged[1])
@@ -171,7 +173,7 @@ def prefill(
             transfer.wait()
         held = received
 
-    out = empty_result(config, q)
+    out = empty_result(value_size_of(config), q)
     for queries, [(merged, _)] in zip(chunks[rank], parts, strict=True):
         out[queries.tokens] = merged
     return out

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._attention import Options, attend, merge
+from ._attention import Options, empty_result, merge
 from ._cache import Cache, Rope
+from ._call import call
 from ._native import InvalidError, UnsupportedError
-from ._problem import Batch, Config
+from ._problem import Batch
 
+BatchFields = dict[str, Any]
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
@@ -37,7 +39,7 @@ def _refuse_fp8_with(qv: Tensor | None, *tensors: Tensor) -> None:
 
 
 def _forward(
-    batch: Batch,
+    batch: BatchFields,
     tensors: tuple[Tensor, Tensor, Tensor, Tensor | None],
     descales: Descales,
     scores: tuple[float | None, bool, tuple[int, int], int, float],
@@ -46,39 +48,46 @@ def _forward(
 ) -> Any:  # noqa: ANN401
     (q, k, v, qv), (scale, causal, window, chunk, cap) = tensors, scores
     # Callers also give a window as a tensor on the host.
-    left, right = (int(side) if isinstance(side, Tensor) else side for side in window)
+    left, right = int(window[0]), int(window[1])
     _refuse_fp8_with(qv, q, k, v)
     q, k, v = _rows(q), _rows(k), _rows(v)
-    # `qv` makes it MLA, whose latents are `v` and whose RoPE keys are `k`.
-    cache = Cache(k, v) if qv is None else Cache(v, k_rope=k)
-    config = Config(
-        q.dtype,
-        q.shape[-2],
-        k.shape[-2],
-        q.shape[-1] + (0 if qv is None else qv.shape[-1]),
-        value_size=v.shape[-1],
-        values_in_keys=qv is not None,
-        page_size=1 if batch.page_table is None else k.shape[1],
-        cache_dtype=cache.k.dtype,
-        value_cache_dtype=v.dtype if qv is None else None,
-        rope_cache_dtype=None if qv is None else k.dtype,
-        scale=scale,
-        causal=causal,
-        window_left=left if left >= 0 else None,
-        window_right=right if right >= 0 and not causal else None,
-        chunk=chunk if chunk > 0 else None,
-        soft_cap=cap if cap > 0 else None,
-    )
-    options["q_scale"], options["k_scale"], options["v_scale"] = (
-        descale if tensor.itemsize == 1 else None for tensor, descale in zip((q, k, v), descales, strict=True)
-    )
+    # These are the fields of a `Config`, which would take longer to make than a launch.
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "dtype": q.dtype,
+        "heads": q.shape[-2],
+        "kv_heads": k.shape[-2],
+        "head_size": q.shape[-1],
+        "value_size": v.shape[-1],
+        "page_size": None if batch.get("page_table") is None else k.shape[1],
+        "cache_dtype": k.dtype,
+        "value_cache_dtype": v.dtype,
+        "scale": scale,
+        "causal": causal,
+        "window_left": left if left >= 0 else None,
+        "window_right": right if right >= 0 and not causal else None,
+        "chunk": chunk if chunk > 0 else None,
+        "soft_cap": cap if cap > 0 else None,
+        "q_scale": descales[0] if q.itemsize == 1 else None,
+        "k_scale": descales[1] if k.itemsize == 1 else None,
+        "v_scale": descales[2] if v.itemsize == 1 else None,
+        **batch,
+        **options,
+    }
     if qv is not None:
-        q, options["q_rope"] = _rows(qv), q
+        # That makes it MLA, whose latents are `v` and whose RoPE keys are `k`.
+        arguments.update(q=_rows(qv), q_rope=q, k=v, k_rope=k, v=None, values_in_keys=True)
+        arguments.update(cache_dtype=v.dtype, rope_cache_dtype=k.dtype, value_cache_dtype=None)
+        arguments.update(head_size=q.shape[-1] + qv.shape[-1])
+    out = empty_result(v.shape[-1], q)
     if not returns_lse:
-        return attend(config, batch, q, cache, **options)
+        call("attend", arguments, {"out": out})
+        return out
     lse = q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32)
-    options["lse"] = lse.transpose(-1, -2)
-    return attend(config, batch, q, cache, **options), lse
+    call("attend", arguments, {"out": out, "lse": lse.transpose(-1, -2)})
+    return out, lse
 
 
 def flash_attn_func(
@@ -108,7 +117,7 @@ def flash_attn_func(
     _refuse_dropout(dropout_p)
     _require_rank(4, q=q, k=k, v=v, qv=qv)
     return _forward(
-        Batch(q.shape[0], q.shape[1], slots=k.shape[1]),
+        {"requests": q.shape[0], "queries": q.shape[1], "slots": k.shape[1]},
         (q, k, v, qv),
         (q_descale, k_descale, v_descale),
         (softmax_scale, causal, window_size, attention_chunk, softcap),
@@ -149,9 +158,9 @@ def flash_attn_varlen_func(
     """Attention over sequences that are packed into `[tokens, heads, size]`."""
     _refuse_dropout(dropout_p)
     _require_rank(3, q=q, k=k, v=v, qv=qv)
-    batch = Batch(
-        cu_seqlens_q.numel() - 1,
-        q.shape[0],
+    batch = dict(
+        requests=cu_seqlens_q.numel() - 1,
+        queries=q.shape[0],
         query_indptr=cu_seqlens_q,
         query_lens=seqused_q,
         slots=k.shape[0],
@@ -255,10 +264,10 @@ def flash_attn_with_kvcache(
     if not isinstance(cache_seqlens, Tensor):
         cache_seqlens = torch.full((requests,), cache_seqlens, dtype=torch.int32, device=q.device)
 
-    def batch(tokens: Tensor, indptr: Tensor | None, key_lens: Tensor) -> Batch:
-        return Batch(
-            requests,
-            tokens.shape[-3],
+    def batch(tokens: Tensor, indptr: Tensor | None, key_lens: Tensor) -> BatchFields:
+        return dict(
+            requests=requests,
+            queries=tokens.shape[-3],
             query_indptr=indptr,
             slots=k_cache.shape[1] if page_table is None else None,
             key_lens=key_lens,
@@ -288,7 +297,7 @@ def flash_attn_with_kvcache(
             descale if cache.itemsize == 1 and new.itemsize > 1 else None
             for cache, new, descale in ((k_cache, k, k_descale), (v_cache, v, v_descale))
         )
-        slots = batch(k, cu_seqlens_k_new, key_lens)
+        slots = Batch(**batch(k, cu_seqlens_k_new, key_lens))
         Cache(k_cache, v_cache).write(new_k, new_v, slots, rope=rope, k_scale=k_scale, v_scale=v_scale)
 
     result = _forward(

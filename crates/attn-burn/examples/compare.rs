@@ -28,6 +28,10 @@ const TOLERANCE: f32 = 2e-2;
 /// One group of Burn's own prefills can outlast a burst.
 const PACE: Pace = Pace { least_samples: 1, ..Pace::GPU };
 
+/// The calls that the host is timed on together: a model's layers.
+const QUEUED: u32 = 32;
+const HOST_ROUNDS: usize = 15;
+
 #[derive(Parser)]
 struct Bench {
     /// wgpu, cuda or rocm.
@@ -48,20 +52,28 @@ fn random<const D: usize>(shape: [usize; D], dtype: DType, device: &Device) -> T
     Tensor::<D>::random(shape, Distribution::Normal(0.0, 1.0), device).cast(dtype)
 }
 
-/// The seconds of each of `groups` of calls that are queued together, on the device's clock and on the host's.
-fn time(call: Call, groups: usize, device: &Device) -> Result<[Vec<f64>; 2]> {
-    let (mut windows, mut on_host) = (Vec::new(), Vec::new());
+/// The device's seconds for each of `groups` of calls that are queued together.
+fn time(call: Call, groups: usize, device: &Device) -> Result<Vec<f64>> {
+    let mut windows = Vec::new();
     for _ in 0..groups {
-        let start = Instant::now();
         let calls = || (0..LEAST_LAUNCHES).try_for_each(|_| call().map(drop));
         let (called, window) = device.profile_with(ProfileOptions::default().flush(), calls)?;
         called?;
-        on_host.push(start.elapsed().as_secs_f64());
         windows.push(window);
     }
     device.sync()?;
     let seconds = |window: ProfileDuration| Some(block_on(window.resolve())?.duration().as_secs_f64());
-    Ok([windows.into_iter().map(seconds).collect::<Option<_>>().context("no timestamps")?, on_host])
+    windows.into_iter().map(seconds).collect::<Option<_>>().context("no timestamps")
+}
+
+/// The µs that a call takes its thread, and those until Burn's own thread has handed it to the device.
+fn on_host(call: Call, device: &Device) -> Result<[f64; 2]> {
+    device.sync()?;
+    let start = Instant::now();
+    (0..QUEUED).try_for_each(|_| call().map(drop))?;
+    let called = start.elapsed();
+    device.flush()?;
+    Ok([called, start.elapsed()].map(|time| 1e6 * time.as_secs_f64() / f64::from(QUEUED)))
 }
 
 impl Bench {
@@ -71,20 +83,12 @@ impl Bench {
         let difference = (squares(ours - theirs.clone()) / squares(theirs)).sqrt();
         ensure!(difference < TOLERANCE, "{name}: the results differ by {difference}");
 
-        let mut on_host = [Vec::new(), Vec::new()];
-        let times = alternate(self.rounds.get().into(), &[0, 1], |&side: &usize| {
-            let mut latest = Vec::new();
-            let burst = PACE.burst(|groups| {
-                let on_device;
-                [on_device, latest] = time(calls[side], groups, device)?;
-                anyhow::Ok(on_device)
-            })?;
-            on_host[side].push(median(latest));
-            anyhow::Ok(burst)
-        })?;
-        let [ours, theirs, on_host] =
-            [times[0], times[1], median(on_host[0].clone())].map(|group| 1e6 * group / LEAST_LAUNCHES as f64);
-        println!("| {name} | {ours:.1} | {theirs:.1} | {:.2} | {on_host:.0} |", theirs / ours);
+        let burst = |&side: &usize| PACE.burst(|groups| time(calls[side], groups, device));
+        let times = alternate(self.rounds.get().into(), &[0, 1], burst)?;
+        let [ours, theirs] = [times[0], times[1]].map(|group| 1e6 * group / LEAST_LAUNCHES as f64);
+        let host = Result::<Vec<_>>::from_iter((0..HOST_ROUNDS).map(|_| on_host(calls[0], device)))?;
+        let [called, flushed] = [0, 1].map(|n| median(host.iter().map(|times| times[n]).collect()));
+        println!("| {name} | {ours:.1} | {theirs:.1} | {:.2} | {called:.0} | {flushed:.0} |", theirs / ours);
         Ok(())
     }
 
@@ -133,7 +137,7 @@ fn main() -> Result<()> {
     let bench = Bench::parse();
     let (device, dtype) = device::open(&bench.device)?;
     println!(
-        "| Workload | attn-burn, µs | Burn, µs | Ratio | attn-burn on the host, µs |\n| --- | --: | --: | --: | --: |"
+        "| Workload | attn-burn, µs | Burn, µs | Ratio | Our call, µs | Until flushed, µs |\n| --- | --: | --: | --: | --: | --: |"
     );
     bench.prefill(dtype, &device)?;
     bench.decode(dtype, &device)

@@ -124,8 +124,12 @@ impl<B> Cache<B> {
         let mut tensor = |dtype: DType, size: Option<usize>| -> Result<_> {
             let row = dtype.row_len(size.unwrap_or(1));
             let (page, rank) = (page_size * kv_heads * row, 3 + usize::from(size.is_some()));
-            let (token, head) =
-                if order == PageOrder::HeadMajor { (row, page_size * row) } else { (kv_heads * row, row) };
+            // Among other heads' scales, each of a head's would cost a GPU a read of 32 bytes.
+            let (token, head) = if order == PageOrder::HeadMajor || size.is_none() {
+                (row, page_size * row)
+            } else {
+                (kv_heads * row, row)
+            };
             let buffer = allocate((pages * page * dtype.bytes()).next_multiple_of(4))?;
             Ok(Tensor::new(buffer, dtype, &[pages, page_size, kv_heads, row][..rank])
                 .with_strides(&[page, token, head, 1][..rank]))

@@ -37,9 +37,8 @@ impl Workload {
                 }
                 operands.k_rope = (rope > 0).then(|| cache(&mut buffers, rope));
                 let scales = |buffers: &mut Buffers| {
-                    buffers.tabulate(DType::F32, &[pages[0], pages[1], config.kv_heads], |i| {
-                        0.5 + (i % 13) as f64 / 16.0
-                    })
+                    let shape = [pages[0], config.kv_heads, pages[1]];
+                    by_token(&buffers.tabulate(DType::F32, &shape, |i| 0.5 + (i % 13) as f64 / 16.0))
                 };
                 [operands.k_token_scales, operands.v_token_scales] =
                     config.scaled_by_token().map(|is_scaled| is_scaled.then(|| scales(&mut buffers)));

@@ -49,7 +49,8 @@ impl Unit {
     /// mask the first row tile has the fewest keys, so that is the one that may not be full.
     pub fn new(index: u32, request: &Request, slices: &PlanSlices, scalars: &PlanScalars) -> Unit {
         let row_tiles = request.row_tiles(scalars).max(1);
-        let section_heads = (scalars.cached_keys / request.lengths.kv_len.max(1)).clamp(1, scalars.kv_heads);
+        let in_reach = request.lengths.kv_len.clamp(1, scalars.reach.left as u32 + 1);
+        let section_heads = (scalars.cached_keys / in_reach).clamp(1, scalars.kv_heads);
         let first_head = (index / (section_heads * row_tiles) * section_heads).min(scalars.kv_heads - 1);
         let heads = section_heads.min(scalars.kv_heads - first_head);
         let in_section = index - first_head * row_tiles;

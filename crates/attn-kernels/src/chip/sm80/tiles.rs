@@ -22,6 +22,11 @@ fn ideal(config: &Config, rows: usize, shared_memory: u32) -> Tiles {
         (_, ..=64) => Tiles { rows: 128, keys: 96, warp_rows: 32, ..Tiles::LEAST },
         // The chips with little shared memory also have slower tensor cores, which warps of 16 rows can feed.
         _ if shared_memory < 128 << 10 => Tiles { rows: 128, keys: 64, ..double },
-        _ => Tiles { rows: 128, keys: 48, warp_rows: 32, ..Tiles::LEAST },
+        _ => Tiles {
+            rows: 128,
+            keys: if config.token_scales { 32 } else { 48 },
+            warp_rows: 32,
+            ..Tiles::LEAST
+        },
     }
 }
