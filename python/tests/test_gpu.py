@@ -61,7 +61,7 @@ def test_inductor_compiles_a_layer_into_a_graph():
         torch._dynamo.mark_static_address(written)
     torch.compiler.reset()
     step = torch.compile(
-        lambda qkv: layer(plan, batch, cache, qkv / 2, angles), fullgraph=True, mode="reduce-overhead"
+        lambda qkv: layer(plan, batch, cache, qkv.flip(0), angles), fullgraph=True, mode="reduce-overhead"
     )
     for qkv in randn(4, 9, 8, 32):
         assert_close(step(qkv), expected_layer(qkv.flip(0), angles))

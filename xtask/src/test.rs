@@ -57,8 +57,16 @@ const RDNA_IN_FULL: [&str; 5] = [
 const CUDA_SAMPLE: [&str; 2] = ["vectors::cuda_hopper::paged_prefill", "vectors::cuda_sm80::paged_prefill"];
 const CUDA_IN_FULL: [&str; 4] = ["vectors::", "forms::", "random::cuda_hopper", "tile_classes::"];
 /// Tests of CUDA whose sizes only a card can afford, or which need more of it than the emulator has.
-const CUDA_ON_A_CARD: [&str; 7] =
-    ["extremes::", "streams::", "failures::", "::chain", "::needle", "cuda_offsets", "cuda_slices"];
+const CUDA_ON_A_CARD: [&str; 8] = [
+    "extremes::",
+    "streams::",
+    "failures::",
+    "::chain",
+    "::needle",
+    "cuda_offsets",
+    "cuda_slices",
+    "cuda_three_warpgroups",
+];
 
 /// What a full run also runs from gfx950 machine code, unless it is given filters.
 const INTERPRETED: [&str; 2] = ["vectors::", "tile_classes::"];
