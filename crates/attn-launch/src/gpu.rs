@@ -125,7 +125,7 @@ impl<E: Executor> Gpu<E> {
         &self.shared.device
     }
 
-    /// The target in use. Attention in f32 runs on the portable one, whatever this is.
+    /// The target in use. In f32, MLA and heads over 256 run on the portable one, whatever this is.
     pub fn target(&self) -> Target {
         self.target
     }
