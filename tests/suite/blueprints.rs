@@ -19,7 +19,7 @@ fn what_the_kernel_assumes_away_is_refused_in_words() {
     let cases: [(Damage, &str); 12] = [
         (|bp| bp.problem.head_size = 100, "whole eights"),
         (|bp| (bp.problem.values_in_keys, bp.problem.value_size) = (true, 256), "fit in their keys"),
-        (|bp| bp.problem.query_type = DType::F32, "f32 in both"),
+        (|bp| bp.problem.cache = Format::new(DType::F32), "f32 in the queries and both caches"),
         (|bp| bp.problem.cache = Format::new(DType::Nvfp4), "shuffled layout"),
         (
             |bp| (bp.problem.scoring, bp.problem.aux[Aux::Bias as usize]) = (Scoring::Raw, Some(DType::F32)),

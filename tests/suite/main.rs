@@ -45,3 +45,4 @@ mod tile_classes;
 mod trees;
 mod tuning;
 mod vectors;
+mod webgpu;

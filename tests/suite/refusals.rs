@@ -40,7 +40,7 @@ fn damaged(damage: fn(&mut Simple)) -> Case {
 fn attention() {
     let damages: [fn(&mut Simple); _] = [
         |case| case.config.query_type = DType::I32,
-        |case| case.config.query_type = DType::F32,
+        |case| case.config.cache_type = DType::F32,
         |case| case.config.cache_type = DType::F16,
         |case| case.config.kv_heads = 0,
         |case| case.config.heads = 5,

@@ -6,8 +6,8 @@ use crate::executor::{Access, Binding, Executor, Launch, TensorMap};
 use crate::strategy::outline::{is_offset, is_uniform, typical_rows};
 use crate::work::Work;
 use attn_kernels::{
-    AttendBuffers, AttendScalars, Aux, Blueprint, CoverageLayout, Hook, Kernel, Paging, Problem, Scoring,
-    Window,
+    AttendBuffers, AttendScalars, Aux, Blueprint, CoverageLayout, Hook, Kernel, Paging, Problem, Regions,
+    Scoring, Window,
 };
 use attn_spec::{Batch, CacheLayout, Config, DType, LseBase, Mistake, Operands, Queries, Result, Tensor};
 use std::f32::consts::LOG2_E;
@@ -36,6 +36,11 @@ impl<'a, E: Executor> Work<'a, E> {
         let list = if tree.is_some() { self.workspace } else { self.list };
         let (buffers, scalars) = self.attend_arguments(operands, &bp.problem, list)?;
         let mut attend = Launch::new(Kernel::Attend(bp), self.strategy.room.blocks, buffers, scalars);
+        if bp.problem.binds_workspace_whole {
+            let [_, _, partial_out, partial_stats, carry, _] =
+                self.strategy.room.layout().map(|byte| (byte / 16) as u32);
+            attend.push([], Regions { partial_out, partial_stats, carry });
+        }
         let out =
             self.binder().bind_rows("out", &by_request(&operands.out, 4, &self.batch), bp.problem.out())?;
         attend.push([out.binding.clone()], out.layout());
@@ -206,15 +211,15 @@ impl<'a, E: Executor> Work<'a, E> {
                 ..self.strategy.room.coverage
             },
         };
-        let [items, counters, partial_out, partial_stats, carry] = self.regions(list);
+        let [items, counters, partial_out, partial_stats, carry] = self.attend_regions(list, problem);
         let buffers = AttendBuffers {
             q: q.binding,
             q_rope: q_rope.binding,
-            k_words: if problem.cache.dtype == DType::Nvfp4 { k.binding.words() } else { gpu.spare() },
+            k_words: if problem.cache.dtype == DType::Nvfp4 { k.binding.words() } else { gpu.absent() },
             k: k.binding,
             second: second.binding,
             table: table.binding,
-            items: Binding { access: Access::Read, ..items },
+            items,
             lse: gpu.written(lse.binding),
             partial_out,
             partial_stats,
@@ -223,6 +228,17 @@ impl<'a, E: Executor> Work<'a, E> {
             status: gpu.status_words(),
         };
         Ok((buffers, scalars))
+    }
+
+    fn attend_regions(&self, list: &'a E::Buffer, problem: &Problem) -> [Binding<'a, E::Buffer>; 5] {
+        let mut regions = self.regions(list);
+        if problem.binds_workspace_whole {
+            regions[0].len = self.strategy.room.bytes() / 16;
+            regions[1..].fill(self.gpu.written(self.gpu.absent()));
+        } else {
+            regions[0].access = Access::Read;
+        }
+        regions
     }
 }
 

@@ -120,7 +120,8 @@ impl<'a, E: Executor> Binder<'a, E> {
         step: Step,
     ) -> Result<Bound<'a, E::Buffer>> {
         let Some(tensor) = tensor.filter(|tensor| !tensor.is_empty()) else {
-            return Ok(Bound { binding: self.gpu.spare(), strides: [0; 4], first: 0 });
+            let binding = if tensor.is_some() { self.gpu.spare() } else { self.gpu.absent() };
+            return Ok(Bound { binding, strides: [0; 4], first: 0 });
         };
         let bad_strides = |accepted: String| {
             Mistake::Layout.error(name, format_args!("strides {:?}", tensor.strides), accepted)

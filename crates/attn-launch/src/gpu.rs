@@ -200,7 +200,12 @@ impl<E: Executor> Gpu<E> {
         Binding { access: Access::Report, ..Binding::new(&self.shared.status, 0, STATUS_BYTES / 4) }
     }
 
-    /// What stands in for a tensor that is absent or empty.
+    /// What stands in for a tensor that is not given, or that the kernel has no use for.
+    pub(crate) fn absent(&self) -> Binding<'_, E::Buffer> {
+        Binding { is_absent: true, ..self.spare() }
+    }
+
+    /// What stands in for an empty tensor.
     pub(crate) fn spare(&self) -> Binding<'_, E::Buffer> {
         Binding::new(&self.shared.spare, 0, SPARE_BYTES / 16)
     }

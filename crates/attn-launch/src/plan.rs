@@ -43,7 +43,8 @@ enum Memory<'a, E: Executor> {
     },
     Owned {
         batch: Batch<E::Buffer>,
-        list: E::Buffer,
+        /// `None` if kernels find the list only in their workspace, each of which then has its own.
+        list: Option<E::Buffer>,
         workspace: E::Buffer,
         guests: Mutex<Vec<Arc<Guest<E>>>>,
     },
@@ -91,7 +92,9 @@ impl<'a, E: Executor> Plan<'a, E> {
         strategy: Strategy,
     ) -> Result<Self> {
         let [_, list_bytes, .., bytes] = strategy.room.layout();
-        let (list, workspace) = (gpu.allocate(list_bytes)?, gpu.allocate(bytes)?);
+        let is_apart = !gpu.arch().problem(config).binds_workspace_whole;
+        let (list, workspace) =
+            (is_apart.then(|| gpu.allocate(list_bytes)).transpose()?, gpu.allocate(bytes)?);
         Self::new(gpu, config, strategy, Memory::Owned { batch, list, workspace, guests: Mutex::default() })
     }
 
@@ -129,7 +132,7 @@ impl<'a, E: Executor> Plan<'a, E> {
             return queue(&work);
         }
         if let Some(guest) = plan.guest(gpu, &here)? {
-            return queue(&Work { workspace: &lock(&guest.workspace), ..work });
+            return queue(&work.moved_to(&lock(&guest.workspace)));
         }
         let _turn = lock(&plan.turn);
         executor.order(&plan.home, &here)?;
@@ -142,14 +145,16 @@ impl<E: Executor> Planned<'_, E> {
     fn work(&self) -> Work<'_, E> {
         let (batch, list, workspace) = match &self.memory {
             Memory::Lent { batch, workspace } => (batch.clone(), *workspace, *workspace),
-            Memory::Owned { batch, list, workspace, .. } => (batch.map(|buffer| buffer), list, workspace),
+            Memory::Owned { batch, list, workspace, .. } => {
+                (batch.map(|buffer| buffer), list.as_ref().unwrap_or(workspace), workspace)
+            }
         };
         Work { gpu: &self.gpu, config: self.config.clone(), batch, strategy: self.strategy, list, workspace }
     }
 
     /// The workspace of `stream`, which is that of `gpu`, if it may have one.
     fn guest(&self, gpu: &Gpu<E>, stream: &E::Stream) -> Result<Option<Arc<Guest<E>>>> {
-        let Memory::Owned { guests, .. } = &self.memory else { return Ok(None) };
+        let Memory::Owned { list, guests, .. } = &self.memory else { return Ok(None) };
         let mut guests = lock(guests);
         let known = guests.iter().find(|guest| guest.stream == *stream);
         if known.is_some() || guests.len() == MOST_GUESTS {
@@ -159,7 +164,10 @@ impl<E: Executor> Planned<'_, E> {
         gpu.executor().order(&self.home, stream)?;
         let [_, counters, counters_end, .., bytes] = self.strategy.room.layout();
         let workspace = gpu.allocate(bytes)?;
-        gpu.executor().clear(&workspace, counters..counters_end)?;
+        match list {
+            Some(_) => gpu.executor().clear(&workspace, counters..counters_end)?,
+            None => Work { gpu, ..self.work() }.moved_to(&workspace).start()?,
+        }
         guests.push(Arc::new(Guest { stream: stream.clone(), workspace: workspace.into() }));
         Ok(guests.last().cloned())
     }

@@ -40,6 +40,12 @@ impl<'a, E: Executor> Work<'a, E> {
         })
     }
 
+    /// The same in another workspace, with a list of its own if this one holds the list.
+    pub(crate) fn moved_to(self, workspace: &'a E::Buffer) -> Self {
+        let list = if std::ptr::eq(self.list, self.workspace) { workspace } else { self.list };
+        Self { list, workspace, ..self }
+    }
+
     /// Queues the listing of the items, which also zeroes their counters.
     pub(crate) fn start(&self) -> Result<()> {
         self.listing(0, self.list)?.into_iter().try_for_each(|launch| self.gpu.executor().launch(launch))
@@ -97,7 +103,7 @@ impl<'a, E: Executor> Work<'a, E> {
         // This kernel's addresses have 32 bits.
         self.binder().bind_indices("spans", spans.as_ref())?;
         let view = spans.as_ref().map(|spans| self.binder().bind_view("spans", spans)).transpose()?;
-        let ([spans], layout) = view.unwrap_or(([gpu.spare()], Default::default()));
+        let ([spans], layout) = view.unwrap_or(([gpu.absent()], Default::default()));
 
         let scalars = PlanScalars {
             batch: shape,

@@ -1,7 +1,7 @@
 //! The one argument list of the attention kernel.
 
 use super::coverage::CoverageLayout;
-use super::declare::{Words, buffers, reborrow, scalars};
+use super::declare::{Builder, Words, buffers, reborrow, rest, scalars, sequence};
 use super::format::Format;
 use super::index::Strides;
 use super::item::Item;
@@ -88,6 +88,22 @@ scalars! {
     }
 }
 
+scalars! {
+    /// The chunks at which the scratch starts in a workspace that is bound whole. These come before the output's.
+    pub struct Regions {
+        partial_out: u32,
+        partial_stats: u32,
+        carry: u32,
+    }
+}
+
+/// The results of splits in such a workspace.
+#[derive(CubeType)]
+pub struct Partials {
+    pub means: Box<[Chunk]>,
+    pub stats: Box<[Chunk]>,
+}
+
 #[derive(CubeType)]
 pub struct Args {
     /// The addresses of the tensor maps, if the problem has any.
@@ -95,6 +111,8 @@ pub struct Args {
     pub second_map: u64,
     pub slices: AttendSlices,
     pub scalars: AttendScalars,
+    /// One or none.
+    pub partials: Sequence<Partials>,
     pub out: Rows,
     aux: Sequence<View>,
     pub extras: Sequence<View>,
@@ -105,7 +123,7 @@ pub struct Args {
 reborrow!(ArgsExpand);
 
 impl Args {
-    pub fn declare(builder: &mut KernelBuilder, problem: Problem) -> ArgsExpand {
+    pub fn declare(builder: &mut Builder, problem: Problem) -> ArgsExpand {
         let words = |format: Format| if problem.is_loose() { 1 } else { format.piece_bytes() / 4 };
         builder.scope.register_size::<QueryWords>(words(problem.query_format()));
         builder.scope.register_size::<PieceWords>(words(problem.cache));
@@ -118,11 +136,21 @@ impl Args {
             None => 0.into(),
         };
         let (k_map, second_map) = (map(), map());
+        let (mut slices, scalars) = (AttendSlices::declare(builder), AttendScalars::declare(builder));
+        let regions = problem.binds_workspace_whole.then(|| Regions::declare(builder));
+        if let Some(regions) = &regions {
+            slices.carry = rest(builder, &slices.items, regions.carry);
+        }
+        let partials = sequence(builder, regions, |builder, regions| PartialsExpand {
+            means: rest(builder, &slices.items, regions.partial_out),
+            stats: rest(builder, &slices.items, regions.partial_stats),
+        });
         ArgsExpand {
             k_map,
             second_map,
-            slices: AttendSlices::declare(builder),
-            scalars: AttendScalars::declare(builder),
+            slices,
+            scalars,
+            partials,
             out: Rows::declare(builder, problem.out()),
             aux: View::declare(builder, problem.aux.into_iter().flatten()),
             extras: View::declare(builder, problem.extras.into_iter().flatten()),

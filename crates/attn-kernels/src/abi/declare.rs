@@ -1,27 +1,50 @@
 //! Kernel arguments, declared once for both the host that packs them and the kernel that reads them.
 
+use cubecl::frontend::slice::from_raw_parts;
 use cubecl::prelude::*;
+use std::ops::{Deref, DerefMut};
+
+/// A kernel whose arguments are being declared.
+pub struct Builder {
+    pub kernel: KernelBuilder,
+    /// A bit for each buffer to come, which is set if it is never touched and has no binding.
+    pub unbound: u64,
+}
+
+impl Deref for Builder {
+    type Target = KernelBuilder;
+
+    fn deref(&self) -> &KernelBuilder {
+        &self.kernel
+    }
+}
+
+impl DerefMut for Builder {
+    fn deref_mut(&mut self) -> &mut KernelBuilder {
+        &mut self.kernel
+    }
+}
 
 /// A value that reaches a kernel as 32-bit words, in the order of its bytes.
 pub trait Words: CubeType {
-    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType;
+    fn declare(builder: &mut Builder) -> Self::ExpandType;
 }
 
 impl Words for u32 {
-    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+    fn declare(builder: &mut Builder) -> Self::ExpandType {
         u32::expand_scalar(builder)
     }
 }
 
 impl Words for i32 {
-    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+    fn declare(builder: &mut Builder) -> Self::ExpandType {
         let word = u32::declare(builder);
         i32::__expand_reinterpret(&builder.scope, word)
     }
 }
 
 impl Words for f32 {
-    fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+    fn declare(builder: &mut Builder) -> Self::ExpandType {
         let word = u32::declare(builder);
         f32::__expand_reinterpret(&builder.scope, word)
     }
@@ -29,9 +52,9 @@ impl Words for f32 {
 
 /// Declares an argument for each of `kinds`.
 pub fn sequence<K, T: CubeType>(
-    builder: &mut KernelBuilder,
+    builder: &mut Builder,
     kinds: impl IntoIterator<Item = K>,
-    declare: impl Fn(&mut KernelBuilder, K) -> T::ExpandType,
+    declare: impl Fn(&mut Builder, K) -> T::ExpandType,
 ) -> SequenceExpand<T> {
     let mut all = Sequence::<T>::__expand_new(&builder.scope);
     for kind in kinds {
@@ -42,8 +65,26 @@ pub fn sequence<K, T: CubeType>(
 }
 
 /// Declares a buffer.
-pub fn slice<T: CubePrimitive>(builder: &mut KernelBuilder) -> <Box<[T]> as CubeType>::ExpandType {
+pub fn slice<T: CubePrimitive>(builder: &mut Builder) -> <Box<[T]> as CubeType>::ExpandType {
+    let is_unbound = builder.unbound & 1 == 1;
+    builder.unbound >>= 1;
+    if is_unbound {
+        return Array::<T>::__expand_new(&builder.scope, 1).expand.into();
+    }
     <Box<[T]> as LaunchArg>::expand(&BufferCompilationArg { inplace: None }, builder)
+}
+
+/// A buffer from its element `first`. Its length is never asked.
+pub fn rest<T: CubePrimitive>(
+    builder: &Builder,
+    whole: &NativeExpand<Box<[T]>>,
+    first: NativeExpand<u32>,
+) -> NativeExpand<Box<[T]>> {
+    let (scope, whole) = (&builder.scope, SliceExpand::<T>::from(whole.expand));
+    let first = usize::__expand_cast_from(scope, first);
+    from_raw_parts::<T>(scope, whole.__extract_list(scope), first, whole.__extract_length(scope))
+        .expand
+        .into()
 }
 
 /// Declares a struct of [`Words`].
@@ -56,7 +97,7 @@ macro_rules! scalars {
         pub struct $name { $($(#[$field_doc])* pub $field: $ty,)* }
 
         impl $crate::abi::declare::Words for $name {
-            fn declare(builder: &mut KernelBuilder) -> Self::ExpandType {
+            fn declare(builder: &mut $crate::abi::declare::Builder) -> Self::ExpandType {
                 type Expand = <$name as CubeType>::ExpandType;
                 Expand { $($field: <$ty as $crate::abi::declare::Words>::declare(builder),)* }
             }
@@ -84,7 +125,7 @@ macro_rules! buffers {
         pub struct $device { $(pub $earlier: $earlier_ty,)? $(pub $field: Box<[$ty]>,)* }
 
         impl $device {
-            pub fn declare(builder: &mut KernelBuilder) -> <Self as CubeType>::ExpandType {
+            pub fn declare(builder: &mut $crate::abi::declare::Builder) -> <Self as CubeType>::ExpandType {
                 type Expand = <$device as CubeType>::ExpandType;
                 Expand { $($earlier: $earlier_ty::declare(builder),)? $($field: $crate::abi::declare::slice::<$ty>(builder),)* }
             }

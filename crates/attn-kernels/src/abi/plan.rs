@@ -1,7 +1,7 @@
 //! The argument list of the planning kernel.
 
 use super::batch::{BatchScalars, BatchSlices};
-use super::declare::{Words, buffers, reborrow, scalars};
+use super::declare::{Builder, Words, buffers, reborrow, scalars};
 use super::vector::Chunk;
 use super::view::ViewLayout;
 use super::window::Window;
@@ -64,7 +64,7 @@ scalars! {
 
 impl PlanScalars {
     /// Unless `is_general`, what a plain batch lacks is constant. That halves the kernel.
-    pub(crate) fn declare_for(builder: &mut KernelBuilder, is_general: bool) -> PlanScalarsExpand {
+    pub(crate) fn declare_for(builder: &mut Builder, is_general: bool) -> PlanScalarsExpand {
         let mut all = Self::declare(builder);
         if !is_general {
             let PlanScalarsExpand { batch, has_spans, window, reach, .. } = &mut all;

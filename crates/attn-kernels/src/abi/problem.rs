@@ -123,6 +123,8 @@ pub struct Problem {
     pub fp8_products: bool,
     /// Whether they add up short runs of keys within a segment.
     pub has_bank: bool,
+    /// Whether all of the workspace is bound as its items, to spare bindings.
+    pub binds_workspace_whole: bool,
     /// Whether the log-sum-exp is written.
     pub lse: bool,
 }
@@ -166,6 +168,7 @@ impl Problem {
             skips_tiles: false,
             fp8_products: false,
             has_bank: false,
+            binds_workspace_whole: false,
             lse: false,
         }
     }
@@ -178,6 +181,11 @@ impl Problem {
     /// Whether rows may start at any element, so that threads must piece them together. Their strides then count elements.
     pub fn is_loose(&self) -> bool {
         self.padding != [0, 0]
+    }
+
+    /// The numbers of a partial result that go together. All elements of one binding must be alike.
+    pub fn partial_width(&self) -> usize {
+        if self.binds_workspace_whole { 4 } else { 2 }
     }
 
     /// The type of the output.

@@ -1,6 +1,6 @@
 //! A tensor that is read or written a run of elements at a time, however its rows are aligned.
 
-use super::declare::{Words, scalars, sequence, slice};
+use super::declare::{Builder, Words, scalars, sequence, slice};
 use super::index::Strides;
 use super::vector::Chunk;
 use attn_spec::DType;
@@ -56,8 +56,8 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub fn declare(builder: &mut KernelBuilder, ty: RowsType) -> RowsExpand {
-        fn one_if<T: CubePrimitive>(builder: &mut KernelBuilder, exists: bool) -> SequenceExpand<Box<[T]>> {
+    pub fn declare(builder: &mut Builder, ty: RowsType) -> RowsExpand {
+        fn one_if<T: CubePrimitive>(builder: &mut Builder, exists: bool) -> SequenceExpand<Box<[T]>> {
             sequence(builder, exists.then_some(()), |builder, ()| slice::<T>(builder))
         }
         let in_chunks = ty.grain == Grain::Chunks;

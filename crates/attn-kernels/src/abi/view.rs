@@ -2,7 +2,7 @@
 
 #![allow(missing_docs, reason = "CubeCL leaves what it generates undocumented")]
 
-use super::declare::{Words, scalars, sequence, slice};
+use super::declare::{Builder, Words, scalars, sequence, slice};
 use super::number::element;
 use attn_spec::DType;
 use cubecl::prelude::*;
@@ -40,7 +40,7 @@ pub struct View {
 impl View {
     /// Declares a slice and a layout for each type.
     pub(crate) fn declare(
-        builder: &mut KernelBuilder,
+        builder: &mut Builder,
         types: impl IntoIterator<Item = DType>,
     ) -> SequenceExpand<Self> {
         sequence(builder, types, |builder, dtype| ViewExpand {

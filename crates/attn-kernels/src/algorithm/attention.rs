@@ -39,7 +39,7 @@ impl Attention {
         let bytes = comptime![if block.values.ty.terms() > 1 { 2 } else { block.values.ty.dtype.bytes() }];
         let words = fragment.registers(block.tiles.keys) * bytes / 4;
         Attention {
-            scores: RegisterTile::zeros(fragment, fragment.per_row(block.tiles.keys)),
+            scores: RegisterTile::zeros(block.score_fragment(), fragment.per_row(block.tiles.keys)),
             probs: Array::<u32>::new(words),
             low_probs: Array::<u32>::new(words),
             acc: RegisterTile::zeros(fragment, fragment.per_row(block.warps.columns)),
@@ -100,7 +100,13 @@ impl Attention {
                 self.softmax.reset();
             }
         }
-        let is_full = if skips_rows { epilogue::has_rows(1usize, item, block) } else { true.runtime() };
+        let is_full = if skips_rows {
+            epilogue::has_rows(1usize, item, block)
+        } else if comptime![!block.arch.has_independent_warps && block.warps.fragment.rows > 1] {
+            smem.item_rows > block.warps.fragment.row_stride()
+        } else {
+            true.runtime()
+        };
         if is_full {
             self.weigh(block.warps.fragment.rows, step, args, smem);
         } else if epilogue::has_rows(0usize, item, block) {

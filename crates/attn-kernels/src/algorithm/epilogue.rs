@@ -1,8 +1,9 @@
 //! From a lane's means to global memory, eight neighbouring columns at a time.
 
+use super::partials::{keep_means, keep_stats, partial_at};
 use super::regroup::{own_eight, regroup};
 use super::stats::{RowStats, Stats};
-use crate::abi::{Args, Aux, Item, two};
+use crate::abi::{Args, Aux, Item};
 use crate::chip::{self, Arch, Block};
 use crate::kv::{is_prefix, split_of, store};
 use crate::layout::{RegisterTile, Smem, Warps, lane_row, part, warp_column, warp_row};
@@ -107,13 +108,6 @@ pub fn write_lse(stats: &Stats, item: &Item, row: u32, args: &mut Args, #[compti
     }
 }
 
-/// Where a split keeps a row: its place in `partial_stats`, and its first in `partial_out`.
-#[cube]
-pub fn partial_at(item: &Item, split: u32, row: u32, args: &Args) -> (usize, usize) {
-    let at = (item.partial_row + split * item.rows + row) as usize;
-    (at, at * comptime![args.problem.value_size as usize / 2])
-}
-
 /// Writes a lane's result, or the part of it that starts at its `first_group` of eight columns: to the output, or to the
 /// workspace if other blocks share its rows.
 #[cube]
@@ -169,27 +163,33 @@ fn write_partial(
     #[comptime] block: Block,
 ) {
     let (size, warps, fragment) = comptime![(args.problem.value_size, block.warps, block.warps.fragment)];
+    let width = comptime![args.problem.partial_width()];
     let first = warp_column(warps) + first_group * 8 * fragment.partners + part(warps) * fragment.run as u32;
     #[unroll]
     for held in 0..fragment.rows {
         let row = lane_row(held, warps);
         if row < item.rows {
             let (stats_at, start) = own_partial_at(item, row, args, smem, block);
-            let start = start + first as usize / 2;
+            let start = start + first as usize / width;
             #[unroll]
-            for n in 0..comptime![means.per_row / 2] {
+            for n in 0..comptime![means.per_row / width] {
                 let exists = if size == warps.across * warps.columns {
                     true.runtime()
                 } else {
-                    first + fragment.column(2 * n) < size
+                    first + fragment.column(width * n) < size
                 };
                 if exists {
-                    args.slices.partial_out[start + fragment.column(2 * n) as usize / 2] =
-                        two(means.get(held, 2 * n), means.get(held, 2 * n + 1));
+                    keep_means(
+                        start + fragment.column(width * n) as usize / width,
+                        means,
+                        held,
+                        width * n,
+                        args,
+                    );
                 }
             }
             if is_first_partner(warps) {
-                args.slices.partial_stats[stats_at] = two(stats.get(held).row_max, stats.get(held).row_sum);
+                keep_stats(stats_at, &stats.get(held), args);
             }
         }
     }

@@ -3,6 +3,7 @@
 mod attention;
 mod bank;
 mod epilogue;
+mod partials;
 mod regroup;
 mod relay;
 mod score;

@@ -166,11 +166,8 @@ impl Softmax {
         if chip::may_hold_in_warp(has_news, arch) {
             #[unroll]
             for row in 0..rows {
-                let (mut high, old) = (highs[row], self.row_max[row]);
-                #[unroll]
-                for level in 0..fragment.partners.ilog2() {
-                    high = high.max(partner(high, fragment.partner_stride << level, smem, arch));
-                }
+                let (own, old) = (highs[row], self.row_max[row]);
+                let high = chip::highest_of_partners(own, fragment, smem, arch);
                 self.move_max(
                     row,
                     select(quarter_gap(high, old, factor) > comptime![self.slack / 4.0], high, old),

@@ -3,7 +3,8 @@
 //! Blocks never wait for each other: the last to arrive folds what all have left in the workspace. Where that would take
 //! long, or blocks cannot see each other's writes, a second launch spreads the cells over the device.
 
-use super::epilogue::{conclude, eight_words, partial_at, store_eight, write_lse};
+use super::epilogue::{conclude, eight_words, store_eight, write_lse};
+use super::partials::{partial_at, read_means, read_stats};
 use super::stats::{Blend, LOWEST, Stats};
 use crate::abi::{Args, FLAT_THREADS, Item, MERGE_BATCH, MOST_MEMBERS};
 use crate::chip::{self, Arch, Block};
@@ -164,17 +165,12 @@ fn fold(
             let (row, chunk) = place(first + n as u32 % cells.count * cells.stride, args);
             let (stats_at, start) =
                 partial_at(item, split.min(item.splits - 1), row.min(item.rows - 1), args);
-            let (both, exists) = (args.slices.partial_stats[stats_at], split < item.splits);
+            let (both, exists) = (read_stats(stats_at, args), split < item.splits);
             parts.push(Stats {
                 row_max: select(exists, both.extract(0usize), LOWEST),
                 row_sum: select(exists, both.extract(1usize), 0.0f32),
             });
-            #[unroll]
-            for i in 0..4usize {
-                let both = args.slices.partial_out[start + 4 * chunk + i];
-                values[8 * n + 2 * i] = both.extract(0usize);
-                values[8 * n + 2 * i + 1] = both.extract(1usize);
-            }
+            read_means(&mut values, 8 * n, start, chunk, args);
         }
         if comptime![args.problem.batch_invariant] {
             #[unroll]

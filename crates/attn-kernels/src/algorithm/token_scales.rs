@@ -2,8 +2,7 @@
 //! the probabilities.
 
 use super::softmax::Softmax;
-use super::stats::partner;
-use crate::chip::Block;
+use crate::chip::{self, Block};
 use crate::kv::scale_of;
 use crate::layout::{RegisterTile, Smem};
 use cubecl::prelude::*;
@@ -77,7 +76,6 @@ impl Gains {
         smem: &mut Smem,
         #[comptime] block: Block,
     ) {
-        let fragment = block.warps.fragment;
         #[unroll]
         for row in 0..rows {
             let mut largest = self.largest[row] * softmax.decay[row];
@@ -85,10 +83,7 @@ impl Gains {
             for n in 0..probs.per_row {
                 largest = largest.max(probs.get(row, n).abs());
             }
-            #[unroll]
-            for level in 0..fragment.partners.ilog2() {
-                largest = largest.max(partner(largest, fragment.partner_stride << level, smem, block.arch));
-            }
+            largest = chip::highest_of_partners(largest, block.warps.fragment, smem, block.arch);
             self.largest[row] = largest;
             let exponent = comptime![(softmax.lift + softmax.slack) as i32 + 253]
                 - (u32::reinterpret(largest) >> 23) as i32;

@@ -16,6 +16,8 @@ pub struct Arch {
     pub tiling: &'static Tiling,
     /// Whether buffers are indexed with 64 bits.
     pub has_wide_addresses: bool,
+    /// Whether a device may allow a kernel as few as eight buffers.
+    pub(super) has_few_bindings: bool,
     /// Whether f32 has infinities and subnormal numbers, and divides exactly.
     pub is_ieee: bool,
     /// Whether a block can read what another has written in the same launch.
@@ -35,6 +37,8 @@ pub struct Arch {
     pub(crate) has_independent_warps: bool,
     /// Whether a warp has registers of its own, with room for an item.
     pub(crate) has_scalar_registers: bool,
+    /// Whether warps divide the value columns. Otherwise more partners share each row.
+    pub(super) has_column_warps: bool,
     /// Whether warps that divide the value columns also divide the keys of the first product, and pass on their scores.
     pub(super) divides_scores: bool,
     /// Whether overlapped tiles run on the cooperative pipeline, with half the warps a phase behind.
@@ -55,14 +59,15 @@ pub struct Arch {
     pub has_pdl: bool,
     /// The threads of a block that only copy. A chip with any runs the specialised pipeline.
     pub(crate) producers: u32,
-    /// The threads that a multiprocessor holds when each has 256 registers.
+    /// The threads that a multiprocessor has registers for.
     pub(super) resident_threads: u32,
     /// How many times it has the most shared memory that a block may use.
     pub(super) shared_memories: u32,
     /// Where warps divide the value columns, what those of each are a multiple of.
     pub(super) column_step: u32,
     pub(super) swizzle: Swizzle,
-    pub(super) fragment: fn(Tiles) -> Fragment,
+    /// That of `acc`, given the size of a value.
+    pub(super) fragment: fn(Tiles, u32) -> Fragment,
     /// Where `pv` keeps each register of `acc`, if not in the fragment's order. It then interleaves blocks of columns
     /// in twos or fours.
     pub(crate) acc_order: Option<fn(Warps, usize) -> usize>,
@@ -77,7 +82,12 @@ impl Arch {
     pub fn problem(&self, config: &Config) -> Problem {
         let fp8 = self.fp8_products.filter(|_| suits_fp8_products(config));
         let has_bank = fp8.is_some_and(|products| products.have_bank) && !config.batch_invariant;
-        Problem { fp8_products: fp8.is_some(), has_bank, ..Problem::new(config) }
+        Problem {
+            fp8_products: fp8.is_some(),
+            has_bank,
+            binds_workspace_whole: self.has_few_bindings,
+            ..Problem::new(config)
+        }
     }
 }
 

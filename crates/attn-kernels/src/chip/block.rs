@@ -2,7 +2,7 @@
 
 use super::arch::Arch;
 use crate::abi::{Aux, Format, MAILBOX_SLOTS, Problem, SLOT_CHUNKS, Tiles, shares_prefixes};
-use crate::layout::{Allocator, Landing, Operand, Stages, ThreadMap, TileType, Warps};
+use crate::layout::{Allocator, Fragment, Landing, Operand, Stages, ThreadMap, TileType, Warps};
 use attn_spec::DType;
 
 /// A block's threads are its workers, then any expanders, then any producers.
@@ -129,12 +129,18 @@ impl Block {
         // A lane needs whole eights of a row.
         let least_step = if arch.acc_order.is_some() { 2 * tiles.warp_rows } else { 32 };
         let column_step = if tiles.column_warps > 1 { arch.column_step } else { least_step };
+        let fragment = (arch.fragment)(tiles, problem.value_size);
+        let (across, column_step) = if arch.has_column_warps {
+            (tiles.column_warps, column_step)
+        } else {
+            (1, 8 * fragment.partners)
+        };
         let warps = Warps {
-            fragment: (arch.fragment)(tiles),
+            fragment,
             down: tiles.rows / tiles.warp_rows,
-            across: tiles.column_warps,
+            across,
             rows: tiles.warp_rows,
-            columns: problem.value_size.div_ceil(tiles.column_warps).next_multiple_of(column_step),
+            columns: problem.value_size.div_ceil(across).next_multiple_of(column_step),
         };
         let shares_probs = arch.producers > 0 && !tiles.overlapped && tiles.column_warps == 2;
         let shares_scores =
@@ -250,6 +256,15 @@ impl Block {
     /// The threads that compute.
     pub fn workers(&self) -> u32 {
         self.warps.threads()
+    }
+
+    /// That of `acc`, with shorter runs if a lane has too few keys for those.
+    pub(crate) fn score_fragment(&self) -> Fragment {
+        let fragment = self.warps.fragment;
+        Fragment {
+            run: fragment.run.min(1 << fragment.per_row(self.tiles.keys).trailing_zeros()),
+            ..fragment
+        }
     }
 
     /// The words that a lane holds of the queries, and of pieces on their way.

@@ -6,7 +6,7 @@ use super::arch::Arch;
 use super::block::Block;
 use super::{amd, gfx942, gfx950, hopper, portable, rdna, sm80};
 use crate::abi::{Chunk, report};
-use crate::layout::{RegisterTile, Smem, Tile};
+use crate::layout::{Fragment, RegisterTile, Smem, Tile};
 use attn_spec::{Chip, DType, Status, Target};
 use cubecl::{intrinsic, prelude::*};
 
@@ -118,6 +118,27 @@ pub fn same_for_warp(x: u32, #[comptime] arch: Arch) -> u32 {
 #[cube]
 pub fn exchange(word: u32, #[comptime] mask: u32, smem: &mut Smem, #[comptime] arch: Arch) -> u32 {
     intrinsic!(|scope| on!(arch, exchange(scope, word, mask, smem)))
+}
+
+/// The greatest number among the partners of a row. Every worker must call this together.
+#[cube]
+pub fn highest_of_partners(
+    own: f32,
+    #[comptime] fragment: Fragment,
+    smem: &mut Smem,
+    #[comptime] arch: Arch,
+) -> f32 {
+    let mut highest = own;
+    if arch.has_independent_warps {
+        #[unroll]
+        for level in 0..fragment.partners.ilog2() {
+            let theirs = exchange(u32::reinterpret(highest), fragment.partner_stride << level, smem, arch);
+            highest = highest.max(f32::reinterpret(theirs));
+        }
+    } else {
+        highest = portable::highest_of(own, fragment.partners, smem);
+    }
+    highest
 }
 
 /// A barrier for the workers. With an `ordered` [`increment`] between two, it orders their global accesses for other blocks.

@@ -146,7 +146,7 @@ pub fn scale_of(
     smem: &Smem,
     #[comptime] block: Block,
 ) -> f32 {
-    let fragment = block.warps.fragment;
+    let fragment = block.score_fragment();
     let first = slot_start(step, comptime![u32::from(is_value && block.has_values())], block)
         + part(block.warps) * fragment.run as u32;
     f32::reinterpret(smem.words[first as usize + fragment.column(n) as usize])

@@ -101,7 +101,7 @@ impl Place {
         let (run, lane) = (thread % map.ty.loaders / map.across, thread % map.across);
         let row = run % map.pass_rows + pass * map.pass_rows;
         // Passes that differ only by a constant share their registers.
-        let repeats = map.ty.piece_chunks() > 1 && map.pass_rows % 16 == 0;
+        let repeats = map.ty.piece_chunks() > 1 && map.pass_rows % map.ty.swizzle.period() == 0;
         let like_row = if repeats { run % map.pass_rows } else { row };
         let ahead = if repeats { pass * map.ty.ahead(0, map.pass_rows) } else { 0u32.runtime() };
         let chunks = map.ty.piece_chunks();

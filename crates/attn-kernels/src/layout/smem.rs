@@ -30,6 +30,8 @@ pub struct Smem {
     pub pieces: Array<u32>,
     /// The warp's first thread, in a scalar register, where there are any.
     pub first_lane: u32,
+    /// The rows of the item in hand, where warps are not independent. All threads have read this together.
+    pub item_rows: u32,
 }
 
 reborrow!(SmemExpand);
@@ -50,6 +52,7 @@ impl Smem {
             queries: Array::<u32>::new(comptime![held.0 as usize]),
             pieces: Array::<u32>::new(comptime![held.1 as usize]),
             first_lane,
+            item_rows: 0u32,
         }
     }
 }

@@ -21,7 +21,16 @@ pub enum Swizzle {
     Banks32,
     /// For neighbouring lanes that take rows from two eights in turns.
     Banks32InTurns,
+    /// For neighbouring lanes that take runs of two, four or eight rows.
+    Banks32InRuns,
     Banks64,
+}
+
+impl Swizzle {
+    /// It repeats after so many rows.
+    pub fn period(self) -> u32 {
+        if self == Self::Banks32InRuns { 32 } else { 16 }
+    }
 }
 
 /// How stored pieces become a tile's elements.
@@ -208,6 +217,8 @@ pub(super) fn swizzle(row: u32, #[comptime] kind: Swizzle) -> u32 {
         row % 8
     } else if kind == Swizzle::Banks32InTurns {
         (row % 8) ^ (row / 8 % 2 * 4)
+    } else if kind == Swizzle::Banks32InRuns {
+        (row % 8) ^ (row / 8 % 4)
     } else {
         // The banks hold two rows of a panel, so it is the eight pairs of rows that are ordered.
         let (low, middle, high) = (row / 2 % 2, row / 4 % 2, row / 8 % 2);

@@ -7,7 +7,7 @@ use super::write::{self, WriteArgs, WriteBlueprint};
 use super::{attend, blueprint::Blueprint};
 use crate::abi::{
     Args, FLAT_THREADS, PLAN_THREADS, PlanScalars, PlanSlices, PrefixScalars, Problem, Rows,
-    declare::{Words, sequence, slice},
+    declare::{Builder, Words, sequence, slice},
 };
 use crate::chip::Arch;
 use attn_spec::{Error, Result};
@@ -39,6 +39,15 @@ pub enum Kernel {
     CopyPages(CopyBlueprint),
     /// Merges results.
     Merge(MergeBlueprint),
+}
+
+/// A kernel as CubeCL launches it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Instance {
+    /// What it does.
+    pub kernel: Kernel,
+    /// A bit for each of its buffers, which is set if that has no binding. The launch must never touch those.
+    pub unbound: u64,
 }
 
 /// A C++ dialect.
@@ -123,7 +132,7 @@ impl Kernel {
     /// Generates the source, with no device or runtime.
     pub fn source(&self, dialect: Dialect) -> Result<Source> {
         let failed = |error| Error::Device(format!("{} did not compile: {error}", self.entry_point()));
-        let definition = define_kernel(self).map_err(failed)?;
+        let definition = define_kernel(&Instance { kernel: *self, unbound: 0 }).map_err(failed)?;
         let mut options = CompilationOptions::default();
         options.supports_features.grid_constants = dialect != Dialect::Hip;
         let compiled = if dialect == Dialect::Cuda {
@@ -142,65 +151,67 @@ impl Kernel {
     }
 }
 
-impl KernelMetadata for Kernel {
+impl KernelMetadata for Instance {
     fn id(&self) -> KernelId {
         let id = KernelId::new::<Self>().info(*self).mode(ExecutionMode::Unchecked);
-        id.cube_dim(self.dim()).address_type(self.addressing())
+        id.cube_dim(self.kernel.dim()).address_type(self.kernel.addressing())
     }
 
     fn address_type(&self) -> ElemType {
-        self.addressing().unsigned_type()
+        self.kernel.addressing().unsigned_type()
     }
 }
 
-impl CubeKernel for Kernel {
+impl CubeKernel for Instance {
     fn define(&self) -> KernelDefinition {
-        let settings = KernelSettings::new(self.dim(), ExecutionMode::Unchecked, self.addressing());
-        let mut builder = KernelBuilder::new(settings.kernel_name(self.entry_point()));
+        let Self { kernel, unbound } = *self;
+        let settings = KernelSettings::new(kernel.dim(), ExecutionMode::Unchecked, kernel.addressing());
+        let mut builder =
+            Builder { kernel: KernelBuilder::new(settings.kernel_name(kernel.entry_point())), unbound };
         builder.device_properties(&any_device());
-        match *self {
-            Self::FindPrefixes(PlanBlueprint { arch, is_general }) => {
+        match kernel {
+            Kernel::FindPrefixes(PlanBlueprint { arch, is_general }) => {
                 let (mut slices, scalars) =
                     (PlanSlices::declare(&mut builder), PlanScalars::declare_for(&mut builder, is_general));
                 let table = slice::<u32>(&mut builder);
                 let room = PrefixScalars::declare(&mut builder);
                 plan::find_prefixes::expand(&builder.scope, &mut slices, &scalars, &table, &room, arch);
             }
-            Self::Plan(PlanBlueprint { arch, is_general }) => {
+            Kernel::Plan(PlanBlueprint { arch, is_general }) => {
                 let (mut slices, scalars) =
                     (PlanSlices::declare(&mut builder), PlanScalars::declare_for(&mut builder, is_general));
                 plan::plan::expand(&builder.scope, &mut slices, &scalars, arch);
             }
-            Self::Survey(bp) => {
+            Kernel::Survey(bp) => {
                 let mut args = Args::declare(&mut builder, bp.problem);
                 attend::survey_all::expand(&builder.scope, &mut args, bp.block());
             }
-            Self::Attend(bp) => {
+            Kernel::Attend(bp) => {
                 let mut args = Args::declare(&mut builder, bp.problem);
                 attend::attend::expand(&builder.scope, &mut args, bp.block());
             }
-            Self::MergeSplits(problem, arch) => {
+            Kernel::MergeSplits(problem, arch) => {
                 let mut args = Args::declare(&mut builder, problem);
                 attend::merge_all::expand(&builder.scope, &mut args, arch);
             }
-            Self::Write(bp) => {
+            Kernel::Write(bp) => {
                 let mut args = WriteArgs::declare(&mut builder, bp);
                 write::write::expand(&builder.scope, &mut args);
             }
-            Self::CopyPages(bp) => {
+            Kernel::CopyPages(bp) => {
                 let (slices, scalars) =
                     (CopySlices::declare(&mut builder), CopyScalars::declare(&mut builder));
                 let [source, mut target] = bp.rows.map(|ty| Rows::declare(&mut builder, ty));
                 copy::copy::expand(&builder.scope, &source, &mut target, &slices, &scalars, bp);
             }
-            Self::Merge(bp) => {
+            Kernel::Merge(bp) => {
                 let scalars = MergeScalars::declare(&mut builder);
                 let mut result = Partial::declare(&mut builder, bp.out);
                 let parts = sequence(&mut builder, bp.parts.into_iter().flatten(), Partial::declare);
                 merge::merge::expand(&builder.scope, &mut result, &parts, &scalars, bp);
             }
         }
-        let mut definition = builder.build();
+        let mut definition = builder.kernel.build();
         // Tensor maps would otherwise bring a buffer of shapes, to be uploaded for every launch.
         definition.info.has_dynamic_meta = false;
         definition

@@ -1,7 +1,7 @@
 //! Merges results that separate calls gave, eight columns to a thread.
 
 use super::flat::flat_thread;
-use crate::abi::declare::{Words, scalars, slice};
+use crate::abi::declare::{Builder, Words, scalars, slice};
 use crate::abi::{Rows, RowsType, Strides, number::element_of};
 use crate::algorithm::{Blend, Stats, eight_words, is_infinite};
 use crate::chip::Arch;
@@ -48,7 +48,7 @@ pub struct Partial {
 }
 
 impl Partial {
-    pub fn declare(builder: &mut KernelBuilder, ty: RowsType) -> PartialExpand {
+    pub fn declare(builder: &mut Builder, ty: RowsType) -> PartialExpand {
         PartialExpand {
             out: Rows::declare(builder, ty),
             lse: slice::<u32>(builder),

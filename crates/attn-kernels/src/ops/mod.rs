@@ -11,7 +11,7 @@ mod write;
 
 pub use blueprint::Blueprint;
 pub use copy::{CopyBlueprint, CopyBuffers, CopyScalars};
-pub use kernel::{Dialect, Kernel, Source};
+pub use kernel::{Dialect, Instance, Kernel, Source};
 pub use merge::{MergeBlueprint, MergeScalars};
 pub use plan::PlanBlueprint;
 pub use write::{

@@ -117,7 +117,7 @@ pub fn best_density(work: &Work, slices: &PlanSlices, scalars: &PlanScalars) -> 
         }
     }
 
-    let times = by_team(tally.time(own_splits, work, scalars), Reduce::Max);
+    let times = by_team(tally.time(own_splits, work, scalars), &mut units, Reduce::Max);
     let mut best = 0u32;
     for way in 1..TEAM {
         best = select(times[way as usize] * MARGIN < times[best as usize], way, best);

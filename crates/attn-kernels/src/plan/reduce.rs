@@ -18,17 +18,16 @@ pub fn list<T: CubePrimitive>() -> Shared<[T]> {
     Shared::<[T]>::new_aligned_slice(PLAN_THREADS as usize + 1, 16usize)
 }
 
-/// The result of each team, for numbers that are not negative.
+/// The result of each team, for numbers that are not negative. They pass through a [`list`], which may have been in use until now:
+/// WGSL gives each list room of its own, and WebGPU has only 16 KiB.
 #[cube]
-pub fn by_team(own: f32, #[comptime] how: Reduce) -> Shared<[f32]> {
-    let mut numbers = list::<f32>();
+pub fn by_team(own: f32, numbers: &mut Shared<[f32]>, #[comptime] how: Reduce) -> Shared<[f32]> {
     let mut results = Shared::<[f32]>::new_aligned_slice(TEAM as usize, 16usize);
-    // An earlier reduction's numbers may lie in the same place.
     sync_cube();
     numbers[UNIT_POS_X as usize] = own;
     sync_cube();
     if UNIT_POS_X < TEAM {
-        results[UNIT_POS_X as usize] = of_team(&numbers, UNIT_POS_X * TEAM, how);
+        results[UNIT_POS_X as usize] = of_team(&*numbers, UNIT_POS_X * TEAM, how);
     }
     sync_cube();
     results
@@ -36,7 +35,7 @@ pub fn by_team(own: f32, #[comptime] how: Reduce) -> Shared<[f32]> {
 
 #[cube]
 pub fn over_block(own: f32, #[comptime] how: Reduce) -> f32 {
-    of_team(&by_team(own, how), 0u32, how)
+    of_team(&by_team(own, &mut list::<f32>(), how), 0u32, how)
 }
 
 #[cube]

@@ -1,7 +1,9 @@
 //! Launches through a CubeCL client.
 
+use super::adapter::multiprocessors;
 use super::backend::{Backend, Executor, Watch, device_error};
 use super::launch::{Access, Binding, Launch, TensorMap};
+use attn_kernels::Instance;
 use attn_spec::{Chip, DeviceInfo, Error, Lack, Place, Result};
 use cubecl::bytes::Bytes;
 use cubecl::ir::attributes::BufferIOAttr;
@@ -47,6 +49,23 @@ fn require_allocatable(client: &Client, bytes: usize) -> Result<()> {
         ))));
     }
     Ok(())
+}
+
+/// Leaves out the absent buffers if there would be too many, and gives a bit for each of those. Otherwise they stay, so that one
+/// kernel serves any lists. The scalars take the binding that CubeCL keeps back from `limit`.
+fn fit_bindings(buffers: &mut Vec<Binding<Handle>>, limit: usize) -> Result<u64> {
+    if buffers.len() <= limit {
+        return Ok(0);
+    }
+    let unbound = buffers.iter().rev().fold(0, |bits, binding| bits << 1 | u64::from(binding.is_absent));
+    buffers.retain(|binding| !binding.is_absent);
+    if buffers.len() > limit {
+        let (needed, allowed) = (buffers.len() + 1, limit + 1);
+        return Err(Error::Unsupported(Lack::Capacity(format!(
+            "the call binds {needed} buffers: this device allows {allowed}"
+        ))));
+    }
+    Ok(unbound)
 }
 
 fn chip(client: &Client) -> Chip {
@@ -105,7 +124,8 @@ impl Backend<Handle> for Client {
 
     fn describe(&self) -> Result<DeviceInfo> {
         let DeviceProperties { identity, hardware, .. } = self.properties();
-        let multiprocessors = hardware.num_streaming_multiprocessors.unwrap_or(32);
+        let multiprocessors =
+            hardware.num_streaming_multiprocessors.unwrap_or_else(|| multiprocessors(identity));
         Ok(DeviceInfo::new(
             &identity.name,
             chip(self),
@@ -167,13 +187,8 @@ impl Backend<Handle> for Client {
     }
 
     fn launch(&self, launch: Launch<Handle>) -> Result<()> {
-        let Launch { kernel, grid: [x, y], maps, buffers, scalars } = launch;
-        let (needed, limit) = (buffers.len() + 1, self.properties().hardware.max_bindings as usize);
-        if needed > limit {
-            return Err(Error::Unsupported(Lack::Capacity(format!(
-                "the call binds {needed} buffers: this device allows {limit}"
-            ))));
-        }
+        let Launch { kernel, grid: [x, y], maps, mut buffers, scalars } = launch;
+        let unbound = fit_bindings(&mut buffers, self.properties().hardware.max_bindings as usize)?;
         let mut arguments = KernelArguments::new()
             .with_info(kernel.pack(&scalars, maps.len(), buffers.iter().map(|binding| binding.len)))
             .with_tensor_maps(maps.iter().map(tensor_map).collect());
@@ -189,7 +204,7 @@ impl Backend<Handle> for Client {
             };
             arguments = arguments.with_buffer_io(handle.binding(), io);
         }
-        Client::launch(self, Box::new(kernel), CubeCount::Static(x, y, 1), arguments);
+        Client::launch(self, Box::new(Instance { kernel, unbound }), CubeCount::Static(x, y, 1), arguments);
         Ok(())
     }
 }

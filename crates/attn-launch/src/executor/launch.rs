@@ -63,6 +63,8 @@ pub struct Binding<'a, B> {
     pub offset: usize,
     pub len: usize,
     pub access: Access,
+    /// Whether the kernel never touches it.
+    pub is_absent: bool,
 }
 
 /// What a failed launch means for a buffer.
@@ -93,7 +95,7 @@ impl<B> Clone for Binding<'_, B> {
 
 impl<'a, B> Binding<'a, B> {
     pub fn new(buffer: &'a B, offset: usize, len: usize) -> Self {
-        Self { buffer, offset, len, access: Access::Read }
+        Self { buffer, offset, len, access: Access::Read, is_absent: false }
     }
 
     /// The same 16-byte elements, as words.

@@ -1,5 +1,6 @@
 //! A launch as plain data, and the things that carry one out.
 
+mod adapter;
 pub mod backend;
 mod client;
 #[cfg(any(feature = "nvrtc", feature = "hiprtc"))]

@@ -104,7 +104,7 @@ impl Room {
                 false => (splits * outline.most_rows).min(all_rows * MAX_SPLITS as usize),
                 true => (PARTIAL_SCRATCH / row_bytes).min(all_rows * MAX_SEGMENTS),
             };
-        // An unknown chip's size is a guess, and its driver may stop a block that runs long: each item gets its own.
+        // An unknown chip's size may be a guess, and its driver may stop a block that runs long: each item gets its own.
         let blocks = match device.chip {
             Chip::Other => items.min(MAX_BLOCKS).min(PARTIAL_SCRATCH / bp.carry_bytes()),
             _ => wave,
@@ -124,7 +124,7 @@ impl Room {
                 item_bytes + 16 * prefix_chunks(if prefix_items > 0 { batch.requests } else { 0 }),
                 4 * (items + 1),
                 partials.max(1) * row_bytes,
-                partials.max(1) * 8,
+                partials.max(1) * 4 * bp.problem.partial_width(),
                 carry_bytes + coverage_bytes,
             ],
         }

@@ -97,13 +97,41 @@ pub fn read_row(
     #[comptime] grid: Aux,
     #[comptime] block: Block,
 ) -> Elements {
-    let (view, fragment) = (args.aux(grid), block.warps.fragment);
-    let stride = comptime![args.problem.key_stride];
+    let (view, stride) = (args.aux(grid), comptime![args.problem.key_stride]);
     let (start, place) =
         (view.row(row.request, row.head, row.query), item.key_offset + keys.tile_first * stride);
+    let mut eights = Sequence::<Array<u32>>::new();
+    if comptime![block.arch.has_independent_warps || block.score_fragment().run == 8] {
+        read_eights(&mut eights, start, place, args, smem, grid, block);
+    } else {
+        // Without shuffles, trading costs more than reading each element.
+        #[unroll]
+        for n in 0..comptime![block.score_fragment().per_row(block.tiles.keys)] {
+            let per_word = comptime![(4 / view.dtype.bytes()).min(2)];
+            if n % 8 == 0 {
+                eights.push(Array::<u32>::new(8 / per_word));
+            }
+            eights.index_mut(n / 8)[n % 8 / per_word] |=
+                view.bits(start, keys.place(n, item)) << comptime![(n % per_word) as u32 * 16];
+        }
+    }
+    Elements { eights, dtype: comptime![view.dtype] }
+}
+
+/// Each lane reads whole eights of the row at `start`, from the tile's `place`, and trades them for its `own` runs.
+#[cube]
+fn read_eights(
+    own: &mut Sequence<Array<u32>>,
+    start: usize,
+    place: u32,
+    args: &Args,
+    smem: &mut Smem,
+    #[comptime] grid: Aux,
+    #[comptime] block: Block,
+) {
+    let (view, fragment, stride) = (args.aux(grid), block.warps.fragment, comptime![args.problem.key_stride]);
     let groups = comptime![fragment.per_row(block.tiles.keys).div_ceil(8)];
     let are_whole = has_whole_eights(place, 8 * fragment.partners * groups as u32, args, grid);
-    // Each lane reads whole eights, and trades them for its own runs.
     let mut eights = Sequence::<Eight>::new();
     #[unroll]
     for group in 0..groups {
@@ -113,14 +141,12 @@ pub fn read_row(
     if block.arch.looks_ahead {
         prefetch_next(view, start, place, block);
     }
-    let mut own = Sequence::<Array<u32>>::new();
     #[unroll]
     for group in 0..groups {
         let mut words = widened(stored.index(group));
         regroup(&mut words, smem, block);
         own.push(words);
     }
-    Elements { eights: own, dtype: comptime![view.dtype] }
 }
 
 /// Asks the last-level cache for a row's part of the tile after the one at `place`.

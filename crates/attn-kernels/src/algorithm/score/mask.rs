@@ -30,7 +30,7 @@ pub fn window(scores: &mut RegisterTile, keys: &Keys, item: &Item, args: &Args, 
         let end = args.end_key(item, owner.request, position) as i32 - keys.first_key as i32;
         #[unroll]
         for n in 0..scores.per_row {
-            let column = warps.fragment.column(n) as i32;
+            let column = comptime![scores.fragment.column(n) as i32];
             hide_unless(
                 if has_left { end > column && first <= column } else { end > column },
                 scores,

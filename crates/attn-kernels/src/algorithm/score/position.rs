@@ -43,7 +43,7 @@ pub struct Keys {
 #[cube]
 impl Keys {
     pub fn new(tile_first: u32, item: &Item, args: &Args, #[comptime] block: Block) -> Keys {
-        let (fragment, stride) = comptime![(block.warps.fragment, args.problem.key_stride)];
+        let (fragment, stride) = comptime![(block.score_fragment(), args.problem.key_stride)];
         let first_key = tile_first + part(block.warps) * fragment.run as u32;
         let first = first_key * stride;
         let extent = comptime![block.tiles.keys * stride];

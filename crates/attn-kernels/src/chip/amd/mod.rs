@@ -8,7 +8,7 @@ pub mod values;
 use super::native::{native, preamble};
 use super::{arch::Arch, block::Block, portable};
 use crate::abi::{Chunk, Tiles};
-use crate::layout::{Fragment, RegisterTile, Smem, Tile, lane};
+use crate::layout::{Fragment, RegisterTile, Smem, Swizzle, Tile, lane};
 use attn_spec::DType;
 use cubecl::prelude::*;
 
@@ -25,13 +25,16 @@ pub const AMD: Arch = Arch {
     multiplies_f32: false,
     has_independent_warps: true,
     has_scalar_registers: true,
+    has_column_warps: true,
+    rounds_bf16_slowly: false,
+    swizzle: Swizzle::Banks32,
     holds_queries: true,
     comparison_chains: 1,
     may_cut_loops: false,
     resident_threads: 512,
-    fragment,
+    fragment: |tiles, _| fragment(tiles),
     scratch: |_, _, _| (0, 0),
-    ..portable::ARCHS[0]
+    ..portable::PORTABLE
 };
 
 /// A lane holds one row, in runs of four columns.

@@ -2,32 +2,35 @@
 //! a numbering, and lanes meet through shared memory.
 
 mod products;
+mod tiles;
 
-use super::arch::{Arch, Tiling, column_warps};
+use super::arch::Arch;
 use super::block::Block;
+use crate::abi::Chunk;
 use crate::abi::number::{self, Narrow, decode, element};
-use crate::abi::{Chunk, Tiles};
-use crate::layout::{Fragment, Smem, Swizzle};
-use attn_spec::{Config, DType, Target};
+use crate::layout::{Smem, Swizzle};
+use attn_spec::{Chip, DType, Target};
 use cubecl::prelude::*;
 pub use products::{pv, qk};
 
-pub const ARCHS: &[Arch] = &[Arch {
+pub const PORTABLE: Arch = Arch {
     name: "portable",
     target: Target::Portable,
     suits: |_| true,
-    tiling: &Tiling { ideal, last_resorts, warp_rows: &[4, 8, 16], ..Tiling::PLAIN },
+    tiling: &tiles::TILING,
     has_wide_addresses: false,
+    has_few_bindings: false,
     is_ieee: false,
     shares_writes_among_blocks: false,
     multiplies_f32: true,
     fp8_products: None,
     converts_fp8: false,
-    rounds_bf16_slowly: false,
+    rounds_bf16_slowly: true,
     comparison_chains: 4,
     compares_three_integers: false,
     has_independent_warps: false,
     has_scalar_registers: false,
+    has_column_warps: false,
     divides_scores: false,
     staggers: false,
     may_cut_loops: true,
@@ -41,32 +44,22 @@ pub const ARCHS: &[Arch] = &[Arch {
     resident_threads: 256,
     shared_memories: 1,
     column_step: 32,
-    swizzle: Swizzle::Banks32,
-    fragment,
+    swizzle: Swizzle::Banks32InRuns,
+    fragment: tiles::fragment,
     acc_order: None,
-    // Partners share their probabilities in the chunks, and exchange through the words.
-    scratch: |tiles, warps, keys| (tiles.rows * warps.across * keys.chunks(tiles.keys), warps.threads()),
-}];
-
-fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
-    if rows <= 16 || config.value_size > 256 {
-        Tiles { rows: 16, keys: 32, column_warps: column_warps(config), ..Tiles::LEAST }
-    } else {
-        Tiles { rows: 64, keys: 32, ..Tiles::LEAST }
-    }
-}
-
-/// For wide heads in the 16 or 32 KiB of a small GPU.
-fn last_resorts(config: &Config) -> Vec<Tiles> {
-    let tiles = |(rows, keys)| Tiles { rows, warp_rows: rows, keys, ..ideal(config, 1, 0) };
-    [(16, 16), (16, 8), (8, 8), (4, 8)].map(tiles).into()
-}
-
-/// Four lanes share a row, or fewer where a tile has no eight keys for each.
-fn fragment(tiles: Tiles) -> Fragment {
-    let partners = (tiles.keys / 8).min(4);
-    Fragment { lanes: tiles.warp_rows * partners, rows: 1, run: 8, partners, partner_stride: 1 }
-}
+    // A word for each lane to exchange, then from a whole chunk the probabilities that partners share.
+    scratch: |tiles, warps, keys| (0, 3 + warps.threads() + 4 * tiles.rows * keys.chunks(tiles.keys)),
+};
+/// wgpu's limit on a block's shared memory is a half to a quarter of what a multiprocessor has. Too many blocks cost less than too few.
+const WGPU: Arch = Arch {
+    name: "wgpu",
+    suits: |chip| *chip == Chip::Other,
+    has_few_bindings: true,
+    resident_threads: 768,
+    shared_memories: 4,
+    ..PORTABLE
+};
+pub const ARCHS: &[Arch] = &[WGPU, PORTABLE];
 
 /// Once a thread has used up Mesa's software Vulkan's allowance of iterations, each of its loops runs only once. This
 /// one should run twice: a grid's third axis is always 1, but is no constant.
@@ -86,6 +79,21 @@ pub fn exchange(word: u32, #[comptime] mask: u32, smem: &mut Smem) -> u32 {
     let theirs = smem.words[1 + (UNIT_POS_X ^ mask) as usize];
     sync_cube();
     theirs
+}
+
+/// The greatest that so many neighbouring lanes have, in two barriers.
+#[cube]
+pub fn highest_of(own: f32, #[comptime] lanes: u32, smem: &mut Smem) -> f32 {
+    smem.words[1 + UNIT_POS_X as usize] = u32::reinterpret(own);
+    sync_cube();
+    let first = 1 + (UNIT_POS_X / lanes * lanes) as usize;
+    let mut highest = f32::reinterpret(smem.words[first]);
+    #[unroll]
+    for lane in 1..lanes as usize {
+        highest = highest.max(f32::reinterpret(smem.words[first + lane]));
+    }
+    sync_cube();
+    highest
 }
 
 #[cube]

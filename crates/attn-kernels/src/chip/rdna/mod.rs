@@ -23,7 +23,7 @@ const RDNA4: Arch = Arch {
     divides_scores: true,
     rounds_bf16_slowly: true,
     shared_memories: 2,
-    fragment: |_| Fragment { lanes: 32, rows: 1, run: 8, partners: 2, partner_stride: 16 },
+    fragment: |_, _| Fragment { lanes: 32, rows: 1, run: 8, partners: 2, partner_stride: 16 },
     acc_order: Some(amd::values::acc_order),
     ..amd::AMD
 };

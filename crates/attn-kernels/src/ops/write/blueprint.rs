@@ -1,6 +1,6 @@
 //! What a write is compiled for, and its arguments. A number that names a tensor is its place in a list of those.
 
-use crate::abi::declare::{Words, buffers, reborrow, scalars, sequence};
+use crate::abi::declare::{Builder, Words, buffers, reborrow, scalars, sequence};
 use crate::abi::{BatchScalars, BatchSlices, Format, IndexList, Rows, RowsType, View};
 use crate::chip::Arch;
 use attn_spec::{DType, Pairing};
@@ -190,7 +190,7 @@ pub struct WriteArgs {
 reborrow!(WriteArgsExpand);
 
 impl WriteArgs {
-    pub fn declare(builder: &mut KernelBuilder, bp: WriteBlueprint) -> WriteArgsExpand {
+    pub fn declare(builder: &mut Builder, bp: WriteBlueprint) -> WriteArgsExpand {
         let (parts, derived) = (bp.parts.into_iter().flatten(), 0..u32::from(bp.listed_page_size.is_none()));
         WriteArgsExpand {
             slices: WriteSlices::declare(builder),

@@ -23,6 +23,9 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] block: Block) {
         if item.is_end() {
             break;
         }
+        if !block.arch.has_independent_warps {
+            smem.item_rows = item.rows;
+        }
         let mut attention = Attention::new(args, block);
         let mut copies = Copies::start(&item, turn, args, smem, block);
         let q = Tile::staged(0u32, block.queries);

@@ -129,6 +129,8 @@ const LIMITS: [Limits; 6] = [
             Grid { rows: &[16], warp_rows: 16, column_warps: 2, values: 8..=192, keys: 8..=64 },
             Grid { rows: &[16], warp_rows: 16, column_warps: 4, values: 65..=512, keys: 8..=64 },
             Grid { rows: &[16, 32, 48, 64], warp_rows: 16, column_warps: 1, values: 8..=256, keys: 32..=64 },
+            Grid { rows: &[32, 48, 64], warp_rows: 16, column_warps: 2, values: 8..=192, keys: 32..=64 },
+            Grid { rows: &[32, 48, 64], warp_rows: 16, column_warps: 4, values: 193..=256, keys: 32..=64 },
         ],
         narrow_rows: 64,
         key_counts: &[8, 16, 32, 64],

@@ -97,6 +97,10 @@ impl<Trial: DeserializeOwned> TableFile<Trial> {
         if [&table.gpu, device].iter().all(|gpu| matches!(gpu.chip, Chip::Nvidia(86 | 89))) {
             table.gpu.chip = device.chip.clone();
         }
+        // An unknown chip's size may be a guess, which differs between releases.
+        if device.chip == Chip::Other {
+            table.gpu.multiprocessors = device.multiprocessors;
+        }
         if table.gpu != *device {
             return Err(Error::invalid(
                 "tuning table",
