@@ -44,12 +44,13 @@ fn amd_call(assembly: &str) -> Option<String> {
 }
 
 /// Assembly with no instruction, which only hides something from the compiler.
-const HINTS: [&str; 2] = [r#"asm volatile("");"#, r#"asm volatile("" : "+s"("#];
+const HINTS: [&str; 3] = [r#"asm volatile("");"#, r#"asm volatile("" : "+s"("#, r#"asm volatile("" : "+v"("#];
 
 fn statement(line: &str, chip: &Chip) -> Option<String> {
     let line = &line
         .replace(HINTS[0], "")
         .replace(HINTS[1], "((void)(")
+        .replace(HINTS[2], "((void)(")
         .replace("reinterpret_cast<uint64_t>(", "reinterpret_cast<uint64_t>(+");
     if let Some((before, assembly)) = line.split_once("asm volatile(").or(line.split_once("asm(")) {
         let (assembly, after) = assembly.rsplit_once(");")?;

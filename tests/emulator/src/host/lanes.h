@@ -56,10 +56,11 @@ static unsigned lane() { return thread() % WAVE; }
 // Runs the other lanes, at least once, until this one is `ready`.
 template <class Condition> static void wait_until(Condition ready) {
   Lane *me = current;
+  const bool is_last = lane() == WAVE - 1 || thread() == block_size.x - 1;
   steps++;
   do {
     asm volatile("" ::: "memory");
-    switch_stack(&me->stack_pointer, lane() == WAVE - 1 ? scheduler : (++current)->stack_pointer);
+    switch_stack(&me->stack_pointer, is_last ? scheduler : (++current)->stack_pointer);
     asm volatile("" ::: "memory");
   } while (!ready());
 }
@@ -112,7 +113,7 @@ static void run_block(bool reverse) {
     frame[6] = (void *)start_lane;
     lanes[thread] = {frame, {thread, 0, 0}};
   }
-  const unsigned count = block_size.x / WAVE;
+  const unsigned count = (block_size.x + WAVE - 1) / WAVE;
   for (finished = 0; finished < block_size.x;) {
     const unsigned before = steps;
     for (unsigned i = 0; i < count; i++) run_wave(lanes + WAVE * (reverse ? count - 1 - i : i));
@@ -121,7 +122,7 @@ static void run_block(bool reverse) {
 }
 
 static void run_grid(Dim3 grid, unsigned threads, unsigned bytes) {
-  if (threads % WAVE || threads > MAX_THREADS || bytes > SHARED_BYTES) fail("the launch exceeds the device");
+  if (threads > MAX_THREADS || bytes > SHARED_BYTES) fail("the launch exceeds the device");
   grid_size = grid, block_size = {threads, 1, 1}, shared_bytes = bytes;
   const bool reverse = getenv("ATTN_EMULATOR_REVERSE");
   const unsigned blocks = grid.x * grid.y * grid.z;

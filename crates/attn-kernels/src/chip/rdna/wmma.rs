@@ -2,11 +2,13 @@
 //!
 //! On RDNA 4 each half of a wave gives eight elements of the depth, and gets eight neighbouring rows of the result. On RDNA 3
 //! both give all sixteen, and get every other row.
+//!
+//! Left to itself, the compiler reads the operands of many steps at once, puts off the products, and spills.
 
 use super::{RDNA3, swap_halves};
 use crate::chip::amd::convert::halves;
 use crate::chip::amd::values::{first_column, read_words, width};
-use crate::chip::{arch::Arch, block::Block, native::native};
+use crate::chip::{amd::keep_order, arch::Arch, block::Block, native::native};
 use crate::layout::{RegisterTile, Smem, Tile, lane_row, part, warp_column};
 use attn_spec::DType;
 use cubecl::prelude::*;
@@ -24,7 +26,8 @@ native! {
         format!(
             "{{ {element} __attribute__((ext_vector_type({elements}))) a, b; float __attribute__((ext_vector_type(8))) c; \
              __builtin_memcpy(&a, &$a[0], sizeof a); __builtin_memcpy(&b, &$b[0], sizeof b); __builtin_memcpy(&c, &$acc[{at}], sizeof c); \
-             c = __builtin_amdgcn_wmma_f32_16x16x16_{dtype}_w32{suffix}(a, b, c); __builtin_memcpy(&$acc[{at}], &c, sizeof c); }}"
+             c = __builtin_amdgcn_wmma_f32_16x16x16_{dtype}_w32{suffix}(a, b, c); asm volatile(\"\" : \"+v\"(c)); \
+             __builtin_memcpy(&$acc[{at}], &c, sizeof c); }}"
         )
     }
 }
@@ -84,6 +87,7 @@ pub fn qk(
             let keys = read_step(k, 8 * partner + register, 16 * nth, step, smem, block);
             wmma(&mut scores.data, &keys, &queries, nth, comptime![k.ty.dtype], block.arch);
         }
+        keep_order(false);
     }
 }
 
@@ -132,6 +136,7 @@ pub fn pv(acc: &mut RegisterTile, probs: &Array<u32>, v: &Tile, smem: &Smem, #[c
                 }
                 wmma(&mut acc.data, &column, &weights, 4 * group + nth, values.dtype, block.arch);
             }
+            keep_order(false);
         }
     }
 }

@@ -103,7 +103,7 @@ const LIMITS: [Limits; 6] = [
     Limits {
         target: Target::Rdna,
         grids: &[
-            Grid { rows: &[16], warp_rows: 16, column_warps: 2, values: 8..=192, keys: 16..=96 },
+            Grid { rows: &[16, 32, 48, 64], warp_rows: 16, column_warps: 2, values: 8..=256, keys: 16..=96 },
             Grid { rows: &[16, 32], warp_rows: 16, column_warps: 4, values: 65..=512, keys: 16..=96 },
             Grid {
                 rows: &[16, 32, 48, 64, 80, 96, 112, 128],
