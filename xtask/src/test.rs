@@ -41,8 +41,13 @@ const LATER_SHARDS: [&str; 6] =
     ["::attention_2", "::attention_3", "::attention_4", "::attention_5", "::attention_6", "::attention_7"];
 /// Software Vulkan takes a quarter of an hour to compile the random attention in f32.
 const SLOWEST_ON_VULKAN: &str = "::throughout";
-/// What a default run leaves to Vulkan of the portable target.
-const LEFT_TO_VULKAN: [&str; 4] = ["extremes::", "forms::", "fp8_products::", "hard_cases::"];
+/// What a default run has no time for on any emulator.
+const SLOW_ON_EMULATORS: [&str; 4] = ["::attention_1", "::throughout", "models::", "::waves"];
+/// Features are written once, so a default run tries some on only one target. These are not run on the emulated portable
+/// one, and those not on gfx950.
+const NOT_ON_PORTABLE: [&str; 7] =
+    ["bad_entries::", "extremes::", "forms::", "fp8_products::", "hard_cases::", "_writes", "vectors::"];
+const NOT_ON_GFX950: [&str; 5] = ["extremes::", "forms::", "invariance::", "shards::", "trees::"];
 /// All that a default run has time for on a third emulated target.
 const GFX942_SAMPLE: [&str; 2] = ["vectors::hip_gfx942::paged_prefill", "vectors::hip_gfx942::token_decode"];
 /// What runs on each RDNA, unless there are filters. A default run has only the first.
@@ -113,10 +118,16 @@ impl Ignored<'_> {
         let unless_full =
             |skipped: &[&[&'static str]]| if is_sampled { skipped.concat() } else { Vec::new() };
         match target {
-            Emulated::Gfx950 => self.run(sh, &["hip_gfx950"], &unless_full(&[&LATER_SHARDS])),
-            Emulated::Portable => {
-                self.run(sh, &["hip_portable"], &unless_full(&[&LATER_SHARDS, &LEFT_TO_VULKAN]))
-            }
+            Emulated::Gfx950 => self.run(
+                sh,
+                &["hip_gfx950"],
+                &unless_full(&[&LATER_SHARDS, &SLOW_ON_EMULATORS, &NOT_ON_GFX950]),
+            ),
+            Emulated::Portable => self.run(
+                sh,
+                &["hip_portable"],
+                &unless_full(&[&LATER_SHARDS, &SLOW_ON_EMULATORS, &NOT_ON_PORTABLE]),
+            ),
             Emulated::Gfx942 => {
                 let tests = if is_sampled { &self.or_else(&sample) } else { self };
                 tests.with("ATTN_EMULATOR_CHIP=gfx942").run(sh, &["hip_gfx942"], &[])

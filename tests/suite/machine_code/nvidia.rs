@@ -8,7 +8,7 @@ use attn_launch::{Chip, Target};
 use rayon::prelude::*;
 use std::path::PathBuf;
 
-/// What a default run compiles for the later chips of the sm_80 target.
+/// What a default run compiles for the sm_80 target, and any run for the portable one.
 const SAMPLE: [&str; 5] = ["P1", "D3", "M1", "W1-fp8", "seed0"];
 
 fn tool(name: &str, arguments: &[&str]) -> String {
@@ -44,7 +44,9 @@ fn compile(name: &str, kernel: &Kernel, architecture: &str) -> (String, String) 
 fn faults(name: &str, kernel: &Kernel, architecture: &str, target: Target) -> Vec<String> {
     let (report, sass) = compile(name, kernel, architecture);
     let mut required = vec![];
-    if let Kernel::Attend(bp) = kernel {
+    if let Kernel::Attend(bp) = kernel
+        && target != Target::Portable
+    {
         required.push(if target == Target::Hopper {
             if bp.problem.fp8_products { "QGMMA" } else { "HGMMA" }
         } else {
@@ -83,7 +85,7 @@ fn assert_sound(device: &str, target: Target) {
     let writes = seeds.clone().map(|seed| outline(format!("seed{seed}-write"), generate::write(seed)));
     let random = seeds.map(|seed| outline(format!("seed{seed}"), generate::attention(seed)));
     let calls = workloads().chain(random).chain(writes);
-    let is_sampled = ![80, 90].contains(&capability) && !is_full_run() && !are_named;
+    let is_sampled = !are_named && (target == Target::Portable || (target == Target::Sm80 && !is_full_run()));
     let kernels = kernels(&gpu, calls.filter(|call| !is_sampled || SAMPLE.contains(&&*call.0)));
     let faults: Vec<_> =
         kernels.par_iter().flat_map(|(name, kernel)| faults(name, kernel, &architecture, target)).collect();
@@ -104,5 +106,6 @@ architectures! {
     toolkit_sm_80 = "A100", Sm80;
     toolkit_sm_89 = "RTX 4090", Sm80;
     toolkit_sm_90a = "H100", Hopper;
+    toolkit_portable = "RTX 4090", Portable;
     toolkit_sm_120 = "RTX 5090", Sm80;
 }
