@@ -90,6 +90,18 @@ fn every_choice_of_the_first_release_loads() {
     }
 }
 
+/// The first release counted 32 multiprocessors on every one.
+#[test]
+fn a_table_for_a_wgpu_adapter_loads_whatever_its_size() {
+    let loads = |name: &str| {
+        let mut gpu = described(name);
+        let mut table = json!({ "version": 1, "gpu": gpu.device(), "entries": [] });
+        table["gpu"]["multiprocessors"] = json!(32);
+        gpu.load_tuning(table.to_string().as_bytes()).is_ok()
+    };
+    assert_eq!(["integrated", "A100"].map(loads), [true, false]);
+}
+
 #[test]
 fn every_choice_of_todays_search_is_accepted() {
     let sizes = [8, 64, 72, 128, 136, 192, 200, 256, 264, 512, 576];

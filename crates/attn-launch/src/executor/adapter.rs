@@ -12,7 +12,7 @@ pub fn multiprocessors(identity: &DeviceIdentity) -> u32 {
     if identity.physical.is_none() {
         return SOFTWARE;
     }
-    #[cfg(feature = "wgpu")]
+    #[cfg(all(feature = "wgpu", any(unix, windows)))]
     if let Some((_, Some(count))) = vulkan::ADAPTERS.iter().find(|adapter| adapter.0 == identity.fingerprint)
     {
         return *count;
@@ -27,7 +27,7 @@ fn by_name(name: &str) -> u32 {
         .map_or(GUESS, |grade| grade.1)
 }
 
-#[cfg(feature = "wgpu")]
+#[cfg(all(feature = "wgpu", any(unix, windows)))]
 mod vulkan {
     use ash::{Entry, Instance, vk};
     use std::sync::LazyLock;
