@@ -93,13 +93,9 @@ def compare(builds: list[Ours], work: Workload | None, peers: list[str], method:
         return sum(graphs[peer].burst(method.gpu) for graphs in calls)
 
     times = alternate(ours.rounds, our_turn, [functools.partial(turn_of, peer) for peer in able])
-    return {
-        "workload": ours.name,
-        "rounds": ours.rounds,
-        "us": round(ours.result(), 2),
-        "earlier_us": round(earlier[0].result(), 2) if earlier else None,
-        "peers": {peer: round(time, 2) for peer, time in zip(able, times, strict=True)},
-    }
+    row = report.row(ours.name, ours.rounds, ours.result(), dict(zip(able, times, strict=True)))
+    row["earlier_us"] = round(earlier[0].result(), 2) if earlier else None
+    return row
 
 
 def groups(chosen: list[Named], builds: int) -> Iterator[list[Named]]:

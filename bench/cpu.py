@@ -84,16 +84,7 @@ def main() -> None:
         for name, work in chosen:
             assert work
             us, theirs = compare(Ours(command, name, args.rounds, Path(folder)), work, method.cpu)
-            peers = {"pytorch": round(theirs, 2)}
-            rows.append(
-                {
-                    "workload": name,
-                    "rounds": args.rounds,
-                    "us": round(us, 2),
-                    "earlier_us": None,
-                    "peers": peers,
-                }
-            )
+            rows.append(report.row(name, args.rounds, us, {"pytorch": theirs}))
             print(report.line(rows[-1]), flush=True)
     if args.json:
         args.json.write_text(json.dumps({"device": device, "rows": rows}, indent=1) + "\n")

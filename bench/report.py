@@ -23,6 +23,11 @@ class Row(TypedDict):
     peers: dict[str, float]
 
 
+def row(workload: str, rounds: int, us: float, peers: dict[str, float]) -> Row:
+    rounded = {peer: round(time, 2) for peer, time in peers.items()}
+    return {"workload": workload, "rounds": rounds, "us": round(us, 2), "earlier_us": None, "peers": rounded}
+
+
 def ratios(rows: list[Row]) -> dict[str, float]:
     """The fastest peer's time over ours, for each workload that has a peer."""
     return {row["workload"]: min(row["peers"].values()) / row["us"] for row in rows if row["peers"]}

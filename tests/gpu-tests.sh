@@ -27,7 +27,7 @@ for need in cpu_avx512f=avx512vl cpu_avx512_bf16=avx512_bf16 cpu_amx=amx_bf16; d
   grep -qw "${need#*=}" /proc/cpuinfo && kinds+="\|${need%=*}" || echo "not run: ${need%=*}, which this processor lacks"
 done
 [ -z "$wrapper" ] || kinds=cuda_
-[ "$filter" != vulkan ] || export kinds=wgpu_ filter=${2:-} ATTN_TEST_ALIGNMENT=256
+[ "$filter" != vulkan ] || export kinds='wgpu_\|spirv_' filter=${2:-} ATTN_TEST_ALIGNMENT=256
 
 programs=suite
 [ -e adapter ] && programs+=' adapter' || echo "not run: Burn's adapter, which needs a pack made with --burn"

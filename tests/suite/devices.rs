@@ -12,6 +12,7 @@ pub enum On {
     /// The emulator, or a real card.
     Hip(Target),
     Cuda(Target),
+    /// The portable target is compiled as WGSL.
     Wgpu(Target),
     Cpu(Isa),
 }
@@ -30,12 +31,13 @@ impl On {
             #[cfg(not(target_arch = "x86_64"))]
             Self::Hip(target) => panic!("{target} on HIP needs an x86-64 host"),
             Self::Cuda(target) => (Gpu::cuda(0).unwrap(), target),
+            Self::Wgpu(Target::Portable) => (Gpu::wgsl(0).unwrap(), Target::Portable),
             Self::Wgpu(target) => (Gpu::wgpu(0).unwrap(), target),
             Self::Cpu(_) => panic!("this test is for GPUs only"),
         };
         let mut device = gpu.device().clone();
         edit(&mut device);
-        // SAFETY: the tests change only the number of multiprocessors, to a few.
+        // SAFETY: the tests change only the number of multiprocessors, to a few, and widen the range of subgroups.
         unsafe { Gpu::described_as(gpu.executor().clone(), device) }.unwrap().with_target(target).unwrap()
     }
 
@@ -117,6 +119,7 @@ macro_rules! on_every_target {
     ($($name:ident = $body:expr;)* $([gpus] $($gpu_name:ident = $gpu_body:expr;)*)?) => {
         on_every_target!([gpus] $($name = $body;)* $($($gpu_name = $gpu_body;)*)?);
         on_every_target!(@ wgpu_portable, Wgpu(attn_launch::Target::Portable), [ignore = "needs Vulkan: cargo xtask test"], $($name = $body;)*);
+        on_every_target!(@ spirv_coopmat, Wgpu(attn_launch::Target::Coopmat), [ignore = "needs cooperative matrices: cargo xtask test --full"], $($name = $body;)*);
         on_every_target!(@ cpu_scalar, Cpu(attn_cpu::Isa::Scalar), [cfg(all())], $($name = $body;)*);
         on_every_target!(@ cpu_avx2, Cpu(attn_cpu::Isa::Avx2), [cfg(target_arch = "x86_64")], $($name = $body;)*);
         on_every_target!(@ cpu_neon, Cpu(attn_cpu::Isa::Neon), [cfg(target_arch = "aarch64")], $($name = $body;)*);

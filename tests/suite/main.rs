@@ -2,7 +2,7 @@
 //!
 //! Those that need more than Rust are ignored by default, and their names say what they need: `hip_` that AMD
 //! chip or its emulator, `emulator_` the latter, `toolkit_` the vendors' compilers, `wgpu_` a Vulkan driver,
-//! `cuda_` an H100, and `cpu_avx512` a processor that has it.
+//! `spirv_` one with cooperative matrices, `cuda_` an H100, and `cpu_avx512` a processor that has it.
 
 #[macro_use]
 mod devices;
@@ -10,6 +10,7 @@ mod devices;
 mod bad_entries;
 mod blueprints;
 mod case_files;
+mod coopmat;
 mod cpu;
 mod custom;
 mod driver;

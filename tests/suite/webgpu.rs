@@ -7,19 +7,50 @@ use attn_cases::Operation;
 use attn_launch::{Attention, Config, DType, Error, Gpu, Lack};
 use cubecl::client::Client;
 use cubecl::future::block_on;
-use cubecl_runtime::runtime::Runtime;
-use cubecl_wgpu::{WgpuRuntime, WgpuSetup, wgpu};
+use cubecl::server::ServerUtilities;
+use cubecl_common::device::{Device, ServiceId};
+use cubecl_server::allocator::ContiguousMemoryLayoutPolicy;
+use cubecl_wgpu::{WgpuDevice, WgpuDeviceKind, WgpuServer, WgslCompiler, wgpu};
 use std::sync::LazyLock;
 
+/// CubeCL's own way to take over a device would compile SPIR-V for it.
 static GPU: LazyLock<Gpu<Client>> = LazyLock::new(|| {
-    let instance = wgpu::Instance::default();
-    let adapter = block_on(instance.request_adapter(&Default::default())).unwrap();
-    let required_limits = wgpu::Limits::default().using_alignment(adapter.limits());
-    assert_eq!(required_limits.max_storage_buffers_per_shader_stage, 8);
-    let wanted = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
+    let adapter = block_on(wgpu::Instance::default().request_adapter(&Default::default())).unwrap();
+    let limits = wgpu::Limits::default().using_alignment(adapter.limits());
+    assert_eq!(limits.max_storage_buffers_per_shader_stage, 8);
+    let mut properties = Gpu::wgsl(0).unwrap().executor().properties().clone();
+    properties.hardware.max_bindings = limits.max_storage_buffers_per_shader_stage - 1;
+    properties.hardware.max_shared_memory_size = limits.max_compute_workgroup_storage_size as usize;
+    properties.memory.max_page_size = limits.max_storage_buffer_binding_size;
+    let wanted = wgpu::DeviceDescriptor { required_limits: limits, ..Default::default() };
     let (device, queue) = block_on(adapter.request_device(&wanted)).unwrap();
-    let setup = WgpuSetup { backend: adapter.get_info().backend, instance, adapter, device, queue };
-    Gpu::new(<WgpuRuntime>::client(&cubecl_wgpu::init_device(setup, Default::default()))).unwrap()
+
+    type Server = WgpuServer<WgslCompiler>;
+    let (id, memory) = (WgpuDevice::new(WgpuDeviceKind::Existing(0)).to_id(), properties.memory.clone());
+    let (service, layout) =
+        (ServiceId::of::<Server>(id), ContiguousMemoryLayoutPolicy::new(memory.alignment as usize));
+    let (utilities, captures) = ServerUtilities::init(
+        service,
+        "wgpu<wgsl>",
+        properties,
+        Default::default(),
+        Default::default(),
+        layout,
+    );
+    let (backend, timing) = (adapter.get_info().backend, cubecl::profile::TimingMethod::System);
+    let server = Server::new(
+        memory,
+        Default::default(),
+        Default::default(),
+        device,
+        queue,
+        32,
+        backend,
+        timing,
+        utilities,
+        captures,
+    );
+    Gpu::new(Client::init(id, server)).unwrap()
 });
 
 fn model() -> Config {

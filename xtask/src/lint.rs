@@ -46,7 +46,7 @@ pub fn lint(sh: &Shell) -> Result<()> {
         .env("RUSTDOCFLAGS", "-D warnings")
         .run()?;
 
-    let linters = packages::pip_folder("lint");
+    let linters = packages::tool_folder("lint");
     let cache = target_dir().join("mypy");
     cmd!(sh, "{linters}/bin/ruff check --no-cache bench python").run()?;
     cmd!(sh, "{linters}/bin/ruff format --no-cache --check bench python").run()?;

@@ -1,4 +1,4 @@
-//! What tasks install: from pip into `target/tools`, and from apt into the system.
+//! What tasks install: from pip and conda-forge into `target/tools`, and from apt into the system.
 
 use crate::target_dir;
 use anyhow::{Context, Result, ensure};
@@ -9,11 +9,12 @@ use xshell::{Shell, cmd};
 
 pub enum Packages {
     Pip { folder: &'static str, flags: &'static [&'static str], names: &'static [&'static str] },
+    Conda { folder: &'static str, names: &'static [&'static str] },
     Apt { are_present: fn(&Shell) -> bool, names: &'static [&'static str] },
 }
 
-/// Where pip puts a set of packages. It exists only once all are in it.
-pub fn pip_folder(name: &str) -> PathBuf {
+/// Where pip or micromamba puts a set of packages.
+pub fn tool_folder(name: &str) -> PathBuf {
     target_dir().join("tools").join(name)
 }
 
@@ -21,7 +22,15 @@ impl fmt::Display for Packages {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Pip { folder, names, .. } => {
-                write!(f, "{}, with python3's pip into {}", names.join(" "), pip_folder(folder).display())
+                write!(f, "{}, with python3's pip into {}", names.join(" "), tool_folder(folder).display())
+            }
+            Self::Conda { folder, names } => {
+                write!(
+                    f,
+                    "{}, with micromamba from conda-forge into {}",
+                    names.join(" "),
+                    tool_folder(folder).display()
+                )
             }
             Self::Apt { names, .. } => write!(f, "{}, with apt-get as root", names.join(" ")),
         }
@@ -31,7 +40,8 @@ impl fmt::Display for Packages {
 impl Packages {
     fn are_present(&self, sh: &Shell) -> bool {
         match self {
-            Self::Pip { folder, .. } => pip_folder(folder).exists(),
+            Self::Pip { folder, .. } => tool_folder(folder).exists(),
+            Self::Conda { folder, .. } => tool_folder(folder).join("complete").exists(),
             Self::Apt { are_present, .. } => are_present(sh),
         }
     }
@@ -39,13 +49,24 @@ impl Packages {
     fn install(&self, sh: &Shell) -> Result<()> {
         match *self {
             Self::Pip { folder, flags, names } => {
-                let folder = pip_folder(folder);
+                let folder = tool_folder(folder);
                 let partial = folder.with_extension("partial");
                 sh.remove_path(&partial)?;
                 let quiet = ["--quiet", "--disable-pip-version-check", "--root-user-action=ignore"];
                 cmd!(sh, "python3 -m pip install {quiet...} {flags...} --target {partial} {names...}")
                     .run()?;
                 Ok(std::fs::rename(partial, folder)?)
+            }
+            // Its files name their own folder, so that cannot be renamed.
+            Self::Conda { folder, names } => {
+                let folder = tool_folder(folder);
+                sh.remove_path(&folder)?;
+                cmd!(
+                    sh,
+                    "micromamba create --quiet --yes --prefix {folder} --channel conda-forge {names...}"
+                )
+                .run()?;
+                Ok(sh.write_file(folder.join("complete"), "")?)
             }
             Self::Apt { names, .. } => {
                 let sudo = (cmd!(sh, "id -u").quiet().read()? != "0").then_some("sudo");

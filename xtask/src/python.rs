@@ -1,13 +1,13 @@
 //! The Python package's tests, on a wheel that is installed outside the checkout.
 
-use crate::packages::pip_folder;
+use crate::packages::tool_folder;
 use crate::root;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
 /// It needs `tools::PYTORCH`. `environment` has the emulator. A `full` run downloads models.
 pub fn test(sh: &Shell, environment: &[String], full: bool) -> Result<()> {
-    let (folder, tools) = (sh.create_temp_dir()?, pip_folder("pytorch"));
+    let (folder, tools) = (sh.create_temp_dir()?, tool_folder("pytorch"));
     let (folder, tests) = (folder.path(), root().join("python/tests"));
     cmd!(sh, "{tools}/bin/maturin build --profile quick --compatibility linux --out {folder}").run()?;
     let wheel = sh.read_dir(folder)?;

@@ -9,7 +9,7 @@ use std::time::Instant;
 use xshell::{Cmd, Shell, cmd};
 
 /// What the name of an ignored test may say that it needs.
-const NEEDS: [&str; 14] = [
+const NEEDS: [&str; 15] = [
     "cuda_",
     "cpu_avx512f",
     "cpu_avx512_bf16",
@@ -23,6 +23,7 @@ const NEEDS: [&str; 14] = [
     "hip_gfx942",
     "hip_rdna",
     "wgpu_",
+    "spirv_",
     "hub_",
 ];
 /// Software Vulkan takes minutes to compile the kernels of these.
@@ -41,6 +42,9 @@ const LATER_SHARDS: [&str; 6] =
     ["::attention_2", "::attention_3", "::attention_4", "::attention_5", "::attention_6", "::attention_7"];
 /// Software Vulkan takes a quarter of an hour to compile the random attention in f32.
 const SLOWEST_ON_VULKAN: &str = "::throughout";
+/// What runs on software Vulkan's cooperative matrices, unless there are filters. A default run has only the first two.
+const SPIRV_IN_FULL: [&str; 6] =
+    ["spirv_each_class", "spirv_matrices", "spirv_random", "vectors::", "hard_cases::", "::fused_writes"];
 /// What a default run has no time for on any emulator.
 const SLOW_ON_EMULATORS: [&str; 4] = ["::attention_1", "::throughout", "models::", "::waves"];
 /// Features are written once, so a default run tries some on only one target. These are not run on the emulated portable
@@ -147,6 +151,17 @@ impl Ignored<'_> {
         on("gfx1100").and(on("gfx1201"))
     }
 
+    fn multiply_matrices(&self, sh: &Shell, full: bool) -> Result<()> {
+        let chosen = Vec::from_iter(SPIRV_IN_FULL.map(String::from).into_iter().take(if full {
+            usize::MAX
+        } else {
+            2
+        }));
+        let mut tests = self.or_else(&chosen);
+        tests.environment.extend(tools::new_vulkan());
+        tests.run(sh, &["spirv_"], &["spirv_subgroups"])
+    }
+
     fn with(&self, variable: &str) -> Self {
         Self { environment: [&self.environment[..], &[variable.into()]].concat(), ..self.clone() }
     }
@@ -194,6 +209,7 @@ pub enum Stage {
     Toolkits,
     Portable,
     Vulkan,
+    Coopmat,
     Gfx942,
     Rdna,
     Nvidia,
@@ -236,6 +252,7 @@ impl Stage {
             Self::Gfx950 => tests.emulate(sh, Emulated::Gfx950, full),
             Self::Portable => tests.emulate(sh, Emulated::Portable, full),
             Self::Gfx942 => tests.emulate(sh, Emulated::Gfx942, full),
+            Self::Coopmat => tests.multiply_matrices(sh, full),
             Self::Rdna => tests.emulate_rdna(sh, full),
             Self::Nvidia => tests.emulate_cuda(sh, full),
             Self::Python => python::test(sh, &tools::rocm_environment()?, full),
@@ -282,7 +299,7 @@ pub fn test(sh: &Shell, full: bool, chosen: &[Stage], filters: &[String]) -> Res
         [] => Stage::value_variants().iter().copied().filter(suits).collect(),
         _ => chosen.to_vec(),
     };
-    let needed = [tools::CUDA, tools::OLDEST_NVRTC, tools::CLANG, tools::VULKAN];
+    let needed = [tools::CUDA, tools::OLDEST_NVRTC, tools::CLANG, tools::VULKAN, tools::NEW_VULKAN];
     let pytorch = stages.contains(&Stage::Python).then_some(tools::PYTORCH);
     let missing = packages::agree(sh, needed.iter().chain(&pytorch))?;
     let (cargo, build) = (CARGO_GFX950, TESTED);

@@ -1,6 +1,6 @@
 //! The tools that tasks need beyond Rust, and the environments in which programs find them.
 
-use crate::packages::{Packages, pip_folder};
+use crate::packages::{Packages, tool_folder};
 use crate::{root, target_dir};
 use anyhow::Result;
 use std::os::unix::fs::PermissionsExt;
@@ -39,11 +39,13 @@ pub const VULKAN: Packages = Packages::Apt {
     },
     names: &["mesa-vulkan-drivers", "libvulkan1"],
 };
+/// Mesa has had cooperative matrices since 26.0.
+pub const NEW_VULKAN: Packages = Packages::Conda { folder: "lavapipe", names: &["mesa-lavapipe=26.2"] };
 
 /// The environment of a toolkit with NVRTC, ptxas and nvdisasm, and of the oldest NVRTC that we support.
 pub fn cuda_toolkit() -> Vec<String> {
-    let cuda = pip_folder("cuda").join("nvidia/cu13");
-    let oldest = pip_folder("cuda12").join("nvidia/cuda_nvrtc");
+    let cuda = tool_folder("cuda").join("nvidia/cu13");
+    let oldest = tool_folder("cuda12").join("nvidia/cuda_nvrtc");
     let (cuda, oldest) = (cuda.display(), oldest.display());
     vec![
         format!("CUDA_PATH={cuda}"),
@@ -66,6 +68,17 @@ fn are_present(sh: &Shell, tools: &[&str]) -> bool {
 pub fn vulkan() -> Vec<String> {
     // Mesa complains on stderr if this is not set.
     vec![format!("XDG_RUNTIME_DIR={}", target_dir().display())]
+}
+
+/// What to add to that for [`NEW_VULKAN`], whose matrices need subgroups of eight.
+pub fn new_vulkan() -> [String; 3] {
+    let folder = tool_folder("lavapipe");
+    let (folder, processor) = (folder.display(), std::env::consts::ARCH);
+    [
+        format!("VK_DRIVER_FILES={folder}/share/vulkan/icd.d/lvp_icd.{processor}.json"),
+        format!("LD_LIBRARY_PATH={folder}/lib"),
+        "LP_NATIVE_VECTOR_WIDTH=256".into(),
+    ]
 }
 
 /// Writes a program that prints `answer`, whatever it is asked.

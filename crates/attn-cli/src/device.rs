@@ -46,8 +46,10 @@ enum Kind {
     Cuda,
     /// The first AMD GPU.
     Hip,
-    /// The first Vulkan, Metal or DirectX device, on the portable target.
+    /// The first Vulkan, Metal or DirectX device.
     Wgpu,
+    /// The same with kernels in WGSL, as in a browser.
+    Wgsl,
     /// The CPU, on as many threads as RAYON_NUM_THREADS says, or all.
     Cpu,
     /// The slow f64 reference.
@@ -59,7 +61,7 @@ pub struct Choice {
     /// Where to run.
     #[arg(long, value_enum, default_value_t = Kind::Auto)]
     device: Kind,
-    /// Force hopper, sm80, gfx950, gfx942, rdna or portable on a GPU; or amx, avx512bf16, avx512, avx2, neonbf16, neon or scalar on the CPU.
+    /// Force hopper, sm80, gfx950, gfx942, rdna, coopmat or portable on a GPU; or amx, avx512bf16, avx512, avx2, neonbf16, neon or scalar on the CPU.
     #[arg(long)]
     target: Option<String>,
     /// On NVIDIA, launch through a CubeCL client, as Burn does, rather than on a CUDA stream.
@@ -75,6 +77,7 @@ impl Choice {
             Kind::Cuda => cuda(0)?,
             Kind::Hip => hip(0)?,
             Kind::Wgpu => wgpu(0)?,
+            Kind::Wgsl => Device::Client(Gpu::wgsl(0)?.into()),
             Kind::Cpu => Device::Cpu(Cpu::new()),
             Kind::Ref => Device::Reference,
         };

@@ -31,5 +31,5 @@ pub use abi::{BatchBuffers, BatchScalars, Grain, RowsLayout, RowsType};
 pub use abi::{Costs, CoverageLayout, FLAT_THREADS, MAX_SPLITS, MERGE_BATCH, Span, SpanExpand, TileScore};
 pub use abi::{ITEM_BYTES, KeyKind, OffsetKind, Offsets, PLAN_THREADS, PlanBuffers, PlanScalars};
 pub use abi::{PrefixScalars, Regions, prefix_chunks, shares_prefixes};
-pub use chip::{Arch, Block, Tiling};
+pub use chip::{Arch, Block, Tiling, product};
 pub use ops::*;

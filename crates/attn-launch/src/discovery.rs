@@ -125,13 +125,23 @@ impl Gpu<Client> {
     /// software drivers last.
     #[cfg(feature = "wgpu")]
     pub fn wgpu(index: usize) -> Result<Self> {
-        use cubecl_wgpu::{WgpuDevice, WgpuDeviceKind};
-        type Wgpu = cubecl_wgpu::WgpuRuntime;
-        let mut devices: Vec<WgpuDevice> = devices::<Wgpu>();
-        devices.sort_by_key(|device| {
-            (!matches!(device.kind, WgpuDeviceKind::DiscreteGpu(_)), device.kind == WgpuDeviceKind::Cpu)
-        });
-        require_device("wgpu", index, devices.len())?;
-        Self::new(Wgpu::client(&devices[index]))
+        Self::new(wgpu_client::<cubecl_wgpu::AutoCompiler>(index)?)
     }
+
+    /// The same with kernels in WGSL, as in a browser, whatever else the adapter could compile.
+    #[cfg(feature = "wgpu")]
+    pub fn wgsl(index: usize) -> Result<Self> {
+        Self::new(wgpu_client::<cubecl_wgpu::WgslCompiler>(index)?)
+    }
+}
+
+#[cfg(feature = "wgpu")]
+fn wgpu_client<C: cubecl_wgpu::WgpuCompiler>(index: usize) -> Result<Client> {
+    use cubecl_wgpu::{WgpuDeviceKind, WgpuRuntime};
+    let mut devices = devices::<WgpuRuntime<C>>();
+    devices.sort_by_key(|device| {
+        (!matches!(device.kind, WgpuDeviceKind::DiscreteGpu(_)), device.kind == WgpuDeviceKind::Cpu)
+    });
+    require_device("wgpu", index, devices.len())?;
+    Ok(WgpuRuntime::<C>::client(&devices[index]))
 }

@@ -4,7 +4,7 @@ use crate::executor::{Access, Binding, Executor};
 use crate::faults::{Faults, STATUS_BYTES};
 use crate::strategy::{self, tuning::Table};
 use attn_kernels::Arch;
-use attn_spec::{Config, DType, DeviceInfo, Error, Lack, Mistake, Result, Target, Tensor};
+use attn_spec::{Config, DType, DeviceInfo, Error, Lack, Matrices, Mistake, Result, Target, Tensor};
 use bytemuck::Pod;
 use std::fmt;
 use std::sync::Arc;
@@ -125,7 +125,7 @@ impl<E: Executor> Gpu<E> {
         &self.shared.device
     }
 
-    /// The target in use. In f32, MLA and heads over 256 run on the portable one, whatever this is.
+    /// The target in use. What it has no product or no room for runs on the portable one.
     pub fn target(&self) -> Target {
         self.target
     }
@@ -178,18 +178,27 @@ impl<E: Executor> Gpu<E> {
         self.require_no_faults().map(|()| bytes)
     }
 
-    /// The target that attention under `config` runs on: only the portable one has room for wide heads in f32.
+    /// The target that attention under `config` runs on: the portable one, where its own has no room or no product for that.
     #[doc(hidden)]
     pub fn target_for(&self, config: &Config) -> Target {
-        if config.query_type == DType::F32 && !config.has_narrow_heads() {
-            Target::Portable
-        } else {
-            self.target
-        }
+        let (is_f32, is_narrow) = (config.query_type == DType::F32, config.has_narrow_heads());
+        let suits = match self.device().matrices {
+            Some(Matrices { has_bf16, .. }) if self.target == Target::Coopmat => {
+                let needs_bf16 =
+                    config.query_type == DType::BF16 || config.cache_types().contains(&DType::BF16);
+                is_narrow && !is_f32 && (has_bf16 || !needs_bf16)
+            }
+            _ => is_narrow || !is_f32,
+        };
+        if suits { self.target } else { Target::Portable }
     }
 
+    /// That of all kernels but attention's, which have no use for matrices.
     pub(crate) fn arch(&self) -> Arch {
-        strategy::arch(self.device(), self.target)
+        strategy::arch(
+            self.device(),
+            if self.target == Target::Coopmat { Target::Portable } else { self.target },
+        )
     }
 
     pub(crate) fn faults(&self) -> &Faults {

@@ -31,12 +31,14 @@ pub enum Target {
     Gfx942,
     /// AMD RDNA 3 and 4: WMMA on waves of 32.
     Rdna,
+    /// Vulkan's cooperative matrices, through wgpu.
+    Coopmat,
     /// Plain CubeCL, for any chip.
     Portable,
 }
 
 fn unknown_target(name: &str) -> Error {
-    Error::invalid("target", name, "hopper, sm80, gfx950, gfx942, rdna or portable")
+    Error::invalid("target", name, "hopper, sm80, gfx950, gfx942, rdna, coopmat or portable")
 }
 
 /// A GPU's family.
@@ -62,6 +64,18 @@ impl fmt::Display for Chip {
     }
 }
 
+/// The cooperative matrices of a device that wgpu reaches.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Matrices {
+    /// The rows, columns and depth of a product of f16 into f32.
+    pub shape: [u32; 3],
+    /// The fewest and the most lanes that the driver may give a subgroup.
+    pub lanes: [u32; 2],
+    /// Whether bf16 has the same product.
+    pub has_bf16: bool,
+}
+
 /// All that planning knows of a GPU, so that a plan can be made without one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -74,11 +88,15 @@ pub struct DeviceInfo {
     pub multiprocessors: u32,
     /// The most shared memory that one block may use, in bytes.
     pub shared_memory: u32,
+    /// They depend on the driver and the build, so no table names them.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub matrices: Option<Matrices>,
 }
 
 impl fmt::Display for DeviceInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, chip, multiprocessors, shared_memory } = self;
+        let Self { name, chip, multiprocessors, shared_memory, .. } = self;
         write!(f, "{name} ({chip}, {multiprocessors} multiprocessors, {} KiB shared)", shared_memory / 1024)
     }
 }
@@ -87,7 +105,7 @@ impl DeviceInfo {
     /// Describes a GPU.
     #[doc(hidden)]
     pub fn new(name: impl Into<String>, chip: Chip, multiprocessors: u32, shared_memory: u32) -> Self {
-        Self { name: name.into(), chip, multiprocessors, shared_memory }
+        Self { name: name.into(), chip, multiprocessors, shared_memory, matrices: None }
     }
 
     /// Whether this chip has the instructions of `target`.
@@ -99,6 +117,7 @@ impl DeviceInfo {
             Target::Rdna => {
                 matches!(&self.chip, Chip::Amd(name) if ["gfx110", "gfx115", "gfx120"].iter().any(|family| name.starts_with(family)))
             }
+            Target::Coopmat => self.matrices.is_some(),
             Target::Portable => true,
         }
     }

@@ -26,7 +26,7 @@ mod write;
 pub use batch::{Batch, Keys, Queries};
 pub use cache::{Cache, PageCopy, PageOrder};
 pub use config::{Config, LseBase};
-pub use device::{Chip, DeviceInfo, Target};
+pub use device::{Chip, DeviceInfo, Matrices, Target};
 pub use dtype::DType;
 pub use error::{Error, Lack, Mistake, Result};
 pub use layout::CacheLayout;

@@ -132,6 +132,18 @@ fn edges() -> Named {
     ]
 }
 
+/// Dense f16, which llama.cpp's Vulkan attention is fastest on.
+fn vulkan() -> Named {
+    let config = Config::new(DType::F16, 32, 8, 128).with_causal(true);
+    let dense = |requests, lens| Step { lens: vec![lens; requests], ..prompts(config.clone()) };
+    vec![
+        ("V-P1", dense(4, (4096, 4096))),
+        ("V-chunk", dense(1, (512, 8192))),
+        ("V-D1", dense(64, (1, 4096))),
+        ("V-D2", dense(1, (1, 32768))),
+    ]
+}
+
 fn forms() -> Vec<Workload> {
     let packed = |config| Step { packed: true, ..prompts(config) };
     let apart = |config: Config| config.clone().with_rope_cache_type(config.cache_type);
@@ -194,6 +206,7 @@ impl Workload {
             grouped(Group::Models, models()),
             grouped(Group::Edges, edges()),
             forms(),
+            grouped(Group::Vulkan, vulkan()),
         ]
         .concat()
     }

@@ -47,6 +47,8 @@ pub enum Group {
     Models,
     /// Other kinds of work that engines run.
     Edges,
+    /// Those that are set against llama.cpp.
+    Vulkan,
     /// Other forms of keys, scores and writes, each of which has a plainer twin.
     Forms,
     /// Random steps of real models.

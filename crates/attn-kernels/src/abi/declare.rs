@@ -146,12 +146,12 @@ macro_rules! reborrow {
 }
 pub(crate) use reborrow;
 
-/// Compares and hashes a type that holds function pointers by one of its fields, and prints it as its `name`.
+/// Compares and hashes a type that holds function pointers by some of its fields, and prints it as its `name`.
 macro_rules! identified_by {
-    ($ty:ident.$key:ident) => {
+    ($ty:ident $(.$key:ident)+) => {
         impl PartialEq for $ty {
             fn eq(&self, other: &Self) -> bool {
-                self.$key == other.$key
+                $(self.$key == other.$key)&&+
             }
         }
 
@@ -159,7 +159,7 @@ macro_rules! identified_by {
 
         impl std::hash::Hash for $ty {
             fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-                self.$key.hash(state);
+                $(self.$key.hash(state);)+
             }
         }
 

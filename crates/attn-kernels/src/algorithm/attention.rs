@@ -141,6 +141,8 @@ impl Attention {
             } else if ty.dtype == DType::BF16 && arch.rounds_bf16_slowly {
                 // A NaN is already in the row's sum.
                 self.probs[i] = finite_bf16_pair(scores.data[2 * i], scores.data[2 * i + 1]);
+            } else if arch.matrices.is_some() {
+                self.probs[i] = chip::rough_f16_pair(scores.data[2 * i], scores.data[2 * i + 1]);
             } else {
                 self.probs[i] = chip::pair(scores.data[2 * i], scores.data[2 * i + 1], ty.dtype, arch);
             }
@@ -154,7 +156,7 @@ impl Attention {
                 bank::settle(&mut self.acc, n, smem, true, self.block);
             }
         }
-        self.softmax.rescale(&mut self.acc);
+        self.softmax.rescale(&mut self.acc, smem, self.block);
     }
 
     pub fn pv(&mut self, v: &Tile, smem: &mut Smem) {
@@ -168,6 +170,9 @@ impl Attention {
     /// Writes the item's rows, or its share of them if their keys were split, or keeps them for its next segment.
     pub fn finish(&mut self, item: &Item, args: &mut Args, smem: &mut Smem) {
         let (problem, block) = comptime![(args.problem, self.block)];
+        if block.arch.matrices.is_some() {
+            chip::take_sums(&mut self.acc, smem, block);
+        }
         if let Some(order) = comptime![block.arch.acc_order] {
             self.acc.reorder(order, block.warps);
         }
@@ -203,7 +208,7 @@ impl Attention {
 
 /// Where f32 is split, the small terms come first.
 #[cube]
-fn multiply_keys(scores: &mut RegisterTile, q: &Tile, k: &Tile, smem: &Smem, #[comptime] block: Block) {
+fn multiply_keys(scores: &mut RegisterTile, q: &Tile, k: &Tile, smem: &mut Smem, #[comptime] block: Block) {
     let terms = comptime![k.ty.terms()];
     #[unroll]
     for term in 0..terms {

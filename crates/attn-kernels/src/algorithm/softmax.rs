@@ -1,8 +1,8 @@
 //! The online softmax over the key tiles of one segment.
 
-use super::stats::{LOWEST, RowStats, Stats, partner, quarter_gap, weight};
+use super::stats::{LOWEST, RowStats, Stats, quarter_gap, weight};
 use crate::abi::{HIDDEN, Problem};
-use crate::chip::{self, Arch};
+use crate::chip::{self, Arch, Block, partner};
 use crate::layout::{RegisterTile, Smem};
 use attn_spec::DType;
 use cubecl::prelude::*;
@@ -212,17 +212,21 @@ impl Softmax {
     }
 
     /// Brings `acc` to the latest maxima.
-    pub fn rescale(&self, acc: &mut RegisterTile) {
+    pub fn rescale(&self, acc: &mut RegisterTile, smem: &mut Smem, #[comptime] block: Block) {
         let mut moved = false;
         #[unroll]
         for row in 0..self.decay.len() {
             moved = moved || self.decay[row] != 1.0;
         }
-        if comptime![self.arch.has_scalar_registers] {
+        if block.arch.has_scalar_registers || block.arch.matrices.is_some() {
             moved = chip::may_hold_in_warp(moved, self.arch);
         }
         if moved {
-            acc.scale_rows(&self.decay);
+            if block.arch.matrices.is_some() {
+                chip::scale_sums(self.decay[0], smem, block);
+            } else {
+                acc.scale_rows(&self.decay);
+            }
         }
     }
 

@@ -14,7 +14,9 @@ use cubecl::prelude::*;
 use std::f32::consts::LOG2_E;
 
 /// Up to two to this power of lanes divide the splits of a cell.
-const TEAM_LEVELS: u32 = 4;
+fn team_levels(arch: Arch) -> u32 {
+    arch.matrices.map_or(4, |matrices| matrices.lanes[0].ilog2().min(4))
+}
 
 /// The cells that a thread folds together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -117,12 +119,13 @@ fn merge_in_teams(
     smem: &mut Smem,
     #[comptime] arch: Arch,
 ) {
-    let team = 1u32 << (32 - ((item.splits - 1) / MERGE_BATCH).leading_zeros()).min(TEAM_LEVELS);
+    let levels = comptime![team_levels(arch)];
+    let team = 1u32 << (32 - ((item.splits - 1) / MERGE_BATCH).leading_zeros()).min(levels);
     for cells in range_stepped(first, end, FLAT_THREADS / team) {
         let (cell, rank) = (cells + UNIT_POS_X / team, UNIT_POS_X % team);
         let mut blends = fold(item, cell, rank, team, args, comptime![Cells { count: 1, stride: 0, arch }]);
         #[unroll]
-        for level in 0..TEAM_LEVELS {
+        for level in 0..levels {
             if team > 1u32 << level {
                 blends.index_mut(0usize).add_lane(1u32 << level, smem);
             }

@@ -3,7 +3,7 @@
 //! A result is the weighted mean of its values, and its [`Stats`]. Every step is an explicit `fma`, so that no compiler's
 //! choice changes a batch-invariant result.
 
-use crate::chip::{self, Arch};
+use crate::chip::{self, Arch, partner};
 use crate::layout::{Fragment, RegisterTile, Smem};
 use cubecl::prelude::*;
 use std::f32::consts::LOG2_E;
@@ -36,12 +36,6 @@ pub fn bounded(exponent: f32, #[comptime] limit: u32, #[comptime] arch: Arch) ->
     let limit = comptime![(limit as f32).to_bits()];
     let is_beyond = (bits & SIZE_BITS) - limit <= INFINITY_BITS - limit;
     if arch.is_ieee { exponent } else { f32::reinterpret(select(is_beyond, bits & !SIZE_BITS | limit, bits)) }
-}
-
-/// The number of the lane that differs from this one in the bits of `mask`.
-#[cube]
-pub fn partner(mine: f32, #[comptime] mask: u32, smem: &mut Smem, #[comptime] arch: Arch) -> f32 {
-    f32::reinterpret(chip::exchange(u32::reinterpret(mine), mask, smem, arch))
 }
 
 #[cube]

@@ -2,7 +2,7 @@
 
 use crate::abi::{Problem, Tiles, declare::identified_by};
 use crate::layout::{Fragment, Landing, RegisterTileExpand, Swizzle, TileType, Warps};
-use attn_spec::{Chip, Config, Target};
+use attn_spec::{Chip, Config, Matrices, Target};
 use cubecl::prelude::{NativeExpand, Scope};
 
 /// An instruction set.
@@ -25,6 +25,8 @@ pub struct Arch {
     /// Whether its products take f32 as it is, and not split.
     pub(crate) multiplies_f32: bool,
     pub(crate) fp8_products: Option<Fp8Products>,
+    /// The opaque matrices in which it keeps the queries and `acc`, if lanes do not.
+    pub(crate) matrices: Option<Matrices>,
     pub(super) converts_fp8: bool,
     /// Whether rounding to bf16 takes fewer instructions where NaN need not be kept.
     pub(crate) rounds_bf16_slowly: bool,
@@ -75,9 +77,48 @@ pub struct Arch {
     pub(super) scratch: fn(Tiles, Warps, TileType) -> (u32, u32),
 }
 
-identified_by!(Arch.name);
+identified_by!(Arch.name.matrices);
 
 impl Arch {
+    /// What a chip has where it says nothing else: nothing optional, and no promise beyond WGSL's.
+    pub(super) const PLAIN: Self = Self {
+        name: "",
+        target: Target::Portable,
+        suits: |_| true,
+        tiling: &Tiling::PLAIN,
+        has_wide_addresses: false,
+        has_few_bindings: false,
+        is_ieee: false,
+        shares_writes_among_blocks: false,
+        multiplies_f32: false,
+        fp8_products: None,
+        matrices: None,
+        converts_fp8: false,
+        rounds_bf16_slowly: false,
+        comparison_chains: 4,
+        compares_three_integers: false,
+        has_independent_warps: false,
+        has_scalar_registers: false,
+        has_column_warps: false,
+        divides_scores: false,
+        staggers: false,
+        may_cut_loops: false,
+        copies_anywhere: false,
+        holds_queries: false,
+        holds_copies: |_| false,
+        looks_ahead: false,
+        has_tma: false,
+        has_pdl: false,
+        producers: 0,
+        resident_threads: 256,
+        shared_memories: 1,
+        column_step: 32,
+        swizzle: Swizzle::Banks32,
+        fragment: |_, _| Fragment::SOLO,
+        acc_order: None,
+        scratch: |_, _, _| (0, 0),
+    };
+
     /// That of a checked config on this chip, with none of what the batch and the operands add.
     pub fn problem(&self, config: &Config) -> Problem {
         let fp8 = self.fp8_products.filter(|_| suits_fp8_products(config));

@@ -2,7 +2,7 @@
 
 use super::arch::Arch;
 use crate::abi::{Aux, Format, MAILBOX_SLOTS, Problem, SLOT_CHUNKS, Tiles, shares_prefixes};
-use crate::layout::{Allocator, Fragment, Landing, Operand, Stages, ThreadMap, TileType, Warps};
+use crate::layout::{Allocator, Fragment, Landing, Operand, Stages, Swizzle, ThreadMap, TileType, Warps};
 use attn_spec::DType;
 
 /// A block's threads are its workers, then any expanders, then any producers.
@@ -66,7 +66,8 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
         padding: head_padding,
         panels: 0,
         spread: 1,
-        swizzle: arch.swizzle,
+        // Registers need no padding.
+        swizzle: if arch.holds_queries { Swizzle::Banks32 } else { arch.swizzle },
         stored: problem.query_format(),
         landing: landing(problem.query_format(), false),
         loaders: if arch.producers > 0 { arch.producers } else { warps.threads() },
@@ -87,6 +88,7 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
         operand: Operand::Keys,
         rows: tiles.keys,
         panels,
+        swizzle: arch.swizzle,
         stored,
         landing: landings[0],
         is_held,

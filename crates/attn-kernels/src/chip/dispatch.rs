@@ -4,10 +4,10 @@
 
 use super::arch::Arch;
 use super::block::Block;
-use super::{amd, gfx942, gfx950, hopper, portable, rdna, sm80};
+use super::{amd, coopmat, gfx942, gfx950, hopper, portable, rdna, sm80};
 use crate::abi::{Chunk, report};
 use crate::layout::{Fragment, RegisterTile, Smem, Tile};
-use attn_spec::{Chip, DType, Status, Target};
+use attn_spec::{Chip, DType, Matrices, Status, Target};
 use cubecl::{intrinsic, prelude::*};
 
 macro_rules! chips {
@@ -16,18 +16,23 @@ macro_rules! chips {
 
         macro_rules! on {
             ($arch:expr, $function:ident $arguments:tt) => {
-                $(if $chip::ARCHS.contains(&$arch) { $chip::$function::expand $arguments } else)* { unreachable!() }
+                $(if $chip::ARCHS[0].target == $arch.target { $chip::$function::expand $arguments } else)* { unreachable!() }
             };
         }
     };
 }
-chips!(hopper, sm80, gfx950, gfx942, rdna, portable);
+chips!(hopper, sm80, gfx950, gfx942, rdna, coopmat, portable);
 
 impl Arch {
     /// The instructions of `target` on this chip.
     pub fn of(chip: &Chip, target: Target) -> Self {
         let mut all = ARCHS.iter().copied().flatten();
         *all.find(|arch| arch.target == target && (arch.suits)(chip)).expect("every target has a folder")
+    }
+
+    /// Those of a device's cooperative matrices.
+    pub fn with_matrices(matrices: Matrices) -> Self {
+        coopmat::arch(matrices)
     }
 }
 
@@ -37,7 +42,7 @@ pub fn qk(
     scores: &mut RegisterTile,
     q: &Tile,
     k: &Tile,
-    smem: &Smem,
+    smem: &mut Smem,
     #[comptime] adds: bool,
     #[comptime] block: Block,
 ) {
@@ -109,6 +114,7 @@ pub fn may_hold_in_warp(condition: bool, #[comptime] arch: Arch) -> bool {
 }
 
 /// Tells the compiler that a whole warp has the same `x`, which can then steer branches and live in a scalar register.
+/// Warps that multiply together may all get the first one's.
 #[cube]
 pub fn same_for_warp(x: u32, #[comptime] arch: Arch) -> u32 {
     intrinsic!(|scope| on!(arch, uniform(scope, x)))
@@ -118,6 +124,12 @@ pub fn same_for_warp(x: u32, #[comptime] arch: Arch) -> u32 {
 #[cube]
 pub fn exchange(word: u32, #[comptime] mask: u32, smem: &mut Smem, #[comptime] arch: Arch) -> u32 {
     intrinsic!(|scope| on!(arch, exchange(scope, word, mask, smem)))
+}
+
+/// The same for a number.
+#[cube]
+pub fn partner(own: f32, #[comptime] mask: u32, smem: &mut Smem, #[comptime] arch: Arch) -> f32 {
+    f32::reinterpret(exchange(u32::reinterpret(own), mask, smem, arch))
 }
 
 /// The greatest number among the partners of a row. Every worker must call this together.
@@ -132,8 +144,8 @@ pub fn highest_of_partners(
     if arch.has_independent_warps {
         #[unroll]
         for level in 0..fragment.partners.ilog2() {
-            let theirs = exchange(u32::reinterpret(highest), fragment.partner_stride << level, smem, arch);
-            highest = highest.max(f32::reinterpret(theirs));
+            let theirs = partner(highest, fragment.partner_stride << level, smem, arch);
+            highest = highest.max(theirs);
         }
     } else {
         highest = portable::highest_of(own, fragment.partners, smem);

@@ -1,6 +1,6 @@
 //! Which pieces of a tile each loader moves, and where they lie in shared memory.
 
-use super::tile::{Landing, Operand, Tile, TileType, chunk_at, swizzle};
+use super::tile::{Landing, Operand, Swizzle, Tile, TileType, chunk_at, swizzle};
 use cubecl::prelude::*;
 
 /// A held piece of the keys and one of the second cache, each with room for four words of notes.
@@ -139,6 +139,8 @@ impl Place {
         let ahead = comptime![access * self.map.access_pieces() * ty.piece_chunks()];
         if ty.landing == Landing::Packed {
             self.index(chunk_at(0u32, self.like_row, 2 * self.piece(access) + i, ty), 0u32)
+        } else if ty.swizzle == Swizzle::Padded {
+            self.index(self.first_chunk + i + ahead % 8, ahead / 8)
         } else {
             self.index(self.first_chunk ^ (i ^ (ahead % 8)), ahead / 8)
         }

@@ -2,7 +2,11 @@
 
 use super::tile::{Stages, TileType};
 use crate::abi::{Chunk, declare::reborrow};
-use cubecl::prelude::*;
+use cubecl::{cmma::Matrix, prelude::*};
+
+// What the operands of opaque matrices are made of, in each product.
+define_scalar!(pub KeyElement);
+define_scalar!(pub ValueElement);
 
 /// Hands out the chunks of [`Smem`]. Tiles must come first, where the swizzle starts.
 #[derive(Default)]
@@ -28,6 +32,9 @@ pub struct Smem {
     /// A lane's own part of the tiles that are held. Only constants may index these.
     pub queries: Array<u32>,
     pub pieces: Array<u32>,
+    /// The queries and `acc`, where those are opaque matrices.
+    pub query_matrices: Sequence<Matrix<KeyElement>>,
+    pub sums: Sequence<Matrix<f32>>,
     /// The warp's first thread, in a scalar register, where there are any.
     pub first_lane: u32,
     /// The rows of the item in hand, where warps are not independent. All threads have read this together.
@@ -51,6 +58,8 @@ impl Smem {
             words: Shared::<[u32]>::new_slice(words as usize),
             queries: Array::<u32>::new(comptime![held.0 as usize]),
             pieces: Array::<u32>::new(comptime![held.1 as usize]),
+            query_matrices: Sequence::<Matrix<KeyElement>>::new(),
+            sums: Sequence::<Matrix<f32>>::new(),
             first_lane,
             item_rows: 0u32,
         }

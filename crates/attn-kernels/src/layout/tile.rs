@@ -24,12 +24,19 @@ pub enum Swizzle {
     /// For neighbouring lanes that take runs of two, four or eight rows.
     Banks32InRuns,
     Banks64,
+    /// For loads that take a stride: the chunks are in order, and one more follows each row.
+    Padded,
 }
 
 impl Swizzle {
     /// It repeats after so many rows.
     pub fn period(self) -> u32 {
         if self == Self::Banks32InRuns { 32 } else { 16 }
+    }
+
+    /// The distance from one row of a panel to the next.
+    pub const fn pitch(self) -> u32 {
+        if matches!(self, Self::Padded) { 9 } else { 8 }
     }
 }
 
@@ -102,7 +109,7 @@ impl TileType {
 
     /// The distance to the same place so many panels and rows on. The rows must be whole periods of the swizzle.
     pub fn ahead(self, panels: u32, rows: u32) -> u32 {
-        8 * (panels * self.spread * self.rows + rows)
+        self.swizzle.pitch() * (panels * self.spread * self.rows + rows)
     }
 
     pub fn panel_size(self) -> u32 {
@@ -195,7 +202,7 @@ impl Tile {
 
     /// The rest after the `first`, which are whole periods of the swizzle.
     pub fn after_rows(&self, first: u32) -> Tile {
-        Tile { start: self.start + 8 * first, ty: comptime![self.ty] }
+        Tile { start: self.start + comptime![self.ty.ahead(0, 1)] * first, ty: comptime![self.ty] }
     }
 
     /// Where a row's `chunk`th chunk lies.
@@ -219,6 +226,8 @@ pub(super) fn swizzle(row: u32, #[comptime] kind: Swizzle) -> u32 {
         (row % 8) ^ (row / 8 % 2 * 4)
     } else if kind == Swizzle::Banks32InRuns {
         (row % 8) ^ (row / 8 % 4)
+    } else if kind == Swizzle::Padded {
+        0u32.runtime()
     } else {
         // The banks hold two rows of a panel, so it is the eight pairs of rows that are ordered.
         let (low, middle, high) = (row / 2 % 2, row / 4 % 2, row / 8 % 2);
@@ -228,5 +237,5 @@ pub(super) fn swizzle(row: u32, #[comptime] kind: Swizzle) -> u32 {
 
 #[cube]
 pub(super) fn chunk_at(start: u32, row: u32, chunk: u32, #[comptime] ty: TileType) -> u32 {
-    start + ((chunk % 8) ^ swizzle(row, ty.swizzle)) + row * 8 + chunk / 8 * ty.panel_size()
+    start + ((chunk % 8) ^ swizzle(row, ty.swizzle)) + row * ty.swizzle.pitch() + chunk / 8 * ty.panel_size()
 }

@@ -90,6 +90,8 @@ impl Blueprint {
             || is_least
             || (arch.multiplies_f32 && tiles.keys % 8 == 0);
         require(is_whole && (1..=256).contains(&tiles.keys), "tiles of whole steps of keys")?;
+        let suits_matrices = tiles.keys <= 64 && !is_f32 && !values_in_keys;
+        require(arch.matrices.is_none() || suits_matrices, "16-bit products of up to 64 separate keys")?;
         let has_stages = (tiling.least_stages..=tiling.most_stages).contains(&tiles.stages)
             && (1..=tiling.most_query_stages).contains(&tiles.query_stages);
         require(has_stages, "another number of stages")?;

@@ -9,8 +9,8 @@ use crate::abi::{
     Args, FLAT_THREADS, PLAN_THREADS, PlanScalars, PlanSlices, PrefixScalars, Problem, Rows,
     declare::{Builder, Words, sequence, slice},
 };
-use crate::chip::Arch;
-use attn_spec::{Error, Result};
+use crate::chip::{Arch, product};
+use attn_spec::{DType, Error, Result};
 use cubecl::ir::settings::Dim3;
 use cubecl::ir::{DeviceIdentity, HardwareProperties, MemoryDeviceProperties};
 use cubecl::prelude::*;
@@ -168,7 +168,7 @@ impl CubeKernel for Instance {
         let settings = KernelSettings::new(kernel.dim(), ExecutionMode::Unchecked, kernel.addressing());
         let mut builder =
             Builder { kernel: KernelBuilder::new(settings.kernel_name(kernel.entry_point())), unbound };
-        builder.device_properties(&any_device());
+        builder.device_properties(&any_device(&kernel));
         match kernel {
             Kernel::FindPrefixes(PlanBlueprint { arch, is_general }) => {
                 let (mut slices, scalars) =
@@ -219,7 +219,7 @@ impl CubeKernel for Instance {
 }
 
 /// CubeCL asks for a device while it expands a kernel. These kernels depend on their blueprints alone.
-fn any_device() -> DeviceProperties {
+fn any_device(kernel: &Kernel) -> DeviceProperties {
     let hardware = HardwareProperties {
         load_width: 128,
         vector_register_count: None,
@@ -242,5 +242,12 @@ fn any_device() -> DeviceProperties {
     let (memory, timing) = (MemoryDeviceProperties::new(u64::MAX, 16), cubecl::profile::TimingMethod::Device);
     let mut properties = DeviceProperties::new(Default::default(), memory, hardware, timing, identity);
     cubecl_cpp::register_supported_types(&mut properties);
+    if let Kernel::Attend(Blueprint { arch: Arch { matrices: Some(matrices), .. }, .. }) = kernel {
+        properties
+            .features
+            .matmul
+            .cmma
+            .extend([DType::F16, DType::BF16].map(|dtype| product(matrices.shape, dtype)));
+    }
     properties
 }

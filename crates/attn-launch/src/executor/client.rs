@@ -1,6 +1,6 @@
 //! Launches through a CubeCL client.
 
-use super::adapter::multiprocessors;
+use super::adapter::{matrices, multiprocessors};
 use super::backend::{Backend, Executor, Watch, device_error};
 use super::launch::{Access, Binding, Launch, TensorMap};
 use attn_kernels::Instance;
@@ -75,6 +75,17 @@ fn chip(client: &Client) -> Chip {
     nvidia.map(Chip::Nvidia).or_else(|| amd.map(|name| Chip::Amd(name.into()))).unwrap_or(Chip::Other)
 }
 
+/// A client that was given the WGSL compiler has the same name and features as one that was not.
+fn compiles_spirv(client: &Client) -> bool {
+    #[cfg(feature = "wgpu")]
+    if client.service_id().service
+        == std::any::TypeId::of::<cubecl_wgpu::WgpuServer<cubecl_wgpu::WgslCompiler>>()
+    {
+        return false;
+    }
+    client.name() == "wgpu<spirv>"
+}
+
 /// Leaves the waiting for each read to a thread of its own.
 struct Reader {
     client: Client,
@@ -126,12 +137,14 @@ impl Backend<Handle> for Client {
         let DeviceProperties { identity, hardware, .. } = self.properties();
         let multiprocessors =
             hardware.num_streaming_multiprocessors.unwrap_or_else(|| multiprocessors(identity));
-        Ok(DeviceInfo::new(
+        let mut device = DeviceInfo::new(
             &identity.name,
             chip(self),
             multiprocessors,
             hardware.max_shared_memory_size as u32,
-        ))
+        );
+        device.matrices = matrices(self.properties()).filter(|_| compiles_spirv(self));
+        Ok(device)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Handle> {

@@ -23,7 +23,10 @@ const SURVEYING_WAVES: u32 = 8;
 
 /// The instructions of `target` on this chip.
 pub fn arch(device: &DeviceInfo, target: Target) -> Arch {
-    Arch::of(&device.chip, target)
+    match device.matrices {
+        Some(matrices) if target == Target::Coopmat => Arch::with_matrices(matrices),
+        _ => Arch::of(&device.chip, target),
+    }
 }
 
 /// The kernel of a checked config, with none of what the batch and the operands add.

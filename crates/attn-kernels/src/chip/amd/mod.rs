@@ -6,9 +6,9 @@ pub mod convert;
 pub mod values;
 
 use super::native::{native, preamble};
-use super::{arch::Arch, block::Block, portable};
+use super::{arch::Arch, block::Block};
 use crate::abi::{Chunk, Tiles};
-use crate::layout::{Fragment, RegisterTile, Smem, Swizzle, Tile, lane};
+use crate::layout::{Fragment, RegisterTile, Smem, Tile, lane};
 use attn_spec::DType;
 use cubecl::prelude::*;
 
@@ -22,19 +22,14 @@ pub const AMD: Arch = Arch {
     has_wide_addresses: true,
     is_ieee: true,
     shares_writes_among_blocks: true,
-    multiplies_f32: false,
     has_independent_warps: true,
     has_scalar_registers: true,
     has_column_warps: true,
-    rounds_bf16_slowly: false,
-    swizzle: Swizzle::Banks32,
     holds_queries: true,
     comparison_chains: 1,
-    may_cut_loops: false,
     resident_threads: 512,
     fragment: |tiles, _| fragment(tiles),
-    scratch: |_, _, _| (0, 0),
-    ..portable::PORTABLE
+    ..Arch::PLAIN
 };
 
 /// A lane holds one row, in runs of four columns.

@@ -9,49 +9,24 @@ use super::block::Block;
 use crate::abi::Chunk;
 use crate::abi::number::{self, Narrow, decode, element};
 use crate::layout::{Smem, Swizzle};
-use attn_spec::{Chip, DType, Target};
+use attn_spec::{Chip, DType};
 use cubecl::prelude::*;
 pub use products::{pv, qk};
 
-pub const PORTABLE: Arch = Arch {
+const PORTABLE: Arch = Arch {
     name: "portable",
-    target: Target::Portable,
-    suits: |_| true,
     tiling: &tiles::TILING,
-    has_wide_addresses: false,
-    has_few_bindings: false,
-    is_ieee: false,
-    shares_writes_among_blocks: false,
     multiplies_f32: true,
-    fp8_products: None,
-    converts_fp8: false,
     rounds_bf16_slowly: true,
-    comparison_chains: 4,
-    compares_three_integers: false,
-    has_independent_warps: false,
-    has_scalar_registers: false,
-    has_column_warps: false,
-    divides_scores: false,
-    staggers: false,
     may_cut_loops: true,
-    copies_anywhere: false,
-    holds_queries: false,
-    holds_copies: |_| false,
-    looks_ahead: false,
-    has_tma: false,
-    has_pdl: false,
-    producers: 0,
-    resident_threads: 256,
-    shared_memories: 1,
-    column_step: 32,
     swizzle: Swizzle::Banks32InRuns,
     fragment: tiles::fragment,
-    acc_order: None,
     // A word for each lane to exchange, then from a whole chunk the probabilities that partners share.
     scratch: |tiles, warps, keys| (0, 3 + warps.threads() + 4 * tiles.rows * keys.chunks(tiles.keys)),
+    ..Arch::PLAIN
 };
 /// wgpu's limit on a block's shared memory is a half to a quarter of what a multiprocessor has. Too many blocks cost less than too few.
-const WGPU: Arch = Arch {
+pub const WGPU: Arch = Arch {
     name: "wgpu",
     suits: |chip| *chip == Chip::Other,
     has_few_bindings: true,

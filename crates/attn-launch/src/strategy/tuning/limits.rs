@@ -25,7 +25,7 @@ struct Limits {
     can_overlap: bool,
 }
 
-const LIMITS: [Limits; 6] = [
+const LIMITS: [Limits; 7] = [
     Limits {
         target: Target::Hopper,
         grids: &[
@@ -115,6 +115,34 @@ const LIMITS: [Limits; 6] = [
         ],
         narrow_rows: 128,
         key_counts: &[16, 32, 64, 96],
+        stages: 1..=1,
+        query_stages: 1..=1,
+        can_overlap: false,
+    },
+    Limits {
+        target: Target::Coopmat,
+        grids: &[
+            Grid { rows: &[16, 32, 64, 128], warp_rows: 16, column_warps: 1, values: 8..=128, keys: 16..=64 },
+            Grid { rows: &[16, 32, 64, 128], warp_rows: 16, column_warps: 2, values: 8..=256, keys: 16..=64 },
+            Grid { rows: &[16, 32, 64], warp_rows: 16, column_warps: 4, values: 129..=256, keys: 16..=64 },
+            Grid {
+                rows: &[8, 16, 32, 64, 128],
+                warp_rows: 8,
+                column_warps: 1,
+                values: 8..=64,
+                keys: 16..=16,
+            },
+            Grid {
+                rows: &[8, 16, 32, 64, 128],
+                warp_rows: 8,
+                column_warps: 2,
+                values: 8..=128,
+                keys: 16..=16,
+            },
+            Grid { rows: &[8, 16, 32, 64], warp_rows: 8, column_warps: 4, values: 129..=256, keys: 16..=16 },
+        ],
+        narrow_rows: 128,
+        key_counts: &[16, 32, 48, 64],
         stages: 1..=1,
         query_stages: 1..=1,
         can_overlap: false,

@@ -101,6 +101,7 @@ impl<Trial: DeserializeOwned> TableFile<Trial> {
         if device.chip == Chip::Other {
             table.gpu.multiprocessors = device.multiprocessors;
         }
+        table.gpu.matrices = device.matrices;
         if table.gpu != *device {
             return Err(Error::invalid(
                 "tuning table",
