@@ -77,7 +77,9 @@ class Graph:
         return self.ggml("new_tensor_4d", self.context, GGML_TYPES[like.dtype], *sizes)
 
     def transfer(self, way: str, tensor: c_void_p, data: torch.Tensor) -> None:
-        self.ggml(f"backend_tensor_{way}", tensor, c_void_p(data.data_ptr()), c_size_t(), c_size_t(data.nbytes))
+        self.ggml(
+            f"backend_tensor_{way}", tensor, c_void_p(data.data_ptr()), c_size_t(), c_size_t(data.nbytes)
+        )
 
     def run(self) -> float:
         start = time.perf_counter()
@@ -116,7 +118,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, work in chosen:
             assert work
-            us, theirs = compare(Ours(command, name, args.rounds, Path(folder)), Graph(ggml, work), method.gpu)
+            us, theirs = compare(
+                Ours(command, name, args.rounds, Path(folder)), Graph(ggml, work), method.gpu
+            )
             rows.append(report.row(name, args.rounds, us, {"llama.cpp": theirs}))
             print(report.line(rows[-1]), flush=True)
     if args.json:

@@ -24,7 +24,7 @@ impl Score for Stripes {
 
 pub fn stripes(score: f64, pair: attn_ref::Pair, extras: &[attn_launch::Tensor<&[u8]>]) -> f64 {
     let negated_period = element(&extras[1], &[pair.request]);
-    if pair.key % -negated_period as i64 == 1 {
+    if pair.key as u32 % -negated_period as u32 == 1 {
         return f64::NEG_INFINITY;
     }
     let near = if pair.key > pair.position - 5 { 2.0 / negated_period } else { 0.0 };

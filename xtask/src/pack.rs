@@ -13,6 +13,7 @@ const ALWAYS: &[&str] = &[
     "attn-tests",
     "-p",
     "attn-python",
+    "--features=attn-cli/vulkan",
     "--lib",
     "--bins",
     "--examples",

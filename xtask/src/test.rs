@@ -42,9 +42,9 @@ const LATER_SHARDS: [&str; 6] =
     ["::attention_2", "::attention_3", "::attention_4", "::attention_5", "::attention_6", "::attention_7"];
 /// Software Vulkan takes a quarter of an hour to compile the random attention in f32.
 const SLOWEST_ON_VULKAN: &str = "::throughout";
-/// What runs on software Vulkan's cooperative matrices, unless there are filters. A default run has only the first two.
-const SPIRV_IN_FULL: [&str; 6] =
-    ["spirv_each_class", "spirv_matrices", "spirv_random", "vectors::", "hard_cases::", "::fused_writes"];
+/// What runs on software Vulkan's cooperative matrices, unless there are filters.
+const SPIRV_IN_FULL: [&str; 5] =
+    ["spirv_each_class", "spirv_matrices", "spirv_random", "::paged_prefill", "::mla_cache_write"];
 /// What a default run has no time for on any emulator.
 const SLOW_ON_EMULATORS: [&str; 4] = ["::attention_1", "::throughout", "models::", "::waves"];
 /// Features are written once, so a default run tries some on only one target. These are not run on the emulated portable
@@ -151,13 +151,11 @@ impl Ignored<'_> {
         on("gfx1100").and(on("gfx1201"))
     }
 
-    fn multiply_matrices(&self, sh: &Shell, full: bool) -> Result<()> {
-        let chosen = Vec::from_iter(SPIRV_IN_FULL.map(String::from).into_iter().take(if full {
-            usize::MAX
-        } else {
-            2
-        }));
-        let mut tests = self.or_else(&chosen);
+    /// In a build of its own, since SPIR-V would replace WGSL in Burn's tests, and crash Debian 12's Mesa.
+    fn multiply_matrices(&self, sh: &Shell) -> Result<()> {
+        let chosen = SPIRV_IN_FULL.map(String::from);
+        let build = [self.build, &["--features=attn-tests/vulkan"]].concat();
+        let mut tests = Ignored { build: &build, ..self.or_else(&chosen) };
         tests.environment.extend(tools::new_vulkan());
         tests.run(sh, &["spirv_"], &["spirv_subgroups"])
     }
@@ -209,7 +207,6 @@ pub enum Stage {
     Toolkits,
     Portable,
     Vulkan,
-    Coopmat,
     Gfx942,
     Rdna,
     Nvidia,
@@ -219,6 +216,7 @@ pub enum Stage {
     Installs,
     Interpreted,
     Unfused,
+    Coopmat,
 }
 
 impl Stage {
@@ -252,7 +250,7 @@ impl Stage {
             Self::Gfx950 => tests.emulate(sh, Emulated::Gfx950, full),
             Self::Portable => tests.emulate(sh, Emulated::Portable, full),
             Self::Gfx942 => tests.emulate(sh, Emulated::Gfx942, full),
-            Self::Coopmat => tests.multiply_matrices(sh, full),
+            Self::Coopmat => tests.multiply_matrices(sh),
             Self::Rdna => tests.emulate_rdna(sh, full),
             Self::Nvidia => tests.emulate_cuda(sh, full),
             Self::Python => python::test(sh, &tools::rocm_environment()?, full),
@@ -299,9 +297,10 @@ pub fn test(sh: &Shell, full: bool, chosen: &[Stage], filters: &[String]) -> Res
         [] => Stage::value_variants().iter().copied().filter(suits).collect(),
         _ => chosen.to_vec(),
     };
-    let needed = [tools::CUDA, tools::OLDEST_NVRTC, tools::CLANG, tools::VULKAN, tools::NEW_VULKAN];
+    let needed = [tools::CUDA, tools::OLDEST_NVRTC, tools::CLANG, tools::VULKAN];
     let pytorch = stages.contains(&Stage::Python).then_some(tools::PYTORCH);
-    let missing = packages::agree(sh, needed.iter().chain(&pytorch))?;
+    let new_vulkan = stages.contains(&Stage::Coopmat).then_some(tools::NEW_VULKAN);
+    let missing = packages::agree(sh, needed.iter().chain(&pytorch).chain(&new_vulkan))?;
     let (cargo, build) = (CARGO_GFX950, TESTED);
     let mut environment = std::thread::scope(|scope| {
         let other = sh.clone();

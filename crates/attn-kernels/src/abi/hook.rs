@@ -24,7 +24,7 @@ pub struct Pair {
     pub query: u32,
     /// The query's position.
     pub position: i32,
-    /// The key's position.
+    /// The key's position. A tree can put that of a draft before the sequence, where it wraps: read it `as i32`.
     pub key: u32,
 }
 

@@ -26,7 +26,7 @@ fn ideal<const LANES: u32, const WARPS: u32>(config: &Config, rows: usize, share
     let (warp_rows, values) = (LANES.min(16), config.value_size as u32);
     let partners = LANES / warp_rows;
     // Few rows need more warps to share the copies.
-    let for_copies = if rows <= 16 && values > 32 { 2 } else { 1 };
+    let for_copies = if rows <= 16 { values.div_ceil(32).next_power_of_two().min(4) } else { 1 };
     let column_warps = values.div_ceil(partners * MOST_SUMS).next_power_of_two().max(for_copies);
     let panels =
         (config.head_size as u32).div_ceil(64) + values.next_multiple_of(32 * column_warps).div_ceil(64);

@@ -124,7 +124,7 @@ const LIMITS: [Limits; 7] = [
         grids: &[
             Grid { rows: &[16, 32, 64, 128], warp_rows: 16, column_warps: 1, values: 8..=128, keys: 16..=64 },
             Grid { rows: &[16, 32, 64, 128], warp_rows: 16, column_warps: 2, values: 8..=256, keys: 16..=64 },
-            Grid { rows: &[16, 32, 64], warp_rows: 16, column_warps: 4, values: 129..=256, keys: 16..=64 },
+            Grid { rows: &[16, 32, 64], warp_rows: 16, column_warps: 4, values: 65..=256, keys: 16..=64 },
             Grid {
                 rows: &[8, 16, 32, 64, 128],
                 warp_rows: 8,
@@ -139,7 +139,7 @@ const LIMITS: [Limits; 7] = [
                 values: 8..=128,
                 keys: 16..=16,
             },
-            Grid { rows: &[8, 16, 32, 64], warp_rows: 8, column_warps: 4, values: 129..=256, keys: 16..=16 },
+            Grid { rows: &[8, 16, 32, 64], warp_rows: 8, column_warps: 4, values: 65..=256, keys: 16..=16 },
         ],
         narrow_rows: 128,
         key_counts: &[16, 32, 48, 64],
