@@ -7,11 +7,14 @@ use attn_cases::{Case, Comparison, Operation};
 use attn_launch::{Config, DType, Target};
 use attn_ref::number::{byte_offset, decode, encode};
 
+/// One process would take longer to compile all cases than a GPU host allows a test.
+const SHARDS: usize = 3;
+
 /// Tensor cores keep 16 bits of each number, where TF32 keeps 11.
-fn nothing_is_rounded_to_a_16_bit_type(generate: impl Fn(u64) -> Option<Case>, most: usize, on: On) {
+fn nothing_is_rounded_to_a_16_bit_type(generate: impl Fn(u64) -> Option<Case>, shard: usize, on: On) {
     let splits = matches!(on, On::Hip(target) | On::Cuda(target) if target != Target::Portable);
     let cases = generate::covering_seeds().iter().filter_map(|seed| Some((seed, generate(*seed)?)));
-    for (seed, mut case) in cases.take(most) {
+    for (seed, mut case) in cases.take(cases_on(on)).skip(shard).step_by(SHARDS) {
         if let (On::Cpu(_), Operation::Attend { operands, .. }) = (on, &mut case.operation) {
             operands.extras.clear();
         }
@@ -33,7 +36,7 @@ fn cases_on(on: On) -> usize {
     match (on, is_full_run()) {
         (On::Cpu(_), _) | (On::Cuda(_), true) => usize::MAX,
         (_, true) => 8,
-        _ => 2,
+        _ => SHARDS,
     }
 }
 
@@ -53,8 +56,20 @@ fn an_f32_output_rounds_to_the_f16_one(on: On) {
     }
 }
 
+fn throughout(shard: usize, on: On) {
+    nothing_is_rounded_to_a_16_bit_type(generate::attention_in_f32, shard, on);
+}
+
+fn throughout_but_the_cache(shard: usize, on: On) {
+    nothing_is_rounded_to_a_16_bit_type(|seed| Some(generate::attention_from_f32(seed)), shard, on);
+}
+
 on_every_target! {
-    throughout = |on| nothing_is_rounded_to_a_16_bit_type(generate::attention_in_f32, cases_on(on), on);
-    throughout_but_the_cache = |on| nothing_is_rounded_to_a_16_bit_type(|seed| Some(generate::attention_from_f32(seed)), cases_on(on), on);
+    throughout_0 = |on| throughout(0, on);
+    throughout_1 = |on| throughout(1, on);
+    throughout_2 = |on| throughout(2, on);
+    throughout_but_the_cache_0 = |on| throughout_but_the_cache(0, on);
+    throughout_but_the_cache_1 = |on| throughout_but_the_cache(1, on);
+    throughout_but_the_cache_2 = |on| throughout_but_the_cache(2, on);
     output = an_f32_output_rounds_to_the_f16_one;
 }

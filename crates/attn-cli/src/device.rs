@@ -48,7 +48,7 @@ enum Kind {
     Hip,
     /// The first Vulkan, Metal or DirectX device.
     Wgpu,
-    /// The same with kernels in WGSL, as in a browser.
+    /// The same with kernels in WGSL, as in a browser, even in a build that has SPIR-V.
     Wgsl,
     /// The CPU, on as many threads as RAYON_NUM_THREADS says, or all.
     Cpu,
