@@ -72,9 +72,11 @@ fn the_kernel_takes_all_tiles_that_a_table_may_name() {
         config(576).with_values_in_keys(512),
         Config::new(DType::F32, 8, 1, 128),
     ];
-    for (gpu, config) in
-        iproduct!(&["A100", "H100", "MI355X", "MI300X", "RX 7900", "integrated"].map(described), &configs)
-    {
+    for (gpu, config) in iproduct!(
+        &["A100", "H100", "MI355X", "MI300X", "RX 7900", "integrated", "Vulkan", "software Vulkan"]
+            .map(described),
+        &configs
+    ) {
         let (device, target) = (gpu.device(), gpu.target_for(config));
         let shape = Shape::new(target, config, &Batch::<&usize>::dense(1, 1, 9));
         let named =

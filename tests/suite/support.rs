@@ -2,7 +2,7 @@
 
 use crate::custom::{Stripes, stripes};
 use attn_cases::{Case, CaseFile, Comparison, Operation};
-use attn_launch::{Attention, Chip, DType, DeviceInfo, DryRun, Executor, Gpu, Status};
+use attn_launch::{Attention, Chip, DType, DeviceInfo, DryRun, Executor, Gpu, Matrices, Status};
 use attn_ref::number::{byte_offset, decode};
 use attn_ref::{Oracle, rounding};
 use cubecl::client::{Client, Graph};
@@ -176,10 +176,17 @@ pub fn described(name: &str) -> Gpu<DryRun> {
         "MI300X" => (Chip::Amd("gfx942".into()), 304, 64),
         "RX 7900" => (Chip::Amd("gfx1100".into()), 48, 64),
         "RX 9070" => (Chip::Amd("gfx1201".into()), 32, 64),
-        "integrated" => (Chip::Other, 8, 32),
+        "integrated" | "software Vulkan" => (Chip::Other, 8, 32),
+        "Vulkan" => (Chip::Other, 48, 64),
         _ => panic!("no description of {name}"),
     };
-    Gpu::new(DryRun::new(DeviceInfo::new(name, chip, multiprocessors, shared_kib << 10))).unwrap()
+    let mut device = DeviceInfo::new(name, chip, multiprocessors, shared_kib << 10);
+    device.matrices = match name {
+        "Vulkan" => Some(Matrices { shape: [16; 3], lanes: [32, 64], has_bf16: true }),
+        "software Vulkan" => Some(Matrices { shape: [8; 3], lanes: [8, 8], has_bf16: true }),
+        _ => None,
+    };
+    Gpu::new(DryRun::new(device)).unwrap()
 }
 
 /// A workload's call, and its buffers' sizes, without making its gigabytes of input.

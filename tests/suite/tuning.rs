@@ -114,7 +114,10 @@ fn every_choice_of_todays_search_is_accepted() {
     }
     configs.extend(sizes.map(|size| Config::new(DType::F32, 1, 1, size)));
     configs.retain(|config| config.check().is_ok());
-    for gpu in ["A100", "RTX 4090", "H100", "MI355X", "MI300X", "RX 7900", "integrated"].map(described) {
+    for gpu in
+        ["A100", "RTX 4090", "H100", "MI355X", "MI300X", "RX 7900", "integrated", "Vulkan", "software Vulkan"]
+            .map(described)
+    {
         for (config, rows) in configs.iter().flat_map(|config| [16, 64, 512, 8192].map(|rows| (config, rows)))
         {
             let shape = Shape::new(gpu.target_for(config), config, &dense(1, rows));

@@ -198,6 +198,12 @@ impl Tiling {
         most_query_stages: 1,
         widest_with_more_keys: usize::MAX,
     };
+
+    /// Whether its warps can divide these rows.
+    pub fn divides(&self, tiles: Tiles) -> bool {
+        self.warp_rows.contains(&tiles.warp_rows)
+            && tiles.rows.is_multiple_of(tiles.warp_rows * self.product_warps)
+    }
 }
 
 /// With few rows, warps can only divide the columns, 32 at a time.

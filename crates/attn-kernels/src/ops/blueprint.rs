@@ -80,8 +80,7 @@ impl Blueprint {
             !problem.skips_tiles || problem.suits_survey(tiles.keys.max(1)),
             "tiles that a survey can find hidden",
         )?;
-        let has_whole_warps = tiling.warp_rows.contains(&tiles.warp_rows)
-            && tiles.rows.is_multiple_of(tiles.warp_rows * tiling.product_warps)
+        let has_whole_warps = tiling.divides(*tiles)
             && (1..=256).contains(&tiles.rows)
             && (1..=4).contains(&tiles.column_warps);
         require(has_whole_warps, "tiles of whole warps")?;

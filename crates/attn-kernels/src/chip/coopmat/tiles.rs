@@ -13,11 +13,12 @@ const MOST_HELD: u32 = 64;
 pub const fn tiling<const LANES: u32, const WARPS: u32>() -> Tiling {
     Tiling {
         ideal: ideal::<LANES, WARPS>,
-        warp_rows: if LANES < 16 { &[8] } else { &[16, 32] },
+        warp_rows: if LANES < 16 { &[8] } else { &[16] },
         product_warps: WARPS,
         key_step: 16,
         least_keys: 16,
         most_stages: 1,
+        widest_with_more_keys: 0,
         ..Tiling::PLAIN
     }
 }

@@ -25,6 +25,9 @@ struct Limits {
     can_overlap: bool,
 }
 
+const SIXTEENS: &[u32] = &[16, 32, 48, 64, 80, 96, 112, 128];
+const EIGHTS: &[u32] = &[8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128];
+
 const LIMITS: [Limits; 7] = [
     Limits {
         target: Target::Hopper,
@@ -122,24 +125,18 @@ const LIMITS: [Limits; 7] = [
     Limits {
         target: Target::Coopmat,
         grids: &[
-            Grid { rows: &[16, 32, 64, 128], warp_rows: 16, column_warps: 1, values: 8..=128, keys: 16..=64 },
-            Grid { rows: &[16, 32, 64, 128], warp_rows: 16, column_warps: 2, values: 8..=256, keys: 16..=64 },
-            Grid { rows: &[16, 32, 64], warp_rows: 16, column_warps: 4, values: 65..=256, keys: 16..=64 },
+            Grid { rows: SIXTEENS, warp_rows: 16, column_warps: 1, values: 8..=128, keys: 16..=64 },
+            Grid { rows: SIXTEENS, warp_rows: 16, column_warps: 2, values: 8..=256, keys: 16..=64 },
+            Grid { rows: &[16, 32, 48, 64], warp_rows: 16, column_warps: 4, values: 65..=256, keys: 16..=64 },
+            Grid { rows: EIGHTS, warp_rows: 8, column_warps: 1, values: 8..=64, keys: 16..=64 },
+            Grid { rows: EIGHTS, warp_rows: 8, column_warps: 2, values: 8..=128, keys: 16..=64 },
             Grid {
-                rows: &[8, 16, 32, 64, 128],
+                rows: EIGHTS.split_at(8).0,
                 warp_rows: 8,
-                column_warps: 1,
-                values: 8..=64,
-                keys: 16..=16,
+                column_warps: 4,
+                values: 65..=256,
+                keys: 16..=64,
             },
-            Grid {
-                rows: &[8, 16, 32, 64, 128],
-                warp_rows: 8,
-                column_warps: 2,
-                values: 8..=128,
-                keys: 16..=16,
-            },
-            Grid { rows: &[8, 16, 32, 64], warp_rows: 8, column_warps: 4, values: 65..=256, keys: 16..=16 },
         ],
         narrow_rows: 128,
         key_counts: &[16, 32, 48, 64],

@@ -102,6 +102,7 @@ impl Shape {
         waves.is_none_or(|waves| (1..=MAX_WAVES).contains(&waves))
             && self.on(device).is_some_and(|(arch, config)| {
                 limits::allow(self.model.target, &config, tiles)
+                    && arch.tiling.divides(tiles)
                     && blueprint(&config, arch, tiles).block().shared_bytes() <= device.shared_memory
             })
     }
