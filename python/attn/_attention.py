@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ._cache import Cache
-from ._call import Device, call, current_queue, fields
+from ._call import Device, Split, call, current_queue, fields, split
 from ._native import InvalidError
 from ._problem import Batch, Config
 
@@ -47,16 +47,19 @@ def value_size_of(config: Config) -> int:
     return config.head_size if config.value_size is None else config.value_size
 
 
+def _problem_of(config: Config, batch: Batch) -> Split:
+    return split({**fields(config), **fields(batch)})
+
+
 def _attend(
     name: str,
     config: Config,
-    problem: dict[str, object],
+    problem: Split,
     q: Tensor,
     cache: Cache,
     options: Options,
     workspace: Tensor | None = None,
 ) -> Tensor:
-    """`problem` has the fields of the config and of a batch."""
     for option in options:
         if option not in OPTIONS:
             raise TypeError(f"got an unexpected keyword argument '{option}'")
@@ -65,19 +68,19 @@ def _attend(
     out = options.get("out")
     if out is None:
         out = empty_result(value_size_of(config), q)
-    arguments = {"q": q, **cache.tensors(), **problem, **options, "out": None, "lse": None}
-    call(name, arguments, {"out": out, "lse": options.get("lse"), "workspace": workspace})
+    arguments = {"q": q, **cache.tensors(), **options, "out": None, "lse": None}
+    call(name, arguments, {"out": out, "lse": options.get("lse"), "workspace": workspace}, problem)
     return out
 
 
 def attend(config: Config, batch: Batch, q: Tensor, cache: Cache, **options: Unpack[Options]) -> Tensor:
     """Plans and runs. `q` is `[tokens, heads, size]`, or if uniform `[requests, len, heads, size]`."""
-    return _attend("attend", config, {**fields(config), **fields(batch)}, q, cache, options)
+    return _attend("attend", config, _problem_of(config, batch), q, cache, options)
 
 
 def warm_up(config: Config, batch: Batch, q: Tensor, cache: Cache, **options: Unpack[Options]) -> None:
     """Compiles the kernels for batches of any size with these kinds of tensors, as a capture needs."""
-    _attend("warm_up", config, {**fields(config), **fields(batch)}, q, cache, options)
+    _attend("warm_up", config, _problem_of(config, batch), q, cache, options)
 
 
 def _stream_of(tensor: Tensor) -> int | None:
@@ -89,7 +92,7 @@ class Plan:
     """What `plan` gives. Its runs write its memory, so order them as you would writes to one tensor."""
 
     _config: Config
-    _problem: dict[str, object]
+    _problem: Split
     _workspace: Tensor
     _stream: int | None
 
@@ -107,8 +110,8 @@ class Plan:
 
 def plan(config: Config, batch: Batch, device: Device) -> Plan:
     """Balances a step's work on the device, for all layers. The batch's tensors must then stay unchanged."""
-    nothing, problem = torch.empty(0, dtype=torch.uint8, device=device), {**fields(config), **fields(batch)}
-    workspace = call("plan", {"device": nothing, **problem}, {})
+    nothing, problem = torch.empty(0, dtype=torch.uint8, device=device), _problem_of(config, batch)
+    workspace = call("plan", {"device": nothing}, {}, problem)
     return Plan(config, problem, nothing if workspace is None else workspace, _stream_of(nothing))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from . import _native
 
 Device: TypeAlias = torch.device | str | int
+Split: TypeAlias = tuple[dict[str, Tensor], dict[str, object]]
 
 # NVFP4 is held as bytes.
 TYPE_NAMES = {
@@ -25,7 +26,7 @@ TYPE_NAMES = {
 
 
 # A GPU reads these from the start of a word.
-_IN_WORDS = ("mask", "bias", "relative_bias", "distance_bias", "alibi_slopes", "sinks")
+_IN_WORDS = frozenset({"mask", "bias", "relative_bias", "distance_bias", "alibi_slopes", "sinks"})
 
 
 def fields(record: object) -> dict[str, object]:
@@ -35,7 +36,7 @@ def fields(record: object) -> dict[str, object]:
     return {name: value for name, value in named.items() if value is not None and value is not False}
 
 
-def split(arguments: Mapping[str, object]) -> tuple[dict[str, Tensor], dict[str, object]]:
+def split(arguments: Mapping[str, object]) -> Split:
     """The tensors, and the other arguments that are given."""
     tensors: dict[str, Tensor] = {}
     options: dict[str, object] = {}
@@ -69,8 +70,8 @@ def _launch(
     name: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor], options: dict[str, object]
 ) -> Tensor | None:
     first = next(iter(inputs.values()))
-    for grid in _IN_WORDS:
-        if grid in inputs and inputs[grid].data_ptr() % 4:
+    for grid in _IN_WORDS.intersection(inputs):
+        if inputs[grid].data_ptr() % 4:
             inputs[grid] = inputs[grid].clone()
 
     def allocate(size: int) -> Tensor:
@@ -115,9 +116,17 @@ torch.library.register_fake("attn::call", lambda *_: None, lib=_LIBRARY)
 torch.library.register_fake("attn::plan", _outline_plan, lib=_LIBRARY)
 
 
-def call(name: str, arguments: Mapping[str, object], written: Mapping[str, Tensor | None]) -> Tensor | None:
+def call(
+    name: str,
+    arguments: Mapping[str, object],
+    written: Mapping[str, Tensor | None],
+    more: Split | None = None,
+) -> Tensor | None:
     """Makes a call, and gives any workspace that it made. An argument that is None is not given."""
     (inputs, options), (outputs, others) = split(arguments), split(written)
+    if more is not None:
+        inputs.update(more[0])
+        options.update(more[1])
     if not inputs or others:
         raise _native.InvalidError(f"{next(iter(others), name)}: got no tensor, expected one")
     if not torch.compiler.is_compiling():

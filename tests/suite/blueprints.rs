@@ -2,7 +2,7 @@
 
 use crate::support::described;
 use attn_kernels::{Aux, Blueprint, Format, Paging, Problem, Scoring, Tiles};
-use attn_launch::strategy::{self, Choice, tuning::Shape};
+use attn_launch::strategy::{Arch, Choice, tuning::Shape};
 use attn_launch::{Attention, Batch, Config, DType};
 use itertools::iproduct;
 
@@ -12,7 +12,7 @@ fn what_the_kernel_assumes_away_is_refused_in_words() {
     let tiles =
         Attention::new(&gpu, config.clone()).unwrap().strategy(&Batch::dense(1, 512, 512)).unwrap().tiles;
     let sound =
-        Blueprint { problem: Problem::new(&config), arch: strategy::arch(gpu.device(), gpu.target()), tiles };
+        Blueprint { problem: Problem::new(&config), arch: Arch::of(gpu.device(), gpu.target()), tiles };
     assert_eq!(sound.validate(), Ok(()));
 
     type Damage = fn(&mut Blueprint);
@@ -81,7 +81,7 @@ fn the_kernel_takes_all_tiles_that_a_table_may_name() {
         let shape = Shape::new(target, config, &Batch::<&usize>::dense(1, 1, 9));
         let named =
             all_tiles.clone().filter(|tiles| shape.accepts(device, Choice { tiles: *tiles, waves: None }));
-        let (problem, arch) = (Problem::new(config), strategy::arch(device, target));
+        let (problem, arch) = (Problem::new(config), Arch::of(device, target));
         let checks =
             Vec::from_iter(named.map(|tiles| (tiles, Blueprint { problem, arch, tiles }.validate())));
         assert!(!checks.is_empty(), "{device} takes no tiles for {config:?}");

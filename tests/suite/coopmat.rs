@@ -27,13 +27,13 @@ const SIZES: [(usize, usize, usize); 6] =
     [(24, 40, 35), (64, 64, 3), (128, 128, 1), (128, 128, 70), (72, 136, 9), (256, 256, 20)];
 
 #[test]
-#[ignore = "needs cooperative matrices: cargo xtask test --full"]
+#[ignore = "needs cooperative matrices: cargo xtask test"]
 fn spirv_each_class_of_tiles() {
     check_sizes(&ON.open(), if is_full_run() { &SIZES } else { &SIZES[..1] });
 }
 
 #[test]
-#[ignore = "needs cooperative matrices: cargo xtask test --full"]
+#[ignore = "needs cooperative matrices: cargo xtask test"]
 fn spirv_random_problems() {
     let gpu = ON.open_with(|device| device.multiprocessors = 2);
     // Software Vulkan takes minutes for each.
@@ -61,7 +61,7 @@ fn spirv_subgroups_of_either_width() {
 }
 
 #[test]
-#[ignore = "needs cooperative matrices: cargo xtask test --full"]
+#[ignore = "needs cooperative matrices: cargo xtask test"]
 fn spirv_matrices_are_the_default_for_what_they_can_multiply() {
     let gpu = Gpu::wgpu(0).unwrap();
     let plain = |dtype| Config::new(dtype, 8, 2, 128);

@@ -119,7 +119,7 @@ macro_rules! on_every_target {
     ($($name:ident = $body:expr;)* $([gpus] $($gpu_name:ident = $gpu_body:expr;)*)?) => {
         on_every_target!([gpus] $($name = $body;)* $($($gpu_name = $gpu_body;)*)?);
         on_every_target!(@ wgpu_portable, Wgpu(attn_launch::Target::Portable), [ignore = "needs Vulkan: cargo xtask test"], $($name = $body;)*);
-        on_every_target!(@ spirv_coopmat, Wgpu(attn_launch::Target::Coopmat), [ignore = "needs cooperative matrices: cargo xtask test --full"], $($name = $body;)*);
+        on_every_target!(@ spirv_coopmat, Wgpu(attn_launch::Target::Coopmat), [ignore = "needs cooperative matrices: cargo xtask test"], $($name = $body;)*);
         on_every_target!(@ cpu_scalar, Cpu(attn_cpu::Isa::Scalar), [cfg(all())], $($name = $body;)*);
         on_every_target!(@ cpu_avx2, Cpu(attn_cpu::Isa::Avx2), [cfg(target_arch = "x86_64")], $($name = $body;)*);
         on_every_target!(@ cpu_neon, Cpu(attn_cpu::Isa::Neon), [cfg(target_arch = "aarch64")], $($name = $body;)*);

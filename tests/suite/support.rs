@@ -182,8 +182,8 @@ pub fn described(name: &str) -> Gpu<DryRun> {
     };
     let mut device = DeviceInfo::new(name, chip, multiprocessors, shared_kib << 10);
     device.matrices = match name {
-        "Vulkan" => Some(Matrices { shape: [16; 3], lanes: [32, 64], has_bf16: true }),
-        "software Vulkan" => Some(Matrices { shape: [8; 3], lanes: [8, 8], has_bf16: true }),
+        "Vulkan" => Some(Matrices { shape: [16; 3], lanes: [32, 64], has_bf16: true, is_metal: false }),
+        "software Vulkan" => Some(Matrices { shape: [8; 3], lanes: [8, 8], has_bf16: true, is_metal: false }),
         _ => None,
     };
     Gpu::new(DryRun::new(device)).unwrap()

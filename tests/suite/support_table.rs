@@ -105,7 +105,7 @@ fn cell(gpu: &Gpu<DryRun>, case: &Case) -> &'static str {
         .find_map(|launch| if let Kernel::Attend(bp) = launch.0 { Some(bp) } else { None })
     {
         Some(bp) if bp.problem.tma_keys.is_some() => "yes, TMA",
-        Some(bp) if bp.arch != attn_launch::strategy::arch(gpu.device(), gpu.target()) => "yes, portable",
+        Some(bp) if bp.arch != attn_kernels::Arch::of(gpu.device(), gpu.target()) => "yes, portable",
         _ => "yes",
     }
 }

@@ -21,6 +21,7 @@ static GPU: LazyLock<Gpu<Client>> = LazyLock::new(|| {
     let mut properties = Gpu::wgsl(0).unwrap().executor().properties().clone();
     properties.hardware.max_bindings = limits.max_storage_buffers_per_shader_stage - 1;
     properties.hardware.max_shared_memory_size = limits.max_compute_workgroup_storage_size as usize;
+    properties.features.plane.clear();
     properties.memory.max_page_size = limits.max_storage_buffer_binding_size;
     let wanted = wgpu::DeviceDescriptor { required_limits: limits, ..Default::default() };
     let (device, queue) = block_on(adapter.request_device(&wanted)).unwrap();

@@ -13,7 +13,6 @@ const ALWAYS: &[&str] = &[
     "attn-tests",
     "-p",
     "attn-python",
-    "--features=attn-cli/vulkan",
     "--lib",
     "--bins",
     "--examples",

@@ -42,7 +42,7 @@ const LATER_SHARDS: [&str; 6] =
     ["::attention_2", "::attention_3", "::attention_4", "::attention_5", "::attention_6", "::attention_7"];
 /// Software Vulkan takes a quarter of an hour to compile the random attention in f32.
 const SLOWEST_ON_VULKAN: &str = "::throughout";
-/// What runs on software Vulkan's cooperative matrices, unless there are filters.
+/// What runs on software Vulkan's cooperative matrices, unless there are filters. A default run has only the first two.
 const SPIRV_IN_FULL: [&str; 5] =
     ["spirv_each_class", "spirv_matrices", "spirv_random", "::paged_prefill", "::mla_cache_write"];
 /// What a default run has no time for on any emulator.
@@ -151,13 +151,15 @@ impl Ignored<'_> {
         on("gfx1100").and(on("gfx1201"))
     }
 
-    /// In a build of its own, since SPIR-V would replace WGSL in Burn's tests, and crash Debian 12's Mesa.
-    fn multiply_matrices(&self, sh: &Shell) -> Result<()> {
+    /// On a Mesa that has cooperative matrices. Debian 12's also crashes on the SPIR-V of Burn's own kernels.
+    fn on_new_vulkan(&self) -> Self {
+        Self { environment: [&self.environment[..], &tools::new_vulkan()].concat(), ..self.clone() }
+    }
+
+    fn multiply_matrices(&self, sh: &Shell, full: bool) -> Result<()> {
         let chosen = SPIRV_IN_FULL.map(String::from);
-        let build = [self.build, &["--features=attn-tests/vulkan"]].concat();
-        let mut tests = Ignored { build: &build, ..self.or_else(&chosen) };
-        tests.environment.extend(tools::new_vulkan());
-        tests.run(sh, &["spirv_"], &["spirv_subgroups"])
+        let tests = self.or_else(&chosen[..if full { chosen.len() } else { 2 }]);
+        tests.on_new_vulkan().run(sh, &["spirv_"], &["spirv_subgroups"])
     }
 
     fn with(&self, variable: &str) -> Self {
@@ -207,6 +209,7 @@ pub enum Stage {
     Toolkits,
     Portable,
     Vulkan,
+    Coopmat,
     Gfx942,
     Rdna,
     Nvidia,
@@ -216,7 +219,6 @@ pub enum Stage {
     Installs,
     Interpreted,
     Unfused,
-    Coopmat,
 }
 
 impl Stage {
@@ -233,11 +235,13 @@ impl Stage {
                 );
                 Ok(unpatched.quiet().run()?)
             }
-            Self::Vulkan if !filters.is_empty() => tests.run(sh, &["wgpu_", "hub_"], &[]),
-            Self::Vulkan if full => {
-                tests.run(sh, &["wgpu_", "hub_"], &[&LATER_SHARDS[..], &[SLOWEST_ON_VULKAN]].concat())
-            }
-            Self::Vulkan => tests.run(sh, &["wgpu_"], &SLOW_ON_VULKAN),
+            Self::Vulkan if !filters.is_empty() => tests.on_new_vulkan().run(sh, &["wgpu_", "hub_"], &[]),
+            Self::Vulkan if full => tests.on_new_vulkan().run(
+                sh,
+                &["wgpu_", "hub_"],
+                &[&LATER_SHARDS[..], &[SLOWEST_ON_VULKAN]].concat(),
+            ),
+            Self::Vulkan => tests.on_new_vulkan().run(sh, &["wgpu_"], &SLOW_ON_VULKAN),
             Self::Toolkits => {
                 tests.run(sh, &[&["toolkit_", "emulator_"], &processor_tests(sh).0[..]].concat(), &[])
             }
@@ -250,7 +254,7 @@ impl Stage {
             Self::Gfx950 => tests.emulate(sh, Emulated::Gfx950, full),
             Self::Portable => tests.emulate(sh, Emulated::Portable, full),
             Self::Gfx942 => tests.emulate(sh, Emulated::Gfx942, full),
-            Self::Coopmat => tests.multiply_matrices(sh),
+            Self::Coopmat => tests.multiply_matrices(sh, full),
             Self::Rdna => tests.emulate_rdna(sh, full),
             Self::Nvidia => tests.emulate_cuda(sh, full),
             Self::Python => python::test(sh, &tools::rocm_environment()?, full),
@@ -297,10 +301,10 @@ pub fn test(sh: &Shell, full: bool, chosen: &[Stage], filters: &[String]) -> Res
         [] => Stage::value_variants().iter().copied().filter(suits).collect(),
         _ => chosen.to_vec(),
     };
-    let needed = [tools::CUDA, tools::OLDEST_NVRTC, tools::CLANG, tools::VULKAN];
+    let needed = [tools::CUDA, tools::OLDEST_NVRTC, tools::CLANG, tools::NEW_VULKAN];
     let pytorch = stages.contains(&Stage::Python).then_some(tools::PYTORCH);
-    let new_vulkan = stages.contains(&Stage::Coopmat).then_some(tools::NEW_VULKAN);
-    let missing = packages::agree(sh, needed.iter().chain(&pytorch).chain(&new_vulkan))?;
+    let old_vulkan = stages.iter().any(|stage| *stage > Stage::Python).then_some(tools::VULKAN);
+    let missing = packages::agree(sh, needed.iter().chain(&pytorch).chain(&old_vulkan))?;
     let (cargo, build) = (CARGO_GFX950, TESTED);
     let mut environment = std::thread::scope(|scope| {
         let other = sh.clone();

@@ -333,6 +333,20 @@ fn mistakes_are_errors(device: Device) {
     insta::assert_snapshot!("mistakes", messages);
 }
 
+#[test]
+#[cfg(feature = "wgpu")]
+#[ignore = "needs cooperative matrices: cargo xtask test"]
+fn spirv_matrices_serve_burn() {
+    let (_alone, device) = (DEVICE.lock(), Device::wgpu(DeviceKind::DefaultDevice));
+    let [q, k, v] = [1, 2, 3].map(|seed| random([1, 1, 20, 32], seed, &device));
+    let (config, rows) =
+        (Config::new(DType::F16, 1, 1, 32), [&q, &k, &v].map(|x| x.clone().reshape([20, 1, 32])));
+    let out = try_attention_in(DType::F16, q, k, v, None, None, Default::default()).unwrap();
+    assert_close(&out, &reference(&config, rows, None), 2e-3);
+    // This is the client that Burn has opened.
+    assert_eq!(attn_launch::Gpu::wgpu(0).unwrap().target_for(&config), attn_launch::Target::Coopmat);
+}
+
 macro_rules! back_ends {
     ($($module:ident, $feature:literal, $needs:literal = $on:expr;)*) => {$(
         #[cfg(feature = $feature)]

@@ -235,7 +235,7 @@ impl<E: Executor> Attention<E> {
     }
 
     fn arch(&self) -> Arch {
-        strategy::arch(self.gpu.device(), self.gpu.target_for(&self.config))
+        Arch::of(self.gpu.device(), self.gpu.target_for(&self.config))
     }
 
     fn heuristic(&self, rows: usize) -> Result<Choice> {

@@ -125,7 +125,10 @@ impl Gpu<Client> {
     /// software drivers last.
     #[cfg(feature = "wgpu")]
     pub fn wgpu(index: usize) -> Result<Self> {
-        Self::new(wgpu_client::<cubecl_wgpu::AutoCompiler>(index)?)
+        let gpu = Self::new(wgpu_client::<cubecl_wgpu::AutoCompiler>(index)?)?;
+        // SPIR-V is only for the matrices. It crashes some drivers that have none, such as Debian 12's Mesa.
+        let is_needless = gpu.executor().name() == "wgpu<spirv>" && gpu.device().matrices.is_none();
+        if is_needless { Self::wgsl(index) } else { Ok(gpu) }
     }
 
     /// The same with kernels in WGSL, as in a browser, whatever else the adapter could compile.

@@ -2,7 +2,7 @@
 
 use crate::executor::{Access, Binding, Executor};
 use crate::faults::{Faults, STATUS_BYTES};
-use crate::strategy::{self, tuning::Table};
+use crate::strategy::tuning::Table;
 use attn_kernels::Arch;
 use attn_spec::{Config, DType, DeviceInfo, Error, Lack, Matrices, Mistake, Result, Target, Tensor};
 use bytemuck::Pod;
@@ -195,10 +195,7 @@ impl<E: Executor> Gpu<E> {
 
     /// That of all kernels but attention's, which have no use for matrices.
     pub(crate) fn arch(&self) -> Arch {
-        strategy::arch(
-            self.device(),
-            if self.target == Target::Coopmat { Target::Portable } else { self.target },
-        )
+        Arch::of(self.device(), if self.target == Target::Coopmat { Target::Portable } else { self.target })
     }
 
     pub(crate) fn faults(&self) -> &Faults {

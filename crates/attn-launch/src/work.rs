@@ -4,8 +4,8 @@ use crate::Gpu;
 use crate::batch::{spans, window};
 use crate::bind::Binder;
 use crate::executor::{Binding, Executor, Launch};
-use crate::strategy::{self, Strategy};
-use attn_kernels::{Kernel, PLAN_THREADS, PlanBlueprint, PlanBuffers, PlanScalars, PrefixScalars};
+use crate::strategy::Strategy;
+use attn_kernels::{Arch, Kernel, PLAN_THREADS, PlanBlueprint, PlanBuffers, PlanScalars, PrefixScalars};
 use attn_spec::{Batch, Config, DType, Mistake, Result, Tensor, require_apart};
 
 /// A plan as one launch sees it.
@@ -71,7 +71,7 @@ impl<'a, E: Executor> Work<'a, E> {
     }
 
     pub(crate) fn binder(&self) -> Binder<'a, E> {
-        Binder { gpu: self.gpu, arch: strategy::arch(self.gpu.device(), self.gpu.target_for(&self.config)) }
+        Binder { gpu: self.gpu, arch: Arch::of(self.gpu.device(), self.gpu.target_for(&self.config)) }
     }
 
     pub(crate) fn whole_workspace(&self) -> Tensor<&'a E::Buffer> {

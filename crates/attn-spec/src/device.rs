@@ -31,7 +31,7 @@ pub enum Target {
     Gfx942,
     /// AMD RDNA 3 and 4: WMMA on waves of 32.
     Rdna,
-    /// Vulkan's cooperative matrices, through wgpu.
+    /// Vulkan's cooperative matrices, or Apple's, through wgpu.
     Coopmat,
     /// Plain CubeCL, for any chip.
     Portable,
@@ -74,6 +74,8 @@ pub struct Matrices {
     pub lanes: [u32; 2],
     /// Whether bf16 has the same product.
     pub has_bf16: bool,
+    /// Whether they are Apple's, through MSL. That source has never been executed, so it must be asked for.
+    pub is_metal: bool,
 }
 
 /// All that planning knows of a GPU, so that a plan can be made without one.
@@ -92,6 +94,10 @@ pub struct DeviceInfo {
     #[doc(hidden)]
     #[serde(skip)]
     pub matrices: Option<Matrices>,
+    /// Likewise: the fewest lanes in a subgroup of a wgpu device, or 0 if kernels cannot use those.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub subgroup_lanes: u32,
 }
 
 impl fmt::Display for DeviceInfo {
@@ -105,7 +111,7 @@ impl DeviceInfo {
     /// Describes a GPU.
     #[doc(hidden)]
     pub fn new(name: impl Into<String>, chip: Chip, multiprocessors: u32, shared_memory: u32) -> Self {
-        Self { name: name.into(), chip, multiprocessors, shared_memory, matrices: None }
+        Self { name: name.into(), chip, multiprocessors, shared_memory, matrices: None, subgroup_lanes: 0 }
     }
 
     /// Whether this chip has the instructions of `target`.
@@ -125,6 +131,8 @@ impl DeviceInfo {
     /// The fastest target that this chip supports.
     #[doc(hidden)]
     pub fn best_target(&self) -> Target {
-        Target::VARIANTS.iter().copied().find(|&target| self.supports(target)).unwrap_or(Target::Portable)
+        let is_unproven = self.matrices.is_some_and(|matrices| matrices.is_metal);
+        let best = Target::VARIANTS.iter().copied().find(|&target| self.supports(target) && !is_unproven);
+        best.unwrap_or(Target::Portable)
     }
 }

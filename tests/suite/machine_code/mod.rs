@@ -4,6 +4,7 @@ mod gfx942;
 mod gfx950;
 mod gfx950_cycles;
 mod gfx950_execution;
+mod metal;
 mod nvidia;
 mod rdna;
 

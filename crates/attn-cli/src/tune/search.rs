@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use attn_cases::method::alternate;
 use attn_cases::{Operation, Workload};
 use attn_launch::strategy::tuning::{Entry, Shape};
-use attn_launch::strategy::{Choice, Strategy, arch};
+use attn_launch::strategy::{Arch, Choice, Strategy};
 use attn_launch::{Executor, Gpu, Tensor};
 use std::io::{Write, stdout};
 use std::time::Instant;
@@ -34,8 +34,10 @@ fn choices(workload: &Workload, gpu: &Gpu<impl Executor>) -> Result<(Shape, Vec<
         anyhow::bail!("there is nothing to tune")
     };
     let (device, target) = (gpu.device(), gpu.target_for(config));
-    let untuned =
-        Choice { tiles: Strategy::untuned(device, arch(device, target), config, batch)?.tiles, waves: None };
+    let untuned = Choice {
+        tiles: Strategy::untuned(device, Arch::of(device, target), config, batch)?.tiles,
+        waves: None,
+    };
     let shape = Shape::new(target, config, batch);
     let others = shape.candidates(device).into_iter().filter(|choice| *choice != untuned);
     Ok((shape, [untuned].into_iter().chain(others).collect()))

@@ -10,7 +10,7 @@
 
 use super::token_scales::{self, Gains};
 use super::{bank, epilogue, relay, score, segments, softmax::Softmax, splits};
-use crate::abi::{Args, Item, Scoring, number::finite_bf16_pair};
+use crate::abi::{Args, Item, Scoring};
 use crate::chip::{self, Block};
 use crate::kv::{Cursor, split_pair};
 use crate::layout::{RegisterTile, Smem, Tile, warp_row};
@@ -138,13 +138,9 @@ impl Attention {
                 self.probs[i] = u32::reinterpret(scores.data[i]);
             } else if ty.dtype.is_fp8() {
                 self.probs[i] = chip::fp8_probs(scores, i, arch);
-            } else if ty.dtype == DType::BF16 && arch.rounds_bf16_slowly {
-                // A NaN is already in the row's sum.
-                self.probs[i] = finite_bf16_pair(scores.data[2 * i], scores.data[2 * i + 1]);
-            } else if arch.matrices.is_some() {
-                self.probs[i] = chip::rough_f16_pair(scores.data[2 * i], scores.data[2 * i + 1]);
             } else {
-                self.probs[i] = chip::pair(scores.data[2 * i], scores.data[2 * i + 1], ty.dtype, arch);
+                self.probs[i] =
+                    chip::pair_of_probs(scores.data[2 * i], scores.data[2 * i + 1], ty.dtype, arch);
             }
         }
     }
@@ -170,12 +166,7 @@ impl Attention {
     /// Writes the item's rows, or its share of them if their keys were split, or keeps them for its next segment.
     pub fn finish(&mut self, item: &Item, args: &mut Args, smem: &mut Smem) {
         let (problem, block) = comptime![(args.problem, self.block)];
-        if block.arch.matrices.is_some() {
-            chip::take_sums(&mut self.acc, smem, block);
-        }
-        if let Some(order) = comptime![block.arch.acc_order] {
-            self.acc.reorder(order, block.warps);
-        }
+        chip::take_sums(&mut self.acc, smem, block);
         let outgrown = score::is_outgrown(item, args);
         let spoilt = item.spoilt | item.read_mark(smem.chunks.as_slice()) | outgrown;
         let scale = if problem.scoring == Scoring::Raw { args.scalars.scale } else { 1.0f32.runtime() };

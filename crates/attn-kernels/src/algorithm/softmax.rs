@@ -222,11 +222,7 @@ impl Softmax {
             moved = chip::may_hold_in_warp(moved, self.arch);
         }
         if moved {
-            if block.arch.matrices.is_some() {
-                chip::scale_sums(self.decay[0], smem, block);
-            } else {
-                acc.scale_rows(&self.decay);
-            }
+            chip::scale_sums(acc, &self.decay, smem, block);
         }
     }
 

@@ -37,6 +37,8 @@ pub struct Arch {
     /// Whether a warp can skip work that the others do. Otherwise its lanes meet at the block's barriers, and only
     /// what all threads have read together may decide which of those they reach.
     pub(crate) has_independent_warps: bool,
+    /// Where warps are only a numbering: the neighbouring lanes that can still trade words with no barrier.
+    pub(super) subgroup_lanes: u32,
     /// Whether a warp has registers of its own, with room for an item.
     pub(crate) has_scalar_registers: bool,
     /// Whether warps divide the value columns. Otherwise more partners share each row.
@@ -51,8 +53,9 @@ pub struct Arch {
     pub(crate) copies_anywhere: bool,
     /// Whether each lane keeps its part of the queries in registers, so that they take no shared memory.
     pub(super) holds_queries: bool,
-    /// Whether the next tile's pieces are loaded into registers, and wait there while this one is used.
-    pub(super) holds_copies: fn(Landing) -> bool,
+    /// Whether the next tile's pieces are loaded into registers, and wait there while this one is used. It is given how many
+    /// a thread would have of the keys, or of the values.
+    pub(super) holds_copies: fn(Landing, u32) -> bool,
     /// Whether page ids are loaded a tile ahead, and shared among lanes. A load returns only after the copies
     /// that were issued before it, so one that is needed at once would leave no copy in flight.
     pub(crate) looks_ahead: bool,
@@ -77,7 +80,7 @@ pub struct Arch {
     pub(super) scratch: fn(Tiles, Warps, TileType) -> (u32, u32),
 }
 
-identified_by!(Arch.name.matrices);
+identified_by!(Arch.name.matrices.subgroup_lanes);
 
 impl Arch {
     /// What a chip has where it says nothing else: nothing optional, and no promise beyond WGSL's.
@@ -98,6 +101,7 @@ impl Arch {
         comparison_chains: 4,
         compares_three_integers: false,
         has_independent_warps: false,
+        subgroup_lanes: 0,
         has_scalar_registers: false,
         has_column_warps: false,
         divides_scores: false,
@@ -105,7 +109,7 @@ impl Arch {
         may_cut_loops: false,
         copies_anywhere: false,
         holds_queries: false,
-        holds_copies: |_| false,
+        holds_copies: |_, _| false,
         looks_ahead: false,
         has_tma: false,
         has_pdl: false,

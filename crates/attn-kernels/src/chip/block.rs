@@ -2,7 +2,7 @@
 
 use super::arch::Arch;
 use crate::abi::{Aux, Format, MAILBOX_SLOTS, Problem, SLOT_CHUNKS, Tiles, shares_prefixes};
-use crate::layout::{Allocator, Fragment, Landing, Operand, Stages, Swizzle, ThreadMap, TileType, Warps};
+use crate::layout::{Allocator, Fragment, Landing, Operand, Stages, ThreadMap, TileType, Warps};
 use attn_spec::DType;
 
 /// A block's threads are its workers, then any expanders, then any producers.
@@ -66,8 +66,7 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
         padding: head_padding,
         panels: 0,
         spread: 1,
-        // Registers need no padding.
-        swizzle: if arch.holds_queries { Swizzle::Banks32 } else { arch.swizzle },
+        swizzle: arch.swizzle,
         stored: problem.query_format(),
         landing: landing(problem.query_format(), false),
         loaders: if arch.producers > 0 { arch.producers } else { warps.threads() },
@@ -83,15 +82,13 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
     }
     let value_panels = queries.with_columns(warps.across * warps.columns).panels;
     let panels = queries.panels.max(if problem.values_in_keys { value_panels } else { 0 });
-    let (stored, is_held) = (problem.cache, (arch.holds_copies)(landings[0]) && !problem.is_loose());
+    let stored = problem.cache;
     let mut keys = TileType {
         operand: Operand::Keys,
         rows: tiles.keys,
         panels,
-        swizzle: arch.swizzle,
         stored,
         landing: landings[0],
-        is_held,
         ..queries
     };
     // Eight neighbours read 128 bytes in a row, where the copy can put them anywhere.
@@ -100,6 +97,8 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
         None if keys.widens_late() && panels > 1 => 8,
         _ => 8 / keys.chunks(stored.piece_values.min(problem.second.piece_values)).max(1),
     };
+    let map = ThreadMap::copying(TileType { panels: panels.max(value_panels), ..keys });
+    keys.is_held = (arch.holds_copies)(landings[0], map.passes() * map.accesses()) && !problem.is_loose();
     let landing = arch.fp8_products.filter(|_| problem.fp8_products).map_or(landings[1], |fp8| fp8.values);
     let second = TileType { stored: problem.second, landing, ..keys };
     if problem.has_rope_cache {

@@ -5,9 +5,9 @@
 use super::arch::Arch;
 use super::block::Block;
 use super::{amd, coopmat, gfx942, gfx950, hopper, portable, rdna, sm80};
-use crate::abi::{Chunk, report};
+use crate::abi::{Chunk, number::finite_bf16_pair, report};
 use crate::layout::{Fragment, RegisterTile, Smem, Tile};
-use attn_spec::{Chip, DType, Matrices, Status, Target};
+use attn_spec::{DType, DeviceInfo, Matrices, Status, Target};
 use cubecl::{intrinsic, prelude::*};
 
 macro_rules! chips {
@@ -24,14 +24,18 @@ macro_rules! chips {
 chips!(hopper, sm80, gfx950, gfx942, rdna, coopmat, portable);
 
 impl Arch {
-    /// The instructions of `target` on this chip.
-    pub fn of(chip: &Chip, target: Target) -> Self {
+    /// The instructions of `target` on a device that supports it.
+    pub fn of(device: &DeviceInfo, target: Target) -> Self {
+        if let (Target::Coopmat, Some(matrices)) = (target, device.matrices) {
+            return Self::with_matrices(matrices).expect("a device is described with usable matrices");
+        }
         let mut all = ARCHS.iter().copied().flatten();
-        *all.find(|arch| arch.target == target && (arch.suits)(chip)).expect("every target has a folder")
+        let arch = all.find(|arch| arch.target == target && (arch.suits)(&device.chip));
+        Self { subgroup_lanes: device.subgroup_lanes, ..*arch.expect("every target has a folder") }
     }
 
-    /// Those of a device's cooperative matrices.
-    pub fn with_matrices(matrices: Matrices) -> Self {
+    /// Those of a device's cooperative matrices, if the kernels can use its subgroups.
+    pub fn with_matrices(matrices: Matrices) -> Option<Self> {
         coopmat::arch(matrices)
     }
 }
@@ -95,6 +99,55 @@ pub fn await_copies(all_stages_in_flight: bool, #[comptime] block: Block) {
     intrinsic!(|scope| on!(block.arch, await_copies(scope, all_stages_in_flight, block)))
 }
 
+/// Declares what holds the queries and `acc`, where lanes do not.
+#[cube]
+pub fn hold_matrices(smem: &mut Smem, #[comptime] block: Block) {
+    if block.arch.matrices.is_some() {
+        coopmat::hold_matrices(smem, block);
+    }
+}
+
+/// Passes the queries on to that, and clears its sums.
+#[cube]
+pub fn start_item(smem: &mut Smem, #[comptime] block: Block) {
+    if block.arch.matrices.is_some() {
+        coopmat::start_item(smem, block);
+    }
+}
+
+/// Multiplies each of a lane's rows of the sums, wherever they are.
+#[cube]
+pub fn scale_sums(acc: &mut RegisterTile, factors: &Array<f32>, smem: &mut Smem, #[comptime] block: Block) {
+    if block.arch.matrices.is_some() {
+        coopmat::scale_sums(factors[0], smem, block);
+    } else {
+        acc.scale_rows(factors);
+    }
+}
+
+/// Leaves the sums in `acc`, in its fragment's order.
+#[cube]
+pub fn take_sums(acc: &mut RegisterTile, smem: &mut Smem, #[comptime] block: Block) {
+    if block.arch.matrices.is_some() {
+        coopmat::take_sums(acc, smem, block);
+    }
+    if let Some(order) = comptime![block.arch.acc_order] {
+        acc.reorder(order, block.warps);
+    }
+}
+
+/// Two probabilities as a word of 16-bit elements. A NaN may become anything: it is already in its row's sum.
+#[cube]
+pub fn pair_of_probs(low: f32, high: f32, #[comptime] dtype: DType, #[comptime] arch: Arch) -> u32 {
+    if dtype == DType::BF16 && arch.rounds_bf16_slowly {
+        finite_bf16_pair(low, high)
+    } else if arch.matrices.is_some() {
+        coopmat::rough_f16_pair(low, high)
+    } else {
+        pair(low, high, dtype, arch)
+    }
+}
+
 /// Tells the compiler not to trade registers for more resident blocks.
 #[cube]
 pub fn allow_all_registers(#[comptime] arch: Arch) {
@@ -123,7 +176,11 @@ pub fn same_for_warp(x: u32, #[comptime] arch: Arch) -> u32 {
 /// The word of the lane whose number differs in the bits of `mask`. Every worker must call this together.
 #[cube]
 pub fn exchange(word: u32, #[comptime] mask: u32, smem: &mut Smem, #[comptime] arch: Arch) -> u32 {
-    intrinsic!(|scope| on!(arch, exchange(scope, word, mask, smem)))
+    if mask < arch.subgroup_lanes {
+        portable::exchange_in_subgroup(word, mask)
+    } else {
+        intrinsic!(|scope| on!(arch, exchange(scope, word, mask, smem)))
+    }
 }
 
 /// The same for a number.
@@ -141,7 +198,7 @@ pub fn highest_of_partners(
     #[comptime] arch: Arch,
 ) -> f32 {
     let mut highest = own;
-    if arch.has_independent_warps {
+    if arch.has_independent_warps || fragment.partners <= arch.subgroup_lanes {
         #[unroll]
         for level in 0..fragment.partners.ilog2() {
             let theirs = partner(highest, fragment.partner_stride << level, smem, arch);

@@ -24,7 +24,7 @@ pub use hopper::{
 // For chips that `staggers`.
 pub use {amd::opaque, gfx950::take_precedence};
 // For chips with `matrices`.
-pub use coopmat::{hold_matrices, product, rough_f16_pair, scale_sums, start_item, take_sums};
+pub use coopmat::product;
 // For `fp8_products` that have a bank, or transpose their values.
 pub use hopper::{f16_to_f32, fp8::transpose};
 // For chips that `copies_anywhere`, `looks_ahead` or `compares_three_integers`.

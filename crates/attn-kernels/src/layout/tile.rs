@@ -213,7 +213,8 @@ impl Tile {
     /// The word from which a lane holds its `n`th chunk of a row that so many `partners` share.
     pub fn held_chunk(&self, #[comptime] n: u32, #[comptime] partners: u32) -> usize {
         let (ty, in_panel) = comptime![(self.ty, 8 / partners)];
-        ((self.start + ty.ahead(n / in_panel, 0)) / (ty.rows * partners) + n % in_panel) as usize * 4
+        let panel = self.start / ty.ahead(0, ty.rows) + n / in_panel * ty.spread;
+        (panel * in_panel + n % in_panel) as usize * 4
     }
 }
 

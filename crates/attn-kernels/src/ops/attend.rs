@@ -18,9 +18,7 @@ pub fn attend(args: &mut Args, #[comptime] block: Block) {
         0u32.runtime()
     };
     let mut smem = Smem::new(block.chunks, block.words, block.held_words(), first_lane);
-    if block.arch.matrices.is_some() {
-        chip::hold_matrices(&mut smem, block);
-    }
+    chip::hold_matrices(&mut smem, block);
     queue::post_first(args, &mut smem, block);
     if block.arch.producers > 0 {
         specialised::run(args, &mut smem, block);

@@ -16,7 +16,7 @@ use cubecl::ir::{DeviceIdentity, HardwareProperties, MemoryDeviceProperties};
 use cubecl::prelude::*;
 use cubecl::server::MetadataBindingInfo;
 use cubecl_cpp::shared::{CompilationOptions, CppCompiler};
-use cubecl_cpp::target::{Cuda, Hip};
+use cubecl_cpp::target::{Cuda, Hip, Metal};
 use cubecl_runtime::compiler::Compiler;
 
 /// A kernel. Its arguments are its tensor maps, then its buffers, then one block of scalars.
@@ -59,6 +59,8 @@ pub enum Dialect {
     Hip,
     /// For HIPRTC, with the scalars passed by value, as they are on CUDA.
     HipByValue,
+    /// The Metal Shading Language, as CubeCL's runtime would compile it.
+    Metal,
 }
 
 /// A kernel's C++ source, which needs no header on CUDA.
@@ -134,12 +136,12 @@ impl Kernel {
         let failed = |error| Error::Device(format!("{} did not compile: {error}", self.entry_point()));
         let definition = define_kernel(&Instance { kernel: *self, unbound: 0 }).map_err(failed)?;
         let mut options = CompilationOptions::default();
-        options.supports_features.grid_constants = dialect != Dialect::Hip;
-        let compiled = if dialect == Dialect::Cuda {
-            CppCompiler::<Cuda>::default().compile(definition, &options)
-        } else {
-            CppCompiler::<Hip>::default()
-                .compile(definition, &CompilationOptions { warp_size: 64, ..options })
+        options.supports_features.grid_constants = matches!(dialect, Dialect::Cuda | Dialect::HipByValue);
+        let compiled = match dialect {
+            Dialect::Cuda => CppCompiler::<Cuda>::default().compile(definition, &options),
+            Dialect::Metal => CppCompiler::<Metal>::default().compile(definition, &options),
+            Dialect::Hip | Dialect::HipByValue => CppCompiler::<Hip>::default()
+                .compile(definition, &CompilationOptions { warp_size: 64, ..options }),
         };
         compiled
             .map(|kernel| Source { text: kernel.source, shared_bytes: kernel.shared_memory_size })

@@ -1,8 +1,8 @@
-//! What a wgpu adapter has: its matrices, and its size, which wgpu does not tell.
+//! What a wgpu adapter has: its matrices and subgroups, and its size, which wgpu does not tell.
 
-use attn_kernels::product;
+use attn_kernels::{Arch, product};
 use attn_spec::{DType, Matrices};
-use cubecl::ir::{DeviceIdentity, DeviceProperties};
+use cubecl::ir::{DeviceIdentity, DeviceProperties, features::Plane};
 
 /// What a GPU counts as if nothing says, and a software driver.
 const GUESS: u32 = 32;
@@ -10,18 +10,26 @@ const SOFTWARE: u32 = 8;
 /// About the cores of each grade of Apple's chips, by the end of its name.
 const APPLE: [(&str, u32); 4] = [(" Ultra", 64), (" Max", 32), (" Pro", 16), ("", 10)];
 
-/// The products that the kernels can use, the best first, and the ranges of a subgroup's lanes.
+/// The products that the kernels can use, the best first.
 const SHAPES: [[u32; 3]; 4] = [[16, 16, 16], [16, 8, 16], [8, 16, 16], [8, 8, 8]];
-const LANES: [[u32; 2]; 4] = [[8, 8], [16, 32], [32, 32], [32, 64]];
 /// What their least tiles of the widest heads need.
 const LEAST_SHARED_BYTES: usize = 32 << 10;
 
-pub fn matrices(DeviceProperties { hardware, features, .. }: &DeviceProperties) -> Option<Matrices> {
+pub fn matrices(
+    DeviceProperties { hardware, features, .. }: &DeviceProperties,
+    is_metal: bool,
+) -> Option<Matrices> {
     let has = |shape, dtype| features.matmul.cmma.contains(&product(shape, dtype));
     let lanes = [hardware.plane_size_min, hardware.plane_size_max];
     let shape = SHAPES.into_iter().find(|shape| shape[0] <= lanes[0] && has(*shape, DType::F16))?;
-    let suits = LANES.contains(&lanes) && hardware.max_shared_memory_size >= LEAST_SHARED_BYTES;
-    suits.then(|| Matrices { shape, lanes, has_bf16: has(shape, DType::BF16) })
+    let matrices = Matrices { shape, lanes, has_bf16: has(shape, DType::BF16), is_metal };
+    let suits =
+        Arch::with_matrices(matrices).is_some() && hardware.max_shared_memory_size >= LEAST_SHARED_BYTES;
+    suits.then_some(matrices)
+}
+
+pub fn subgroup_lanes(DeviceProperties { hardware, features, .. }: &DeviceProperties) -> u32 {
+    if features.plane.contains(Plane::Ops) { hardware.plane_size_min } else { 0 }
 }
 
 pub fn multiprocessors(identity: &DeviceIdentity) -> u32 {

@@ -1,6 +1,6 @@
 //! Launches through a CubeCL client.
 
-use super::adapter::{matrices, multiprocessors};
+use super::adapter::{matrices, multiprocessors, subgroup_lanes};
 use super::backend::{Backend, Executor, Watch, device_error};
 use super::launch::{Access, Binding, Launch, TensorMap};
 use attn_kernels::Instance;
@@ -76,14 +76,14 @@ fn chip(client: &Client) -> Chip {
 }
 
 /// A client that was given the WGSL compiler has the same name and features as one that was not.
-fn compiles_spirv(client: &Client) -> bool {
+fn language(client: &Client) -> &str {
     #[cfg(feature = "wgpu")]
     if client.service_id().service
         == std::any::TypeId::of::<cubecl_wgpu::WgpuServer<cubecl_wgpu::WgslCompiler>>()
     {
-        return false;
+        return "wgpu<wgsl>";
     }
-    client.name() == "wgpu<spirv>"
+    client.name()
 }
 
 /// Leaves the waiting for each read to a thread of its own.
@@ -143,7 +143,14 @@ impl Backend<Handle> for Client {
             multiprocessors,
             hardware.max_shared_memory_size as u32,
         );
-        device.matrices = matrices(self.properties()).filter(|_| compiles_spirv(self));
+        device.matrices = match language(self) {
+            "wgpu<spirv>" => matrices(self.properties(), false),
+            "wgpu<msl>" => matrices(self.properties(), true),
+            _ => None,
+        };
+        if device.chip == Chip::Other {
+            device.subgroup_lanes = subgroup_lanes(self.properties());
+        }
         Ok(device)
     }
 

@@ -8,9 +8,9 @@ mod room;
 pub(crate) mod tiles;
 pub mod tuning;
 
-pub use attn_kernels::Tiles;
-use attn_kernels::{Arch, Blueprint, Costs, Problem};
-use attn_spec::{Batch, Config, DeviceInfo, Error, Result, Target};
+pub use attn_kernels::{Arch, Tiles};
+use attn_kernels::{Blueprint, Costs, Problem};
+use attn_spec::{Batch, Config, DeviceInfo, Error, Result};
 use outline::{Outline, has_plain_pages, is_general, is_offset, is_uniform, tiled_rows};
 pub use room::Room;
 use room::{MAX_BLOCKS, MAX_WAVES};
@@ -20,14 +20,6 @@ const CACHED_BYTES: usize = 16 << 20;
 const MAX_ITEMS: usize = 1 << 28;
 /// The survey's blocks are short, and many find nothing to do, so they may fill the device this often.
 const SURVEYING_WAVES: u32 = 8;
-
-/// The instructions of `target` on this chip.
-pub fn arch(device: &DeviceInfo, target: Target) -> Arch {
-    match device.matrices {
-        Some(matrices) if target == Target::Coopmat => Arch::with_matrices(matrices),
-        _ => Arch::of(&device.chip, target),
-    }
-}
 
 /// The kernel of a checked config, with none of what the batch and the operands add.
 pub(crate) fn blueprint(config: &Config, arch: Arch, tiles: Tiles) -> Blueprint {

@@ -3,6 +3,7 @@
 //!
 //! A warp is the narrowest subgroup that the device may choose. One that is twice as wide multiplies for two warps.
 
+mod metal;
 mod panel;
 mod products;
 mod tiles;
@@ -25,7 +26,7 @@ const COOPMAT: Arch = Arch {
     has_independent_warps: true,
     has_column_warps: true,
     holds_queries: true,
-    holds_copies: |_| true,
+    holds_copies: |_, _| true,
     resident_threads: 512,
     swizzle: Swizzle::Padded,
     scratch: |_, warps, _| (warps.down * warps.across * warps.rows * panel::PITCH, 0),
@@ -33,15 +34,15 @@ const COOPMAT: Arch = Arch {
 };
 pub const ARCHS: &[Arch] = &[COOPMAT];
 
-pub fn arch(matrices: Matrices) -> Arch {
+pub fn arch(matrices: Matrices) -> Option<Arch> {
     let sized = match matrices.lanes {
         [8, 8] => sized::<8, 1>(),
         [16, 32] => sized::<16, 2>(),
         [32, 32] => sized::<32, 1>(),
         [32, 64] => sized::<32, 2>(),
-        lanes => unreachable!("no subgroups of {lanes:?} are usable"),
+        _ => return None,
     };
-    Arch { matrices: Some(matrices), ..sized }
+    Some(Arch { matrices: Some(matrices), ..sized })
 }
 
 /// For warps of so many `LANES`, of which a subgroup may have so many `WARPS`.
@@ -69,7 +70,7 @@ pub fn uniform(x: u32) -> u32 {
 
 #[cube]
 pub fn exchange(word: u32, #[comptime] mask: u32, _smem: &Smem) -> u32 {
-    plane_shuffle_xor(word, mask)
+    portable::exchange_in_subgroup(word, mask)
 }
 
 /// Two f16 by the driver's own rounding, which is good enough for probabilities but not for stored numbers.

@@ -69,6 +69,13 @@ pub fn corner(#[comptime] down: u32, #[comptime] chunk: u32, #[comptime] block: 
     first / lanes * (rows * PITCH) + comptime![block.scratch + down * shape(block)[0] * PITCH + chunk]
 }
 
+/// The same for the `n`th of a panel's sums, which lie in stacks.
+#[cube]
+fn sum_corner(#[comptime] n: u32, #[comptime] block: Block) -> usize {
+    let stack = comptime![depth_of_stack(block)];
+    corner(n % stack, comptime![n / stack * shape(block)[1] / 4], block) as usize
+}
+
 /// Where this lane's `n`th run of eight starts, if a run has so many `chunks`.
 #[cube]
 fn own_run(#[comptime] n: u32, #[comptime] chunks: u32, #[comptime] block: Block) -> usize {
@@ -109,7 +116,7 @@ pub fn store_sums(
     #[unroll]
     for n in 0..columns / width * stack {
         if is_stacked(n % stack, block) {
-            let at = corner(n % stack, n / stack * width / 4, block) as usize;
+            let at = sum_corner(n, block);
             let sum = sums.index((first / width * stack + n) as usize);
             cmma::store(chunks.slice_mut(at, at + 1), sum, STRIDE, MatrixLayout::RowMajor);
         }
@@ -130,7 +137,7 @@ pub fn load_sums(
     #[unroll]
     for n in 0..SUMS / width * stack {
         if is_stacked(n % stack, block) {
-            let at = corner(n % stack, n / stack * width / 4, block) as usize;
+            let at = sum_corner(n, block);
             let sum = sums.index_mut((first / width * stack + n) as usize);
             cmma::load_with_layout(sum, chunks.slice(at, at + 1), STRIDE, MatrixLayout::RowMajor);
         }

@@ -1,6 +1,7 @@
 //! The two products. A subgroup's matrices lie in stacks, one for each step along the columns, which share each operand
 //! that they load from a tile.
 
+use super::metal;
 use super::panel::{self, PITCH, SUMS, corner, depth_of_stack, is_stacked, matrix, shape};
 use crate::chip::block::Block;
 use crate::layout::{KeyElement, RegisterTile, Smem, Tile, ValueElement, warp_column};
@@ -27,13 +28,11 @@ fn key_steps(block: Block) -> u32 {
 }
 
 #[cube]
-fn zeros(#[comptime] columns: u32, #[comptime] block: Block) -> Sequence<Matrix<f32>> {
-    let mut sums = Sequence::<Matrix<f32>>::new();
+fn add_zeros(sums: &mut Sequence<Matrix<f32>>, #[comptime] columns: u32, #[comptime] block: Block) {
     #[unroll]
     for _ in 0..comptime![columns / shape(block)[1] * depth_of_stack(block)] {
         sums.push(matrix::<f32>(MatrixIdent::Accumulator, MatrixLayout::Undefined, block));
     }
-    sums
 }
 
 #[cube]
@@ -42,6 +41,9 @@ fn name_elements(#[comptime] block: Block) {
     intrinsic!(|scope| {
         scope.register_type::<KeyElement>(element(block.keys.ty.dtype));
         scope.register_type::<ValueElement>(element(block.values.ty.dtype));
+        if block.arch.matrices.is_some_and(|matrices| matrices.is_metal) {
+            metal::declare_overloads(scope);
+        }
     })
 }
 
@@ -53,10 +55,7 @@ pub fn hold_matrices(smem: &mut Smem, #[comptime] block: Block) {
     for _ in 0..comptime![key_steps(block) * depth_of_stack(block)] {
         smem.query_matrices.push(matrix::<KeyElement>(MatrixIdent::A, MatrixLayout::RowMajor, block));
     }
-    #[unroll]
-    for _ in 0..comptime![block.warps.columns / shape(block)[1] * depth_of_stack(block)] {
-        smem.sums.push(matrix::<f32>(MatrixIdent::Accumulator, MatrixLayout::Undefined, block));
-    }
+    add_zeros(&mut smem.sums, block.warps.columns, block);
 }
 
 /// Makes matrices of the queries that the lanes hold, and clears the sums.
@@ -111,7 +110,8 @@ pub fn qk(
     #[comptime] block: Block,
 ) {
     let (width, depth) = comptime![(shape(block)[1], shape(block)[2])];
-    let sums = zeros(block.tiles.keys, block);
+    let mut sums = Sequence::<Matrix<f32>>::new();
+    add_zeros(&mut sums, block.tiles.keys, block);
     #[unroll]
     for step in 0..comptime![key_steps(block)] {
         #[unroll]

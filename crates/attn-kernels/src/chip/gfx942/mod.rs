@@ -17,7 +17,7 @@ pub const ARCHS: &[Arch] = &[Arch {
     name: "gfx942",
     target: Target::Gfx942,
     tiling: &tiles::TILING,
-    holds_copies: |_| true,
+    holds_copies: |_, _| true,
     rounds_bf16_slowly: true,
     acc_order: Some(amd::values::acc_order),
     ..amd::AMD

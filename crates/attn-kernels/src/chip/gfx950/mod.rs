@@ -25,7 +25,7 @@ pub const ARCHS: &[Arch] = &[Arch {
     converts_fp8: true,
     divides_scores: true,
     staggers: true,
-    holds_copies: |landing| landing == Landing::Expanded,
+    holds_copies: |landing, _| landing == Landing::Expanded,
     swizzle: Swizzle::Banks64,
     ..amd::AMD
 }];

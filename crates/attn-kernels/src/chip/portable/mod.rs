@@ -1,5 +1,5 @@
-//! Plain CubeCL, which relies only on what WGSL promises: no subgroups, narrow types or 64-bit integers. A "warp" is only
-//! a numbering, and lanes meet through shared memory.
+//! Plain CubeCL, which needs only what WGSL promises: no narrow types or 64-bit integers. A "warp" is only a numbering, and
+//! lanes meet through shared memory, unless they lie in one subgroup.
 
 mod products;
 mod tiles;
@@ -30,6 +30,7 @@ pub const WGPU: Arch = Arch {
     name: "wgpu",
     suits: |chip| *chip == Chip::Other,
     has_few_bindings: true,
+    holds_copies: |_, pieces| pieces <= 8,
     resident_threads: 768,
     shared_memories: 4,
     ..PORTABLE
@@ -54,6 +55,11 @@ pub fn exchange(word: u32, #[comptime] mask: u32, smem: &mut Smem) -> u32 {
     let theirs = smem.words[1 + (UNIT_POS_X ^ mask) as usize];
     sync_cube();
     theirs
+}
+
+#[cube]
+pub fn exchange_in_subgroup(word: u32, #[comptime] mask: u32) -> u32 {
+    plane_shuffle_xor(word, mask)
 }
 
 /// The greatest that so many neighbouring lanes have, in two barriers.

@@ -19,7 +19,7 @@ const RDNA4: Arch = Arch {
     target: Target::Rdna,
     tiling: &tiles::TILING,
     holds_queries: false,
-    holds_copies: |_| true,
+    holds_copies: |_, _| true,
     divides_scores: true,
     rounds_bf16_slowly: true,
     shared_memories: 2,

@@ -34,9 +34,7 @@ pub fn run(args: &mut Args, smem: &mut Smem, #[comptime] block: Block) {
         } else {
             copy_queries(&item, &q, args, smem, block);
         }
-        if block.arch.matrices.is_some() {
-            chip::start_item(smem, block);
-        }
+        chip::start_item(smem, block);
         if block.staggers {
             staggered::walk(&mut attention, &mut copies, &q, &item, args, smem);
         } else {

@@ -116,7 +116,10 @@ mod tests {
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
     fn sm(capability: u32) -> Arch {
-        Arch::of(&attn_spec::Chip::Nvidia(capability), attn_spec::Target::Sm80)
+        Arch::of(
+            &attn_spec::DeviceInfo::new("", attn_spec::Chip::Nvidia(capability), 1, 0),
+            attn_spec::Target::Sm80,
+        )
     }
 
     fn kernel() -> Kernel {

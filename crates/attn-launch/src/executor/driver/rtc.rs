@@ -194,7 +194,10 @@ impl Compiler for Hiprtc {
 #[ignore = "needs NVRTC: cargo xtask test"]
 fn toolkit_compiles_to_machine_code_or_says_why_not() {
     let nvrtc = |capability| Nvrtc::find(capability, Version(13, 0)).unwrap();
-    let arch = attn_kernels::Arch::of(&attn_spec::Chip::Nvidia(90), attn_spec::Target::Hopper);
+    let arch = attn_kernels::Arch::of(
+        &attn_spec::DeviceInfo::new("", attn_spec::Chip::Nvidia(90), 1, 0),
+        attn_spec::Target::Hopper,
+    );
     let source = attn_kernels::Kernel::Plan(attn_kernels::PlanBlueprint { arch, is_general: false })
         .source(Dialect::Cuda)
         .unwrap()

@@ -35,7 +35,10 @@ impl Compiler for Stuck {
 #[test]
 #[ignore = "needs the emulator: cargo xtask test"]
 fn emulator_compiling_one_kernel_holds_up_no_other() {
-    let arch = Arch::of(&attn_spec::Chip::Amd("gfx950".into()), attn_spec::Target::Gfx950);
+    let arch = Arch::of(
+        &attn_spec::DeviceInfo::new("", attn_spec::Chip::Amd("gfx950".into()), 1, 0),
+        attn_spec::Target::Gfx950,
+    );
     let [ready, slow] = [16, 8].map(|bytes| copy_kernel(arch, bytes));
     let mut driver = OwnStream::hip(0).unwrap().0.with_code_cache(None);
     driver.function(ready).unwrap();

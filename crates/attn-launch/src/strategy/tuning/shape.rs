@@ -2,7 +2,7 @@
 
 use super::limits;
 use crate::strategy::outline::{is_paged, tiled_rows};
-use crate::strategy::{Choice, MAX_WAVES, arch, blueprint, tiles};
+use crate::strategy::{Choice, MAX_WAVES, blueprint, tiles};
 use attn_kernels::Arch;
 use attn_spec::{Batch, CacheLayout, Config, DType, DeviceInfo, Target};
 use serde::{Deserialize, Serialize};
@@ -114,7 +114,7 @@ impl Shape {
     /// `None` if the device cannot run the model.
     fn on(&self, device: &DeviceInfo) -> Option<(Arch, Config)> {
         let (config, target) = (self.model.config(), self.model.target);
-        (config.check().is_ok() && device.supports(target)).then(|| (arch(device, target), config))
+        (config.check().is_ok() && device.supports(target)).then(|| (Arch::of(device, target), config))
     }
 
     /// The rows that tiles are chosen for. Several long requests fill the device like one with all their rows.
