@@ -15,6 +15,7 @@ from torch import Tensor
 
 import report
 import workloads
+from graph import Graph
 from inputs import Batch, Call, Inputs
 from paced import Ours
 from peers import PEERS, passes_options
@@ -25,34 +26,6 @@ from workloads import Named, Workload
 TOLERANCE, FP8_TOLERANCE = 1e-2, 8e-2
 # The device memory for those of our processes that get ready together, while nothing is timed.
 READY_BYTES = 48 << 30
-
-
-class Graph:
-    """Calls, captured together. It keeps them, and so their inputs."""
-
-    def __init__(self, calls: list[Callable[[], Tensor]]) -> None:
-        self.calls, self.graph = calls, torch.cuda.CUDAGraph()
-        for call in calls:
-            call()
-        with torch.cuda.graph(self.graph):
-            for call in calls:
-                self.out = call()
-        self.out.fill_(math.nan)
-
-    def replay(self, count: int) -> list[float]:
-        """The seconds of each of so many replays, after one that is not timed."""
-        marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-        self.graph.replay()
-        for start, end in marks:
-            start.record()
-            self.graph.replay()
-            end.record()
-        torch.cuda.synchronize()
-        return [start.elapsed_time(end) / 1e3 for start, end in marks]
-
-    def burst(self, pace: Pace) -> float:
-        """The µs that one call takes."""
-        return 1e6 * pace.burst(self.replay) / len(self.calls)
 
 
 def checked_graph(call: Call, sets: list[Inputs], method: Method) -> Graph:

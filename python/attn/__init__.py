@@ -3,6 +3,7 @@
 from ._attention import Options, Plan, attend, merge, plan, warm_up
 from ._cache import Cache, Norm, Rope
 from ._call import check_faults, load_tuning
+from ._index import index, top_k
 from ._native import Error, FaultError, InvalidError, UnsupportedError
 from ._problem import Batch, Config
 
@@ -20,8 +21,10 @@ __all__ = [
     "UnsupportedError",
     "attend",
     "check_faults",
+    "index",
     "load_tuning",
     "merge",
     "plan",
+    "top_k",
     "warm_up",
 ]

@@ -29,6 +29,8 @@ class Options(TypedDict, total=False):
     distance_bias: Tensor | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
+    key_lists: Tensor | None
+    key_list_lens: Tensor | None
     q_scale: float | Tensor | None
     k_scale: float | Tensor | None
     v_scale: float | Tensor | None
@@ -63,8 +65,10 @@ def _attend(
     for option in options:
         if option not in OPTIONS:
             raise TypeError(f"got an unexpected keyword argument '{option}'")
-    if cache.shuffled != config.shuffled:
-        raise InvalidError(f"cache: got shuffled={cache.shuffled}, expected the config's")
+    if cache.shuffled != config.shuffled or cache.grouped != config.grouped:
+        raise InvalidError(
+            f"cache: got shuffled={cache.shuffled} and grouped={cache.grouped}, expected the config's"
+        )
     out = options.get("out")
     if out is None:
         out = empty_result(value_size_of(config), q)

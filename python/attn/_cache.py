@@ -38,6 +38,7 @@ class Cache:
     k_token_scales: Tensor | None = None
     v_token_scales: Tensor | None = None
     shuffled: bool = False
+    grouped: bool = False
 
     @staticmethod
     def allocate(config: Config, pages: int, device: Device) -> "Cache":
@@ -48,16 +49,30 @@ class Cache:
             name: torch.empty_strided(shape, strides, dtype=dtypes[dtype], device=device)
             for name, dtype, shape, strides in outline
         }
-        return Cache(**tensors, shuffled=config.shuffled)
+        return Cache(**tensors, shuffled=config.shuffled, grouped=config.grouped)
+
+    @staticmethod
+    def with_scales_in_pages(pool: Tensor) -> "Cache":
+        """An indexer's cache, from `[pages, page_size, 1, size + 4]` bytes. A page has its keys, then their scales."""
+        if pool.ndim != 4 or pool.itemsize != 1 or pool.shape[2] != 1 or not pool[:1].is_contiguous():
+            raise _native.InvalidError(f"pool: got shape {tuple(pool.shape)}, expected contiguous pages of bytes")
+        (pages, page_size, _, row), page = pool.shape, pool.flatten(1)
+        keys, scales = page.split([page_size * (row - 4), page_size * 4], dim=1)
+        return Cache(
+            keys.view(torch.float8_e4m3fn).view(pages, page_size, 1, row - 4),
+            k_token_scales=scales.view(torch.float32)[..., None],
+        )
 
     def tensors(self) -> dict[str, Tensor | None]:
         scales = {"k_token_scales": self.k_token_scales, "v_token_scales": self.v_token_scales}
-        return {"k": self.k, "v": self.v, "k_rope": self.k_rope, **scales}
+        # Engines keep the grouped layout as bytes.
+        k = self.k.view(torch.float8_e4m3fn) if self.grouped and self.k.dtype == torch.uint8 else self.k
+        return {"k": k, "v": self.v, "k_rope": self.k_rope, **scales}
 
     def write(
         self,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None,
         slots: Tensor | Batch,
         *,
         q: Tensor | None = None,
@@ -68,8 +83,9 @@ class Cache:
         q_scale: float | Tensor | None = None,
         k_scale: float | Tensor | None = None,
         v_scale: float | Tensor | None = None,
+        power_of_two_scales: bool = False,
     ) -> Tensor | None:
-        """Stores `[tokens, kv_heads, size]` keys and values, or MLA's latents and RoPE keys, in one launch.
+        """Stores `[tokens, kv_heads, size]` keys and values, or MLA's latents and RoPE keys, or keys alone.
 
         They go to the listed `slots`, of which negative ones are skipped, or to the end of each request of a
         batch. The result is `q` after its own norm, RoPE and scale.
@@ -77,6 +93,7 @@ class Cache:
         if q is not None and q_out is None:
             q_out = torch.empty_like(q, memory_format=torch.contiguous_format)
         arguments: dict[str, object] = {"new_k": k, "new_v": v, "q": q, "shuffled": self.shuffled}
+        arguments.update({"grouped": self.grouped, "power_of_two_scales": power_of_two_scales})
         arguments.update({"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale})
         arguments.update(fields(slots) if isinstance(slots, Batch) else {"slot_list": slots})
         for name, part in (("q_norm", q_norm), ("k_norm", k_norm), ("rope", rope)):

@@ -23,6 +23,7 @@ class Config:
     rope_cache_dtype: torch.dtype | None = None
     token_scales: bool = False
     shuffled: bool = False
+    grouped: bool = False
     scale: float | None = None
     causal: bool = False
     window_left: int | None = None
@@ -32,6 +33,9 @@ class Config:
     lse_base_two: bool = False
     batch_invariant: bool = False
     fp8_products: bool = False
+    list_entries: int | None = None
+    block_queries: int | None = None
+    block_keys: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +46,8 @@ class Batch:
 
     - in pages, given `page_table` and `key_lens`; or `page_ids`, `key_indptr` and `last_page_lens`;
     - packed into `slots` tokens, given `key_indptr` and perhaps `key_lens`;
-    - or in a row of `slots` for each request, of which it may use only `key_lens`.
+    - in a row of `slots` for each request, of which it may use only `key_lens`;
+    - or with `lists_of_slots`, wherever `key_lists` point in the cache.
     """
 
     requests: int
@@ -62,3 +67,4 @@ class Batch:
     causal_offset: int | Tensor | None = None
     key_offset: int | Tensor | None = None
     key_stride: int | None = None
+    lists_of_slots: bool = False

@@ -30,7 +30,7 @@ fn what_the_kernel_assumes_away_is_refused_in_words() {
         (
             |bp| {
                 (bp.problem.tma_keys, bp.problem.paging) =
-                    (Some(16), Some(Paging { page_size: 8, wide: false }))
+                    (Some(16), Some(Paging { page_size: 8, wide: false, has_table: true }))
             },
             "TMA",
         ),

@@ -3,8 +3,8 @@
 use crate::generate::{self, indices};
 use attn_cases::{Buffers, Case, CaseFile, Comparison, Operation};
 use attn_launch::{
-    Append, Batch, Cache, CacheLayout, DType, Keys, LseBase, Merge, Norm, Operands, PageCopy, Pairing,
-    Queries, Tensor, Value, Write,
+    Append, Batch, Cache, Config, DType, Keys, LseBase, Merge, Norm, Operands, PageCopy, Pairing, Queries,
+    Tensor, Value, Write,
 };
 use attn_ref::number::byte_offset;
 use safetensors::{Dtype, tensor::TensorView};
@@ -83,7 +83,16 @@ impl Writer<'_> {
         self.set("fp8_products", config.fp8_products.then_some(1));
         self.set("batch_invariant", config.batch_invariant.then_some(1));
         self.set("lse_base", (config.lse_base == LseBase::Two).then_some(2));
-        self.set("cache_layout", (config.cache_layout == CacheLayout::Shuffled).then_some("shuffled"));
+        self.set("cache_layout", Some(format!("{:?}", config.cache_layout).to_lowercase()));
+        self.set("block_queries", config.sparsity.map(|sparsity| sparsity.queries));
+        self.set("block_keys", config.sparsity.map(|sparsity| sparsity.keys));
+        let joined = usize::from(
+            config.sparsity.is_some_and(|own| own.queries == 1)
+                && o.key_lists.as_ref().unwrap().shape.len() == 4,
+        );
+        for (name, tensor) in [("key_lists", &o.key_lists), ("key_list_lens", &o.key_list_lens)] {
+            self.add(name, tensor, tensor.as_ref().map_or(0, |tensor| tensor.shape.len() - joined));
+        }
         self.add("q", &o.q, 3);
         self.set("chunk", config.chunk);
         let Operands { k, v, k_rope, k_token_scales, v_token_scales, .. } = o.clone().paged();
@@ -117,6 +126,7 @@ impl Writer<'_> {
 
     fn add_batch(&mut self, batch: &Batch<usize>) {
         self.set("key_stride", Some(batch.key_stride));
+        self.set("lists_of_slots", matches!(batch.keys, Keys::Slots).then_some(1));
         for (name, tensor) in
             [("q_lens", &batch.query_lens), ("first_slots", &batch.first_slots), ("spans", &batch.spans)]
         {
@@ -148,7 +158,8 @@ impl Writer<'_> {
     fn add_write(&mut self, write: &Write<usize>, results: &[Vec<u8>]) {
         self.set("op", Some("write"));
         self.set("head_major", Some(1));
-        self.set("cache_layout", (write.cache.layout == CacheLayout::Shuffled).then_some("shuffled"));
+        self.set("cache_layout", Some(format!("{:?}", write.cache.layout).to_lowercase()));
+        self.set("power_of_two_scales", write.power_of_two_scales.then_some(1));
         let Cache { k, v, k_rope, k_token_scales, v_token_scales, .. } = &write.cache;
         let caches = [
             ("k_cache", "k_cache_after", Some(k)),
@@ -220,6 +231,27 @@ impl Writer<'_> {
                 }
                 ("copy_pages", &[("target_after", 4)])
             }
+            Operation::Index(index) => {
+                self.add_whole("q", &index.q);
+                self.add_whole("weights", &index.weights);
+                for (name, cache) in [("k", &index.k), ("k_token_scales", &index.k_scales)] {
+                    self.add_whole(name, &Self::stored(cache, Some(&index.batch.keys)));
+                }
+                self.add_batch(&index.batch);
+                self.set("columns", index.scores.as_ref().map(|scores| scores.shape[1]));
+                self.set("entries", index.lists.as_ref().map(|lists| lists.shape[1]));
+                (
+                    "index",
+                    &[("scores", 2), ("lists", 2), ("list_lens", 1)][usize::from(index.scores.is_none())..],
+                )
+            }
+            Operation::TopK(top_k) => {
+                self.metadata.clear();
+                self.add_whole("scores", &top_k.scores);
+                self.add_whole("lens", &top_k.lens);
+                self.set("entries", Some(top_k.lists.shape[1]));
+                ("top_k", &[("lists", 2), ("list_lens", 1)])
+            }
             _ => {
                 self.add_attention();
                 ("attention", &[("out", 3), ("lse", 2)])
@@ -258,7 +290,22 @@ fn files_express_every_built_in_option() {
     let small = |case: &Case| matches!(&case.operation, Operation::Attend { operands, .. } if operands.extras.is_empty() && operands.k.len() * operands.q.len() < 1 << 29);
     let attention = (0..100).map(generate::attention).filter(small).take(24);
     let attention = attention.chain((0..100).filter_map(generate::attention_in_f32).filter(small).take(2));
-    for case in attention.chain((0..8).flat_map(|seed| [generate::append(seed), generate::page_copy(seed)])) {
+    let listed = (100..200)
+        .map(generate::attention)
+        .filter(small)
+        .zip(0..8)
+        .map(|(case, seed)| generate::with_lists(case, seed));
+    let grouped = (0..100).map(|seed| generate::attention_from_groups(seed, false)).filter(small).take(1);
+    let sparse = listed.chain(grouped).chain([generate::by_slot(Config::new(DType::F16, 2, 1, 8), 2, 9)]);
+    let others = |seed| {
+        [
+            generate::append(seed),
+            generate::page_copy(seed),
+            generate::index(seed, seed != 2),
+            generate::top_k(3 * seed + 2),
+        ]
+    };
+    for case in attention.chain(sparse).chain((0..8).flat_map(others)) {
         let mut writer = Writer { case: &case, tensors: Vec::new(), metadata: HashMap::new() };
         let (op, outputs) = writer.add_inputs();
         writer.set("op", Some(op));
@@ -266,7 +313,7 @@ fn files_express_every_built_in_option() {
         for ((tensor, bytes), (name, rank)) in tensors.iter().zip(&results).zip(outputs) {
             writer.add_from(
                 name,
-                &if op == "attention" { (*tensor).clone() } else { head_major(tensor) },
+                &if name.ends_with("_after") { head_major(tensor) } else { (*tensor).clone() },
                 *rank,
                 bytes,
             );
@@ -280,7 +327,7 @@ fn files_express_every_built_in_option() {
 
 #[test]
 fn files_express_every_write() {
-    for case in (0..24).map(generate::write) {
+    for case in (0..24).map(generate::write).chain((0..2).map(generate::grouped_write)) {
         let (Operation::Write(write), results) = (&case.operation, case.reference().unwrap()) else {
             unreachable!()
         };

@@ -38,6 +38,9 @@ mod serving;
 mod shards;
 mod simple;
 mod single_precision;
+mod sparse;
+#[path = "../../crates/attn-launch/examples/sparse/layer.rs"]
+mod sparse_layer;
 mod stream;
 mod streams;
 mod support;

@@ -6,8 +6,8 @@ use crate::support::described;
 use attn_cases::{Buffers, Case, Operation};
 use attn_kernels::Kernel;
 use attn_launch::{
-    Append, Attention, Batch, Cache, CacheLayout, Config, DType, Keys, LseBase, Merge, MlaWrite, Norm,
-    PageCopy, Pairing, Partial, Queries, Rope, Target, Tensor, Write,
+    Append, Attention, Batch, Cache, CacheLayout, Config, DType, Index, Keys, LseBase, Merge, MlaWrite, Norm,
+    PageCopy, Pairing, Partial, Queries, Rope, Target, Tensor, TopK, Write,
 };
 
 fn refusal(device: &str, case: &Case, buffer_bytes: Option<usize>) -> String {
@@ -245,12 +245,23 @@ fn hardware_and_misuse() {
 fn extreme_views_never_panic() {
     let (gpus, mut rng) = (["H100", "integrated"].map(described), fastrand::Rng::with_seed(0));
     let mut refused = 0;
-    for seed in 0..64 {
-        let generators =
-            [generate::mla_write, generate::append, generate::page_copy, generate::merge, generate::write];
+    for seed in 0..8 * 14 {
+        let generators = [
+            generate::mla_write,
+            generate::append,
+            generate::page_copy,
+            generate::merge,
+            generate::write,
+            generate::grouped_write,
+            generate::key_write,
+            |seed| generate::top_k(6 * seed + 2),
+            |seed| generate::index(seed, true),
+            |seed| generate::with_lists(generate::attention(seed), seed),
+            |seed| generate::attention_from_groups(seed, false),
+        ];
         let mut case = generators
-            .get(seed as usize % 8)
-            .map_or_else(|| generate::attention(seed), |other| other(seed / 8));
+            .get(seed as usize % 14)
+            .map_or_else(|| generate::attention(seed), |other| other(seed / 14));
         let (sound, sizes) =
             (case.operation.clone(), case.buffers.0.iter().map(Vec::len).collect::<Vec<_>>());
         for _ in 0..200 {
@@ -279,6 +290,15 @@ fn extreme_views_never_panic() {
                 Operation::CopyPages(copy) => {
                     vec![&mut copy.source, &mut copy.target, &mut copy.from, &mut copy.to]
                 }
+                Operation::Index(Index { q, weights, k, k_scales, scores, lists, list_lens, .. }) => {
+                    [q, weights, k, k_scales]
+                        .into_iter()
+                        .chain([scores, lists, list_lens].into_iter().flatten())
+                        .collect()
+                }
+                Operation::TopK(TopK { scores, lens, lists, list_lens, .. }) => {
+                    [scores, lists].into_iter().chain(lens).chain(list_lens).collect()
+                }
                 Operation::Merge(merge) => {
                     let parts = merge.parts.iter_mut().flat_map(|part| [&mut part.out, &mut part.lse]);
                     parts.chain([&mut merge.out]).chain(&mut merge.lse).collect()
@@ -298,6 +318,8 @@ fn extreme_views_never_panic() {
                         &mut o.tree_mask,
                         &mut o.sinks,
                         &mut o.k_rope,
+                        &mut o.key_lists,
+                        &mut o.key_list_lens,
                         &mut o.k_token_scales,
                         &mut o.distance_bias,
                         &mut o.alibi_slopes,

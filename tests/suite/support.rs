@@ -55,6 +55,10 @@ pub fn launch<E: Executor>(
     workspace: impl FnOnce(usize) -> E::Buffer,
 ) {
     let launched = || {
+        if let Operation::Index(index) = operation {
+            let index = index.map(|id| &buffers[*id]);
+            return gpu.index(&index, &mut workspace(gpu.index_workspace_bytes(&index)?));
+        }
         let Operation::Attend { config, batch, operands } = operation else {
             return operation.launch(gpu, buffers);
         };

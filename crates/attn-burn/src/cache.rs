@@ -32,10 +32,10 @@ impl PagedCache {
     /// Allocates `pages`.
     pub fn new(config: &Config, pages: usize, device: &Device) -> Result<Self> {
         let bridge = Bridge::of(device)?;
-        let order = if config.cache_layout == CacheLayout::Plain {
-            PageOrder::TokenMajor
-        } else {
+        let order = if config.cache_layout == CacheLayout::Shuffled {
             PageOrder::HeadMajor
+        } else {
+            PageOrder::TokenMajor
         };
         let attention = Attention::new(&bridge.gpu, config.clone())?;
         let pages = bridge.gpu.allocate_cache(config, pages, order)?;

@@ -2,7 +2,9 @@
 
 use attn_launch::{Executor, Gpu};
 use attn_ref::number::encode;
-use attn_spec::{Append, Batch, Config, DType, Merge, MlaWrite, Operands, PageCopy, Result, Tensor, Write};
+use attn_spec::{
+    Append, Batch, Config, DType, Index, Merge, MlaWrite, Operands, PageCopy, Result, Tensor, TopK, Write,
+};
 use std::borrow::Borrow;
 
 /// What outputs hold before a call: in every float type, far from any right answer.
@@ -75,6 +77,10 @@ pub enum Operation {
     CopyPages(PageCopy<usize>),
     /// [`Gpu::merge`].
     Merge(Merge<usize>),
+    /// [`Gpu::index`].
+    Index(Index<usize>),
+    /// [`Gpu::top_k`].
+    TopK(TopK<usize>),
 }
 
 /// A call and its memory.
@@ -100,6 +106,8 @@ impl Operation {
                 .collect(),
             Self::CopyPages(copy) => vec![&copy.target],
             Self::Merge(merge) => [&merge.out].into_iter().chain(&merge.lse).collect(),
+            Self::Index(index) => index.outputs().into_iter().map(|output| output.1).collect(),
+            Self::TopK(top_k) => [&top_k.lists].into_iter().chain(&top_k.list_lens).collect(),
         }
     }
 
@@ -117,6 +125,8 @@ impl Operation {
             Self::Append(write) => Write::from(write.clone()).check(unlimited),
             Self::CopyPages(copy) => copy.check(unlimited),
             Self::Merge(merge) => merge.check(unlimited),
+            Self::Index(index) => index.check(unlimited),
+            Self::TopK(top_k) => top_k.check(unlimited),
         }
     }
 
@@ -132,6 +142,11 @@ impl Operation {
             Self::Append(write) => gpu.append(&write.map(device)),
             Self::CopyPages(copy) => gpu.copy_pages(&copy.map(device)),
             Self::Merge(merge) => gpu.merge(&merge.map(device)),
+            Self::Index(index) => {
+                let index = index.map(device);
+                gpu.index(&index, &mut gpu.allocate(gpu.index_workspace_bytes(&index)?)?)
+            }
+            Self::TopK(top_k) => gpu.top_k(&top_k.map(device)),
         }
     }
 }
@@ -154,6 +169,8 @@ impl Case {
             Operation::Append(write) => write.map(host).check_on_host(),
             Operation::CopyPages(copy) => copy.map(host).check_on_host(),
             Operation::Merge(merge) => merge.map(host).check(|buffer| buffer.len()),
+            Operation::Index(index) => index.map(host).check_on_host(),
+            Operation::TopK(top_k) => top_k.map(host).check_on_host(),
         }
     }
 

@@ -59,6 +59,12 @@ impl Comparison {
             Operation::Attend { .. } | Operation::Merge(_) => {
                 Self::rounded_to(output.dtype, output.dtype, got, expected)
             }
+            Operation::Index(_) if output.dtype == DType::F32 => {
+                let sizes = expected.chunks_exact(4).map(|score| decode(DType::F32, score).abs());
+                let largest = sizes.filter(|size| *size < 1e30).fold(0.0, f64::max);
+                // Tensor cores sum fp8 in 14 bits, and terms cancel.
+                Self::by(DType::F32, got, expected, within((0.0, largest / 1024.0)))
+            }
             Operation::Write(write) if is_inexact(write, output.buffer) => match output.dtype {
                 DType::Nvfp4 => {
                     Self::by(DType::Nvfp4, got, expected, |a, b| are_neighbours(a as u8, b as u8))

@@ -16,7 +16,15 @@ impl Case {
         let copies =
             self.operation.outputs().into_iter().map(|output| memory::copy(self.bytes(&output.buffer)));
         let mut outputs = copies.collect::<Result<Vec<_>>>()?;
-        self.write_on_cpu(cpu, &mut outputs).map(|()| outputs)
+        self.write_on_cpu(cpu, &mut outputs)?;
+        // Of those that lie in one buffer, only the first was lent.
+        let ids = Vec::from_iter(self.operation.outputs().iter().map(|output| output.buffer));
+        for (n, id) in ids.iter().enumerate() {
+            if let Some(first) = ids[..n].iter().position(|other| other == id) {
+                outputs[n] = memory::copy(&outputs[first])?;
+            }
+        }
+        Ok(outputs)
     }
 
     /// Runs the call with `outputs` in place of the case's own.
@@ -35,6 +43,8 @@ impl Case {
             Operation::WriteMla(write) => cpu.write_mla_cache(write.map(lend)),
             Operation::Append(write) => cpu.append(write.map(lend)),
             Operation::Merge(merge) => cpu.merge(merge.map(lend)),
+            Operation::Index(index) => cpu.index(index.map(lend)),
+            Operation::TopK(top_k) => cpu.top_k(top_k.map(lend)),
             Operation::CopyPages(copy) => {
                 // The source comes first, so in one buffer it is lent what the target needs.
                 let mut lent = copy.map(lend);

@@ -3,7 +3,7 @@
 use crate::{Case, Operation, memory};
 use attn_ref::Oracle;
 use attn_ref::number::element;
-use attn_spec::{Batch, Config, Keys, Result};
+use attn_spec::{Batch, Keys, Result};
 
 /// What the reference spends on a score.
 const SCORE_BYTES: usize = 16;
@@ -13,14 +13,14 @@ const VALUE_BYTES: usize = 24;
 const PLACE_BYTES: usize = 32;
 
 /// The most keys that a request of a checked batch can have. Pages may repeat, so the cache does not bound them.
-fn most_keys(config: &Config, batch: &Batch<&[u8]>) -> usize {
+fn most_keys(page_size: usize, batch: &Batch<&[u8]>) -> usize {
     let entry = |list, request| element(list, &[request]) as usize;
     let longest = |len: &dyn Fn(usize) -> usize| (0..batch.requests).map(len).max().unwrap_or(0);
     match &batch.keys {
         Keys::Dense { len } if batch.requests > 0 => *len,
         Keys::Table { lens, .. } | Keys::Rows { lens, .. } => longest(&|request| entry(lens, request)),
         Keys::Csr { indptr, .. } => {
-            longest(&|request| entry(indptr, request + 1) - entry(indptr, request)) * config.page_size
+            longest(&|request| entry(indptr, request + 1) - entry(indptr, request)) * page_size
         }
         Keys::Packed { tokens, .. } => *tokens,
         _ => 0,
@@ -33,7 +33,20 @@ impl Case {
         let outputs = self.operation.outputs();
         let copies: usize = outputs.iter().map(|output| self.bytes(&output.buffer).len()).sum();
         let keys = match &self.operation {
-            Operation::Attend { config, batch, .. } => most_keys(config, &batch.map(|id| self.bytes(id))),
+            Operation::Attend { config, batch, operands } => {
+                let slots = if matches!(batch.keys, Keys::Slots) {
+                    operands.k.shape[0] * config.page_size
+                } else {
+                    0
+                };
+                let listed = config.sparsity.map_or(0, |sparsity| sparsity.most_keys());
+                most_keys(config.page_size, &batch.map(|id| self.bytes(id))) + slots + listed
+            }
+            Operation::Index(index) => {
+                let keys = most_keys(index.paged().0.shape[1], &index.batch.map(|id| self.bytes(id)));
+                return copies + keys.saturating_mul(PLACE_BYTES + 8 * index.batch.tokens());
+            }
+            Operation::TopK(top_k) => return copies + SCORE_BYTES * top_k.scores.len(),
             Operation::Merge(_) => 0,
             _ => return copies,
         };
@@ -62,6 +75,8 @@ impl Case {
             Operation::Append(write) => attn_ref::write(&write.map(host).into())?,
             Operation::CopyPages(copy) => vec![attn_ref::copy_pages(&copy.map(host))?],
             Operation::Merge(merge) => both(attn_ref::merge(&merge.map(host))?),
+            Operation::Index(index) => attn_ref::index(&index.map(host))?,
+            Operation::TopK(top_k) => attn_ref::top_k(&top_k.map(host))?,
         })
     }
 }

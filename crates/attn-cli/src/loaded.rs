@@ -35,9 +35,9 @@ impl Checked {
     pub fn new(workload: &Workload, case: &Case, sample: &Sample, output: Vec<u8>) -> Result<Self> {
         let error = case.sampled_error(sample, &output)?;
         let is_right = match &workload.job {
-            Job::Write(..) | Job::Append { .. } => error == 0.0,
+            Job::Write(..) | Job::Append { .. } | Job::TopK { .. } => error == 0.0,
             Job::Attend(step) if step.config.fp8_products => error < FP8_TOLERANCE,
-            Job::Attend(_) => error < TOLERANCE,
+            Job::Attend(_) | Job::Index { .. } => error < TOLERANCE,
         };
         Ok(Self { error, is_right, output })
     }

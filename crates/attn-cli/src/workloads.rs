@@ -48,10 +48,15 @@ fn describe(workload: &Workload) -> Value {
                 "documents": if let Some(Extra::Documents(len)) = extra { Some(len) } else { None },
                 "fp8_products": config.fp8_products,
                 "batch_invariant": config.batch_invariant,
+                "sparsity": config.sparsity.map(|own| json!({ "entries": own.entries, "queries": own.queries, "keys": own.keys })),
             });
             ("attention", details)
         }
         Job::Append { tokens, is_fused } => ("append", json!({ "tokens": tokens, "fused": is_fused })),
+        Job::Index { requests, queries, keys } => {
+            ("index", json!({ "requests": requests, "queries": queries, "keys": keys }))
+        }
+        Job::TopK { rows, columns } => ("top_k", json!({ "rows": rows, "columns": columns })),
         Job::Write(format, layout) => ("write", json!({ "cache_type": format, "cache_layout": layout })),
     };
     json!({

@@ -3,7 +3,7 @@
 use crate::isa::Kernels;
 use crate::number::{decode_one, encode, from_e2m1, to_e2m1};
 use crate::widen::decode_row;
-use attn_spec::{CacheLayout, DType, Tensor};
+use attn_spec::{CacheLayout, DType, GROUP_VALUES, GROUPED_LATENT, Tensor};
 
 /// A piece of a shuffled row, and the most values that it holds.
 const PIECE_BYTES: usize = 16;
@@ -19,6 +19,7 @@ pub struct Format {
     steps: [usize; 3],
     /// In the shuffled layout, the values in a row's latent part.
     latent_size: Option<usize>,
+    is_grouped: bool,
 }
 
 /// Where a row starts, or in the shuffled layout its slab; and its place in its page.
@@ -47,6 +48,7 @@ impl Format {
             origin: bytes(cache.offset),
             steps,
             latent_size,
+            is_grouped: layout == CacheLayout::Grouped,
         }
     }
 
@@ -85,6 +87,9 @@ impl Format {
     /// Reads a whole row.
     #[inline(always)]
     pub fn read(self, kernels: impl Kernels, cache: &[u8], row: Row, values: &mut [f32]) {
+        if self.is_grouped {
+            return read_grouped(kernels, &cache[row.start..], values);
+        }
         if self.is_plain() {
             return decode_row(kernels, self.dtype, &cache[row.start..], values);
         }
@@ -120,4 +125,18 @@ impl Format {
             }
         }
     }
+}
+
+#[inline(always)]
+fn read_grouped(kernels: impl Kernels, row: &[u8], values: &mut [f32]) {
+    let (latent, rope) = values.split_at_mut(GROUPED_LATENT);
+    decode_row(kernels, DType::E4M3, row, latent);
+    for (group, values) in latent.chunks_exact_mut(GROUP_VALUES).enumerate() {
+        let (scale, mut rounded) =
+            (decode_one(DType::F32, &row[GROUPED_LATENT + 4 * group..]), [0; 2 * GROUP_VALUES]);
+        values.iter_mut().for_each(|value| *value *= scale);
+        encode(DType::BF16, values, &mut rounded);
+        decode_row(kernels, DType::BF16, &rounded, values);
+    }
+    decode_row(kernels, DType::BF16, &row[CacheLayout::Grouped.row_len(DType::E4M3, GROUPED_LATENT)..], rope);
 }

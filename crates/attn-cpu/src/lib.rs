@@ -19,6 +19,7 @@ mod attention;
 mod copy;
 mod fold;
 mod format;
+mod index;
 mod isa;
 mod merge;
 mod number;
@@ -47,6 +48,10 @@ impl Cpu {
         let missing =
             || Error::Unsupported(Lack::Instructions(format!("this processor does not have {isa}")));
         isa.is_available().then_some(Self { isa }).ok_or_else(missing)
+    }
+
+    fn run<T: isa::Task>(&self, task: T) -> T::Output {
+        self.isa.run(task).expect("a `Cpu` has an available set")
     }
 
     /// The instructions in use.

@@ -10,7 +10,7 @@ pub enum Slice<'a> {
     Shared(&'a [u8]),
     /// For an output, or an input.
     Mut(&'a mut [u8]),
-    /// A buffer that cannot be borrowed twice: for the values or RoPE keys of a write's cache that of its keys, for its
+    /// A buffer that cannot be borrowed twice: for the values, RoPE keys or keys' scales of a write's cache that of its keys, for its
     /// `v_token_scales` that of `k_token_scales`, and for a `PageCopy`'s `source` that of `target`.
     Same,
 }

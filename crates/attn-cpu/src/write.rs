@@ -19,7 +19,7 @@ impl<'a> Outputs<'a> {
             (if cache.v.is_some() { "k_cache" } else { "cache" }, Some(&mut cache.k)),
             ("v_cache", cache.v.as_mut().filter(is_apart)),
             ("k_rope", cache.k_rope.as_mut().filter(is_apart)),
-            ("k_token_scales", cache.k_token_scales.as_mut()),
+            ("k_token_scales", cache.k_token_scales.as_mut().filter(is_apart)),
             ("v_token_scales", cache.v_token_scales.as_mut().filter(is_apart)),
             ("q's output", q.as_mut().map(|[_, out]| out)),
         ];
@@ -77,6 +77,16 @@ fn read_row(
     row.iter_mut().for_each(|x| *x *= factor);
 }
 
+/// Divides `values` by the scale that makes their largest the largest number of `dtype`, and gives that scale.
+fn fit(values: &mut [f32], dtype: DType, in_powers_of_two: bool) -> f32 {
+    let largest = values.iter().fold(0f32, |largest, x| largest.max(x.abs()));
+    let exact = (largest / dtype.largest()).clamp(TOKEN_SCALES[0], TOKEN_SCALES[1]);
+    let scale =
+        if in_powers_of_two { f32::from_bits(exact.to_bits().next_multiple_of(1 << 23)) } else { exact };
+    values.iter_mut().for_each(|x| *x *= scale.recip());
+    scale
+}
+
 fn write_part(part: &Part<&[u8]>, destinations: &[Destination], write: &Write<&[u8]>, outputs: &mut Outputs) {
     let (tokens, target): (&Host, &Host) = (part.segments[0].tokens.1, part.segments[0].target.1);
     let shuffled = (part.is_cached && write.cache.layout == CacheLayout::Shuffled)
@@ -87,10 +97,16 @@ fn write_part(part: &Part<&[u8]>, destinations: &[Destination], write: &Write<&[
         for head in 0..tokens.shape[1] {
             read_row(&mut row, part, [token, head], *to, write);
             if let Some((name, scales)) = part.token_scales {
-                let largest = row.iter().fold(0f32, |largest, x| largest.max(x.abs()));
-                let scale = (largest / target.dtype.largest()).clamp(TOKEN_SCALES[0], TOKEN_SCALES[1]);
-                row.iter_mut().for_each(|x| *x *= scale.recip());
-                encode(DType::F32, &[scale], &mut outputs.of(name)[byte_at(scales, &[page, slot, head])..]);
+                let groups = scales.shape.get(3);
+                let size = groups.map_or(row.len(), |groups| tokens.shape[2] / groups);
+                for (group, values) in row.chunks_mut(size).take(*groups.unwrap_or(&1)).enumerate() {
+                    let scale = fit(values, target.dtype, write.power_of_two_scales);
+                    encode(
+                        DType::F32,
+                        &[scale],
+                        &mut outputs.of(name)[byte_at(scales, &[page, slot, head, group])..],
+                    );
+                }
             }
             if let Some(format) = shuffled {
                 format.write(outputs.of(part.segments[0].target.0), format.row(page, slot, head), &row);
@@ -116,10 +132,12 @@ impl Cpu {
     pub fn write(&self, mut write: Write<Slice>) -> Result<()> {
         let mut checked = write.map(Slice::bytes);
         let (own, cache) = (&mut checked.cache, &write.cache);
+        let key_scales = cache.k_token_scales.as_ref().filter(|scales| !matches!(scales.buffer, Slice::Same));
         for (own, given, first) in [
             (&mut own.v, &cache.v, Some(&cache.k)),
             (&mut own.k_rope, &cache.k_rope, Some(&cache.k)),
-            (&mut own.v_token_scales, &cache.v_token_scales, cache.k_token_scales.as_ref()),
+            (&mut own.k_token_scales, &cache.k_token_scales, Some(&cache.k)),
+            (&mut own.v_token_scales, &cache.v_token_scales, key_scales.or(Some(&cache.k))),
         ] {
             if let (Some(own), Some(given), Some(first)) = (own, given, first) {
                 own.buffer = given.buffer.bytes_or(&first.buffer);
@@ -132,7 +150,7 @@ impl Cpu {
                 .try_for_each(|(name, tensor)| require_rows(name, tensor))?;
         }
         let mut outputs = Outputs::take(&mut write)?;
-        let write = write.map(Slice::bytes);
+        let write = write.map(Slice::bytes).ungrouped();
         write.parts().iter().for_each(|part| write_part(part, &destinations, &write, &mut outputs));
         Ok(())
     }

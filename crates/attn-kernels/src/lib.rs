@@ -25,7 +25,7 @@ mod pipeline;
 
 mod ops;
 
-pub use abi::{AttendBuffers, AttendScalars, Aux, Format, Paging, Problem, Scoring, Tiles, Window};
+pub use abi::{AttendBuffers, AttendScalars, Aux, Format, Lists, Paging, Problem, Scoring, Tiles, Window};
 pub use abi::{Axis, Hook, IndexList, Pair, PairExpand, Score, Strides, View, ViewExpand, ViewLayout};
 pub use abi::{BatchBuffers, BatchScalars, Grain, RowsLayout, RowsType};
 pub use abi::{Costs, CoverageLayout, FLAT_THREADS, MAX_SPLITS, MERGE_BATCH, Span, SpanExpand, TileScore};

@@ -89,12 +89,16 @@ impl<'a, E: Executor> Work<'a, E> {
         let (config, arch) = (&self.config, self.binder().arch);
         let (batch, plain) = (&self.batch, arch.problem(config));
         let q_size = operands.q.shape[operands.q.shape.len() - 1] as u32;
-        let paging =
-            |ids: &Tensor<_>| Paging { page_size: config.page_size as u32, wide: ids.dtype == DType::I64 };
+        let ids = batch.keys.page_ids().map(|(_, ids)| ids.dtype);
+        let paging = Paging {
+            page_size: config.page_size as u32,
+            wide: ids == Some(DType::I64),
+            has_table: ids.is_some(),
+        };
         let mut problem = Problem {
             out_type: operands.out.dtype,
             rope_size: plain.head_size - q_size.next_multiple_of(8),
-            paging: self.batch.keys.page_ids().map(|(_, ids)| paging(ids)),
+            paging: batch.keys.is_paged().then_some(paging),
             is_offset: is_offset(batch),
             key_stride: batch.key_stride as u32,
             scales_by_request: [&operands.q_scale, &operands.k_scale]
@@ -109,7 +113,9 @@ impl<'a, E: Executor> Work<'a, E> {
             problem.cache =
                 shuffled_format(&operands.k, [config.value_size, config.head_size - config.value_size]);
             problem.second = problem.cache;
-        } else if caches(operands).iter().any(|cache| cache.dtype.is_fp8() && !is_aligned::<E>(cache, 16)) {
+        } else if config.cache_layout == CacheLayout::Plain
+            && caches(operands).iter().any(|cache| cache.dtype.is_fp8() && !is_aligned::<E>(cache, 16))
+        {
             (problem.cache, problem.second) = (problem.cache.in_eights(), problem.second.in_eights());
         }
         given.iter().for_each(|(aux, _, tensor)| problem.aux[*aux as usize] = Some(tensor.dtype));
@@ -164,10 +170,14 @@ impl<'a, E: Executor> Work<'a, E> {
             false => binder.bind_cache(name, tensor, format),
         };
         let (name, second) = operands.second_cache().unzip();
-        let (k, second) = (
-            cache("k", Some(&operands.k), problem.cache)?,
-            cache(name.unwrap_or_default(), second, problem.second)?,
-        );
+        let k = cache("k", Some(&operands.k), problem.cache)?;
+        let second = match problem.cache.has_group_scales {
+            true => cache("k", Some(&operands.k), problem.cache)?,
+            false => cache(name.unwrap_or_default(), second, problem.second)?,
+        };
+        // Their addresses have 32 bits.
+        binder.bind_indices("key_lists", operands.key_lists.as_ref())?;
+        binder.bind_indices("key_list_lens", operands.key_list_lens.as_ref())?;
         let lse = rows("lse", operands.lse.as_ref(), 3, Step::Element)?;
         let table = binder.bind("page ids", self.batch.keys.page_ids().map(|(_, ids)| ids), Step::Element)?;
 
@@ -215,7 +225,7 @@ impl<'a, E: Executor> Work<'a, E> {
         let buffers = AttendBuffers {
             q: q.binding,
             q_rope: q_rope.binding,
-            k_words: if problem.cache.dtype == DType::Nvfp4 { k.binding.words() } else { gpu.absent() },
+            k_words: if problem.cache.has_scales() { k.binding.words() } else { gpu.absent() },
             k: k.binding,
             second: second.binding,
             table: table.binding,
@@ -272,6 +282,12 @@ fn aux_tensors<'a, B>(
 ) -> Result<AuxTensors<'a, B>> {
     let tree = operands.tree_mask.as_ref().map(|tree| tree_words(by_request(tree, 3, batch).with_axis(2)));
     let relative_bias = operands.relative_bias.as_ref().map(|bias| by_request(bias, 4, batch));
+    // Each gets the axes that it may lack, of which the heads' is the last but so many.
+    let by_list = |tensor: &Tensor<&'a B>, trailing: usize| {
+        let whole =
+            if tensor.shape.len() == 1 + trailing { tensor.clone().with_axis(1) } else { tensor.clone() };
+        by_request(&whole, 3 + trailing, batch)
+    };
     let has_columns = |tensor: &Tensor<_>| tensor.shape[3] > 0;
     let all = [
         (Aux::QueryScale, "q_scale", operands.q_scale.device().map(heads_first)),
@@ -279,6 +295,8 @@ fn aux_tensors<'a, B>(
         (Aux::ValueScale, "v_scale", operands.value_scale().device().map(heads_first)),
         (Aux::KeyTokenScales, "k_token_scales", operands.k_token_scales.clone()),
         (Aux::ValueTokenScales, "v_token_scales", operands.v_token_scales.clone()),
+        (Aux::KeyLists, "key_lists", operands.key_lists.as_ref().map(|lists| by_list(lists, 1))),
+        (Aux::KeyListLens, "key_list_lens", operands.key_list_lens.as_ref().map(|lens| by_list(lens, 0))),
         (Aux::Spans, "spans", spans(config, batch)),
         (Aux::Mask, "mask", operands.mask.clone()),
         (Aux::Tree, "tree_mask", tree.transpose()?.filter(has_columns)),

@@ -218,10 +218,12 @@ impl<E: Executor> Attention<E> {
     }
 
     /// A table would make a batch-invariant result depend on the batch's size, and products in fp8 have no choice of keys.
-    /// Its entries are for caches of one type, in whole eights.
+    /// Its entries are for all the keys of caches of one type, in whole eights.
     fn is_tunable(&self) -> bool {
         let (config, [keys, second]) = (&self.config, self.config.cache_types());
-        !(config.batch_invariant || config.fp8_products) && keys == second && config.has_whole_eights()
+        !(config.batch_invariant || config.fp8_products || config.sparsity.is_some())
+            && keys == second
+            && config.has_whole_eights()
     }
 
     /// Whether a table's tiles leave room for the tokens' scales, of which it knows nothing.

@@ -79,7 +79,7 @@ impl<'a, E: Executor> Binder<'a, E> {
         };
         let capacity = batch.keys.capacity(page_size);
         let (key_kind, key_limit, table_rows) = match batch.keys.lower() {
-            Keys::Dense { .. } => (KeyKind::DENSE, capacity, 0),
+            Keys::Dense { .. } | Keys::Slots => (KeyKind::DENSE, capacity, 0),
             // A row is checked as a page, by a kernel that knows the cache.
             Keys::Rows { .. } => (KeyKind::TABLE, capacity, usize::MAX),
             Keys::Packed { .. } => (KeyKind::PACKED, capacity, 0),

@@ -194,9 +194,11 @@ impl<'a, E: Executor> Binder<'a, E> {
         format: Format,
     ) -> Result<Bound<'a, E::Buffer>> {
         let mut cache = cache.cloned();
-        if let Some(cache) = cache.as_mut().filter(|_| format.shuffled.is_some()) {
-            cache.shape[3] *= std::mem::replace(&mut cache.shape[1], 1);
-            if format.dtype == DType::Nvfp4 && !self.arch.has_wide_addresses {
+        if let Some(cache) = &mut cache {
+            if format.shuffled.is_some() {
+                cache.shape[3] *= std::mem::replace(&mut cache.shape[1], 1);
+            }
+            if format.has_scales() && !self.arch.has_wide_addresses {
                 require_addressable(name, span(cache), 2)?;
             }
         }

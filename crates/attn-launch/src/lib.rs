@@ -17,6 +17,7 @@ mod discovery;
 mod executor;
 mod faults;
 mod gpu;
+mod index;
 mod lock;
 mod merge;
 mod plan;

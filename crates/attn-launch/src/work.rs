@@ -116,6 +116,10 @@ impl<'a, E: Executor> Work<'a, E> {
             tile_rows: strategy.tiles.rows,
             tile_keys: strategy.tiles.keys,
             segment_tiles: self.binder().arch.problem(config).segment_keys() / strategy.tiles.keys,
+            list_rows: config.list_rows().map_or(0, |rows| rows.min(1 << 30) as u32),
+            list_tiles: config
+                .sparsity
+                .map_or(0, |lists| (lists.most_keys() as u32).div_ceil(strategy.tiles.keys)),
             batch_invariant: config.batch_invariant.into(),
             blocks: strategy.wave,
             item_rows: strategy.item_rows,

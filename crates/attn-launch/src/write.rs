@@ -1,13 +1,16 @@
 //! The calls that write new tokens.
 
 use crate::Gpu;
-use crate::bind::{Bound, heads_first, require_writable, rows_type, saturated, shuffled_format};
+use crate::bind::{Bound, Step, heads_first, require_writable, rows_type, saturated, shuffled_format};
 use crate::executor::{Executor, Launch};
 use attn_kernels::{
     FLAT_THREADS, Format, Grain, Kernel, PartScalars, PartType, RopeType, RowsType, SegmentType,
     WriteBlueprint, WriteBuffers, WriteScalars,
 };
-use attn_spec::{Append, CacheLayout, DType, MlaWrite, Named, Pairing, Part, Result, Segment, Tensor, Write};
+use attn_spec::{
+    Append, CacheLayout, DType, GROUP_VALUES, MlaWrite, Named, Pairing, Part, Result, Segment, Tensor, Write,
+};
+use std::borrow::Cow;
 
 /// The values that a thread holds at once, where heads share the work of a norm or of RoPE.
 const HELD_VALUES: u32 = 32;
@@ -19,6 +22,8 @@ impl<E: Executor> Gpu<E> {
     pub fn write(&self, write: &Write<&E::Buffer>) -> Result<()> {
         write.check(|buffer| E::size(buffer))?;
         write.require_apart(|buffer| E::place(buffer))?;
+        let is_grouped = write.cache.layout == CacheLayout::Grouped;
+        let write = &*if is_grouped { Cow::Owned(write.clone().ungrouped()) } else { Cow::Borrowed(write) };
         let values: usize =
             write.parts().iter().flat_map(|part| &part.segments).map(|segment| segment.tokens.1.len()).sum();
         let is_fused = write.rope.is_some() || write.q_norm.is_some() || write.k_norm.is_some();
@@ -143,11 +148,22 @@ impl<'w, 'a, E: Executor> Lists<'w, 'a, E> {
             .norm
             .and_then(|norm| norm.weight.as_ref())
             .map(|weight| self.plain(name, weight, self.run, false));
-        let token_scales =
-            part.token_scales.map(|(name, scales)| self.plain(name, &scales.clone().with_axis(3), 1, true));
+        let groups = part.token_scales.and_then(|(_, scales)| scales.shape.get(3));
+        let token_scales = part.token_scales.map(|(name, scales)| {
+            self.plain(
+                name,
+                &if groups.is_some() { scales.clone() } else { scales.clone().with_axis(3) },
+                1,
+                true,
+            )
+        });
+        if groups.is_some() {
+            // A warp then has a latent, in pieces of 16.
+            self.gpu.binder().bind("cache", Some(&self.write.cache.k), Step::Skewed(16))?;
+        }
         let (weight, token_scales) = (weight.transpose()?, token_scales.transpose()?);
 
-        let together = if token_scales.is_some() { 2 } else { 1 };
+        let together = if token_scales.is_some() && groups.is_none() { 2 } else { 1 };
         let of_segments = |(n, segments): (usize, &[SegmentType])| {
             let scale = part.scale.1.device().filter(|scale| !scale.is_empty()).map(|scale| {
                 self.scales.push((part.scale.0, scale));
@@ -161,7 +177,8 @@ impl<'w, 'a, E: Executor> Lists<'w, 'a, E> {
                 has_norm: part.norm.is_some() && n == 0,
                 weight,
                 scale,
-                token_scales,
+                token_scales: token_scales.filter(|_| n == 0),
+                group_lanes: groups.map(|_| GROUP_VALUES as u32 / 16),
             };
             let most = if self.heads_share && self.run > 1 { HELD_VALUES / alone.held_values() } else { 1 };
             PartType {
@@ -209,6 +226,7 @@ impl<'w, 'a, E: Executor> Lists<'w, 'a, E> {
             rope,
             listed_page_size: write.slots.list().map(|_| cache.shape[1] as u32),
             kv_heads: cache.shape[2].max(1) as u32,
+            power_of_two_scales: write.power_of_two_scales,
         };
 
         let page_ids = write.slots.batch().and_then(|batch| batch.keys.page_ids());

@@ -3,8 +3,8 @@
 use crate::arguments::{Arguments, required};
 use crate::memory::Memory;
 use attn_launch::{
-    Batch, Cache, CacheLayout, Config, Error, Keys, LseBase, Merge, Norm, Operands, Pairing, Partial,
-    Queries, Result, Rope, Scale, Slots, Tensor, Write,
+    Batch, Cache, CacheLayout, Config, Error, Index, Keys, LseBase, Merge, Norm, Operands, Pairing, Partial,
+    Queries, Result, Rope, Scale, Slots, Tensor, TopK, Write,
 };
 
 /// The names of a cache's tensors.
@@ -16,6 +16,8 @@ pub enum Call {
     Write(Write<Memory>),
     CopyPages { cache: Cache<Memory>, from: Tensor<Memory>, to: Tensor<Memory> },
     Merge(Merge<Memory>),
+    Index(Index<Memory>),
+    TopK(TopK<Memory>),
 }
 
 pub enum Step {
@@ -38,6 +40,8 @@ impl Call {
                 from: given.tensor("source")?,
                 to: given.tensor("target")?,
             },
+            "index" => Self::Index(index(given)?),
+            "top_k" => Self::TopK(top_k(given)?),
             "merge" => Self::Merge(merge(given)?),
             _ => Self::Attention { config: config(given)?, batch: batch(given)?, step: step(name, given)? },
         };
@@ -56,7 +60,12 @@ fn step(name: &str, given: &mut Arguments) -> Result<Step> {
 }
 
 fn layout(given: &mut Arguments) -> Result<CacheLayout> {
-    Ok(if given.flag("shuffled")? { CacheLayout::Shuffled } else { CacheLayout::Plain })
+    match (given.flag("shuffled")?, given.flag("grouped")?) {
+        (true, true) => Err(Error::invalid("grouped", "True", "False, as the layout is shuffled")),
+        (true, _) => Ok(CacheLayout::Shuffled),
+        (_, true) => Ok(CacheLayout::Grouped),
+        _ => Ok(CacheLayout::Plain),
+    }
 }
 
 fn lse_base(given: &mut Arguments) -> Result<LseBase> {
@@ -84,12 +93,18 @@ pub fn config(given: &mut Arguments) -> Result<Config> {
     config.token_scales = given.flag("token_scales")?;
     config.batch_invariant = given.flag("batch_invariant")?;
     config.fp8_products = given.flag("fp8_products")?;
+    if let Some(entries) = given.option("list_entries")? {
+        let [queries, keys] = ["block_queries", "block_keys"].map(|name| given.option(name));
+        config = config.with_block_lists(entries, queries?.unwrap_or(1), keys?.unwrap_or(1));
+    }
     config.check().map(|()| config)
 }
 
 /// The tensors that are given tell the kind.
 fn keys(given: &mut Arguments) -> Result<Keys<Memory>> {
-    Ok(if let Some(table) = given.optional("page_table") {
+    Ok(if given.flag("lists_of_slots")? {
+        Keys::Slots
+    } else if let Some(table) = given.optional("page_table") {
         Keys::Table { table, lens: given.tensor("key_lens")?, rows: given.optional("rows") }
     } else if let Some(indices) = given.optional("page_ids") {
         Keys::Csr {
@@ -146,6 +161,8 @@ fn operands(given: &mut Arguments) -> Result<Operands<Memory>> {
     operands.distance_bias = given.optional("distance_bias");
     operands.alibi_slopes = given.optional("alibi_slopes");
     operands.sinks = given.optional("sinks");
+    operands.key_lists = given.optional("key_lists");
+    operands.key_list_lens = given.optional("key_list_lens");
     Ok(operands)
 }
 
@@ -153,7 +170,9 @@ fn write(given: &mut Arguments) -> Result<Write<Memory>> {
     let slots =
         given.optional("slot_list").map_or_else(|| batch(given).map(Slots::from), |list| Ok(list.into()))?;
     let cache = cache(given)?.with_layout(layout(given)?);
-    let mut write = Write::new(given.tensor("new_k")?, given.tensor("new_v")?, slots, cache);
+    let mut write = Write::of_keys(given.tensor("new_k")?, slots, cache);
+    write.v = given.optional("new_v").unwrap_or(write.v);
+    write.power_of_two_scales = given.flag("power_of_two_scales")?;
     [write.q_scale, write.k_scale, write.v_scale] = scales(given)?;
     if let Some(q) = given.optional("q") {
         write.q = Some([q, given.tensor("q_out")?]);
@@ -180,4 +199,18 @@ fn merge(given: &mut Arguments) -> Result<Merge<Memory>> {
     };
     let parts = Vec::from_iter((0..).map_while(part));
     Ok(Merge::new(parts, given.tensor("out")?, lse_base(given)?).with_lse(given.tensor("lse")?))
+}
+
+fn index(given: &mut Arguments) -> Result<Index<Memory>> {
+    let [q, weights, k, scales] = ["q", "weights", CACHE[0], CACHE[3]].map(|name| given.tensor(name));
+    let mut index = Index::new(batch(given)?, q?, weights?, k?, scales?);
+    [index.scores, index.lists, index.list_lens] =
+        ["scores", "lists", "list_lens"].map(|name| given.optional(name));
+    Ok(index)
+}
+
+fn top_k(given: &mut Arguments) -> Result<TopK<Memory>> {
+    let mut top_k = TopK::new(given.tensor("scores")?, given.tensor("lists")?);
+    [top_k.lens, top_k.list_lens] = ["lens", "list_lens"].map(|name| given.optional(name));
+    Ok(top_k)
 }

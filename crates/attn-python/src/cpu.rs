@@ -86,6 +86,15 @@ fn join(first: Option<&mut Tensor<Memory>>, second: Option<&mut Tensor<Memory>>)
     Ok(true)
 }
 
+/// The tensor of a cache that may lie among its keys.
+fn beside_keys<'a, T>(
+    v: &'a mut Option<T>,
+    k_rope: &'a mut Option<T>,
+    k_scales: &'a mut Option<T>,
+) -> Option<&'a mut T> {
+    v.as_mut().or(k_rope.as_mut()).or(k_scales.as_mut())
+}
+
 pub fn run(call: &Call, threads: usize) -> Result<()> {
     pool(threads)?.install(|| {
         let (cpu, lender) = (Cpu::new(), Lender::default());
@@ -102,20 +111,33 @@ pub fn run(call: &Call, threads: usize) -> Result<()> {
                 let merge = merge.map(|memory| lender.lend(memory));
                 lender.check().and_then(|()| cpu.merge(merge))
             }
+            Call::Index(index) => {
+                let index = index.map(|memory| lender.lend(memory));
+                lender.check().and_then(|()| cpu.index(index))
+            }
+            Call::TopK(top_k) => {
+                let top_k = top_k.map(|memory| lender.lend(memory));
+                lender.check().and_then(|()| cpu.top_k(top_k))
+            }
             Call::Write(write) => {
                 let mut write = write.clone();
                 write.check(|memory| memory.bytes)?;
                 let cache = &mut write.cache;
                 let are_joined = [
-                    join(Some(&mut cache.k), cache.v.as_mut().or(cache.k_rope.as_mut()))?,
+                    join(
+                        Some(&mut cache.k),
+                        beside_keys(&mut cache.v, &mut cache.k_rope, &mut cache.k_token_scales),
+                    )?,
                     join(cache.k_token_scales.as_mut(), cache.v_token_scales.as_mut())?,
                 ];
                 let mut lent = write.map(|memory| lender.lend(memory));
                 let cache = &mut lent.cache;
-                for (second, is_joined) in
-                    [cache.v.as_mut().or(cache.k_rope.as_mut()), cache.v_token_scales.as_mut()]
-                        .into_iter()
-                        .zip(are_joined)
+                for (second, is_joined) in [
+                    beside_keys(&mut cache.v, &mut cache.k_rope, &mut cache.k_token_scales),
+                    cache.v_token_scales.as_mut(),
+                ]
+                .into_iter()
+                .zip(are_joined)
                 {
                     second.into_iter().filter(|_| is_joined).for_each(|second| second.buffer = Slice::Same);
                 }

@@ -44,12 +44,19 @@ unsafe fn buffer(memory: &Memory) -> DeviceBuffer {
 impl Opened {
     /// What the call needs beside its tensors, if anything.
     pub fn workspace_bytes(&self, call: &Call) -> Result<Option<usize>> {
-        let Call::Attention { config, batch, step: Step::Plan | Step::PlanAndRun(_) } = call else {
-            return Ok(None);
-        };
         // SAFETY: nothing is launched.
-        let batch = batch.map(|memory| unsafe { buffer(memory) });
-        Attention::new(&self.gpu, config.clone())?.workspace_bytes(&batch.map(|buffer| buffer)).map(Some)
+        let own = |memory: &Memory| unsafe { buffer(memory) };
+        match call {
+            Call::Attention { config, batch, step: Step::Plan | Step::PlanAndRun(_) } => {
+                Attention::new(&self.gpu, config.clone())?
+                    .workspace_bytes(&batch.map(own).map(|buffer| buffer))
+                    .map(Some)
+            }
+            Call::Index(index) => {
+                self.gpu.index_workspace_bytes(&index.map(own).map(|buffer| buffer)).map(Some)
+            }
+            _ => Ok(None),
+        }
     }
 
     /// # Safety
@@ -65,7 +72,10 @@ impl Opened {
         // SAFETY: the caller vouches for the stream and the memory.
         let (gpu, own) =
             (unsafe { self.gpu.on_stream(stream as _) }, |memory: &Memory| unsafe { buffer(memory) });
-        let launch = || match call {
+        let mut fresh = own(&workspace.unwrap_or(Memory { start: 0, bytes: 0, is_output: true }));
+        let mut launch = || match call {
+            Call::Index(index) => gpu.index(&index.map(own).map(|buffer| buffer), &mut fresh),
+            Call::TopK(top_k) => gpu.top_k(&top_k.map(own).map(|buffer| buffer)),
             Call::Write(write) => gpu.write(&write.map(own).map(|buffer| buffer)),
             Call::Merge(merge) => gpu.merge(&merge.map(own).map(|buffer| buffer)),
             Call::CopyPages { cache, from, to } => {
@@ -77,9 +87,7 @@ impl Opened {
             }
             Call::Attention { config, batch, step } => {
                 let (attention, batch) = (Attention::new(&gpu, config.clone())?, batch.map(own));
-                let (batch, nothing) =
-                    (batch.map(|buffer| buffer), Memory { start: 0, bytes: 0, is_output: true });
-                let mut fresh = own(&workspace.unwrap_or(nothing));
+                let batch = batch.map(|buffer| buffer);
                 match step {
                     Step::Plan => attention.plan(&batch, &mut fresh).map(drop),
                     Step::WarmUp(operands) => {

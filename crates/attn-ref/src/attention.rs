@@ -100,7 +100,7 @@ impl<'a> Oracle<'a> {
         let keys = if tokens.is_empty() {
             Vec::new()
         } else {
-            batch::keys(&self.batch, number, self.config.page_size)
+            batch::keys(&self.batch, number, [self.operands.k.shape[0], self.config.page_size])
         };
         let rows = (keys.len() * self.config.kv_heads).min(KEPT_ELEMENTS / self.config.head_size);
         Request { number, keys, lags: self.lags(&tokens), tokens, kept: vec![Default::default(); rows] }
@@ -204,6 +204,28 @@ impl<'a> Oracle<'a> {
         Score { exact, slack: (most - least).abs() + 8.0 * rounding(DType::F32) * (all + exact.abs() + 1.0) }
     }
 
+    /// The keys that a token visits: those of its list, as often as they are there, or else all.
+    fn visited(&self, request: &Request, token: usize, kv_head: usize) -> Vec<usize> {
+        let (Some(lists), Some(sparsity), false) =
+            (&self.operands.key_lists, self.config.sparsity, request.keys.is_empty())
+        else {
+            return (0..request.keys.len()).collect();
+        };
+        let mut at = match (sparsity.queries, lists.shape.len()) {
+            (1, 2) => vec![token],
+            (1, _) => Self::row_index(lists, 1, token, kv_head),
+            (queries, _) => vec![request.number, (token - request.tokens.start) / queries, kv_head],
+        };
+        at.iter_mut().zip(&lists.shape).filter(|axis| *axis.1 == 1).for_each(|axis| *axis.0 = 0);
+        let len =
+            self.operands.key_list_lens.as_ref().map_or(sparsity.entries, |lens| element(lens, &at) as usize);
+        let blocks =
+            last_axis(lists, &at).take(len).filter(|entry| *entry >= 0.0).map(|entry| entry as usize);
+        blocks
+            .flat_map(|block| block * sparsity.keys..request.keys.len().min((block + 1) * sparsity.keys))
+            .collect()
+    }
+
     fn row(&self, request: &Request, token: usize, head: usize) -> Row {
         let (Self { config, batch, operands, .. }, Request { number, tokens, keys, lags, .. }) =
             (self, request);
@@ -230,20 +252,26 @@ impl<'a> Oracle<'a> {
                 None => f64::NEG_INFINITY.into(),
             }
         };
-        let scores = Vec::from_iter((0..keys.len()).map(score));
+        let visited = self.visited(request, token, kv_head);
+        let scores = Vec::from_iter(visited.iter().copied().map(score));
         // A weight that carries its token's scale is faint beside the largest such one.
         let scales = if operands.v.is_some() { &operands.v_token_scales } else { &operands.k_token_scales };
-        let visible = keys.iter().zip(&scores).filter(|(_, score)| score.exact > f64::NEG_INFINITY);
+        let visible = visited
+            .iter()
+            .map(|j| &keys[*j])
+            .zip(&scores)
+            .filter(|(_, score)| score.exact > f64::NEG_INFINITY);
         let scale_sizes = visible.flat_map(|((page, slot), _)| {
             scales.iter().map(|scales| element(scales, &[*page, *slot, kv_head]).abs())
         });
         let faintest = 0.5f64.powi(38)
             * scale_sizes.fold(0.0, f64::max)
             * f64::from(config.stored_value_type().largest());
-        let mut row = self.softmax(scores, head, |j| self.stored(request, Stored::Value, j, kv_head));
+        let mut row =
+            self.softmax(scores, head, |n| self.stored(request, Stored::Value, visited[n], kv_head));
         // Products of less than this may count as zero.
         let least =
-            (0.5f64.powi(100) * v_scale.abs().max(1.0) + faintest * v_scale.abs()) * keys.len() as f64;
+            (0.5f64.powi(100) * v_scale.abs().max(1.0) + faintest * v_scale.abs()) * visited.len() as f64;
         for (out, slack) in row.out.iter_mut().zip(&mut row.out_slack) {
             (*out, *slack) = (*out * v_scale, *slack * v_scale.abs() + least);
         }

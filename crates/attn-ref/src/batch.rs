@@ -18,11 +18,12 @@ pub fn tokens(batch: &Batch<&[u8]>, request: usize) -> Range<usize> {
     owned.start..batch.query_lens.as_ref().map_or(owned.end, |lens| owned.start + index(lens, &[request]))
 }
 
-/// The (page, slot in the page) of each of its keys, in a cache whose pages have `size`.
-pub fn keys(batch: &Batch<&[u8]>, request: usize, size: usize) -> Vec<(usize, usize)> {
+/// The (page, slot in the page) of each of its keys, in a cache of so many pages of `size`.
+pub fn keys(batch: &Batch<&[u8]>, request: usize, [pages, size]: [usize; 2]) -> Vec<(usize, usize)> {
     let entry = |list| index(list, &[request]);
     let mut slots: Vec<_> = match batch.keys.lower() {
         Keys::Dense { len } => (0..len).map(|j| (request, j)).collect(),
+        Keys::Slots => (0..pages * size).map(|j| (j / size, j % size)).collect(),
         Keys::Rows { lens, rows, .. } => (0..entry(lens)).map(|j| (rows.map_or(request, entry), j)).collect(),
         Keys::Packed { indptr, lens, .. } => {
             let end = lens.map_or(index(indptr, &[request + 1]), |lens| entry(indptr) + entry(lens));

@@ -14,7 +14,7 @@ pub(crate) fn row_bytes(
     [page, p, head]: [usize; 3],
 ) -> Vec<usize> {
     let width = cache.dtype.bytes();
-    if layout == CacheLayout::Plain {
+    if layout != CacheLayout::Shuffled {
         let element = |column| byte_offset(cache, &[page, p, head, column]);
         return (0..cache.shape[3] * width).map(|i| element(i / width) + i % width).collect();
     }
@@ -74,6 +74,13 @@ pub(crate) fn read_row(cache: &Host, config: &Config, at: [usize; 3]) -> Vec<f64
     let sizes = [config.value_size, config.head_size - config.value_size];
     let bytes: Vec<_> =
         row_bytes(cache, config.cache_layout, &sizes, at).iter().map(|at| cache.buffer[*at]).collect();
+    if config.cache_layout == CacheLayout::Grouped {
+        let (codes, scales) =
+            (decode_part(DType::E4M3, &bytes[..512]), decode_part(DType::F32, &bytes[512..528]));
+        let products =
+            Vec::from_iter(codes.iter().enumerate().map(|(i, code)| (code * scales[i / 128]) as f32));
+        return decode_part(DType::BF16, &[&encode_part(DType::BF16, &products), &bytes[528..]].concat());
+    }
     let (latent, rope) = bytes.split_at(cache.dtype.row_len(sizes[0]) * cache.dtype.bytes());
     [decode_part(cache.dtype, latent), decode_part(cache.dtype, rope)].concat()
 }

@@ -5,6 +5,7 @@
 mod attention;
 mod batch;
 mod cache;
+mod index;
 mod merge;
 pub mod number;
 mod softmax;
@@ -12,6 +13,7 @@ mod write;
 
 pub use attention::{Oracle, Pair};
 pub use cache::copy_pages;
+pub use index::{index, index_token, top_k};
 pub use merge::merge;
 pub use softmax::{Row, rounding};
 pub use write::{append, write, write_mla_cache};

@@ -4,7 +4,7 @@ use crate::batch::{first_position, key_position, keys, tokens};
 use crate::cache::{encode_part, row_bytes};
 use crate::number::{byte_offset, element, last_axis, scale_of};
 use attn_spec::{
-    Append, CacheLayout, MlaWrite, Norm, Pairing, Result, Rope, Scale, TOKEN_SCALES, Tensor, Write,
+    Append, CacheLayout, DType, MlaWrite, Norm, Pairing, Result, Rope, Scale, TOKEN_SCALES, Tensor, Write,
 };
 
 type Host<'a> = Tensor<&'a [u8]>;
@@ -21,7 +21,7 @@ fn new_tokens(write: &Write<&[u8]>) -> Vec<Token> {
     for (batch, request) in
         write.slots.batch().into_iter().flat_map(|batch| (0..batch.requests).map(move |n| (batch, n)))
     {
-        let keys = keys(batch, request, page_size);
+        let keys = keys(batch, request, [write.cache.k.shape[0], page_size]);
         for (token, position) in tokens(batch, request).zip(first_position(batch, request, keys.len())..) {
             let slot = (0..keys.len())
                 .find(|j| key_position(batch, request, *j as i64) == position)
@@ -92,14 +92,40 @@ impl After<'_> {
         self.set(cache, places, parts.iter().flat_map(|part| encode_part(cache.dtype, part)));
     }
 
-    /// Makes the largest of a row's `parts` the largest number of `cache`, if it has `scales`.
-    fn fit(&mut self, parts: &mut [Vec<f32>], cache: &Host, scales: &Option<Host>, at: [usize; 3]) {
+    /// Fits a row's `parts` to `cache`, if it has `scales`.
+    fn fit(
+        &mut self,
+        parts: &mut [Vec<f32>],
+        cache: &Host,
+        scales: &Option<Host>,
+        at: [usize; 3],
+        write: &Write<&[u8]>,
+    ) {
         let Some(scales) = scales else { return };
-        let largest = parts.iter().flatten().fold(0f32, |largest, x| largest.max(x.abs()));
-        let scale = (largest / cache.dtype.largest()).clamp(TOKEN_SCALES[0], TOKEN_SCALES[1]);
-        parts.iter_mut().flatten().for_each(|x| *x *= 1.0 / scale);
+        let scale = fit(Vec::from_iter(parts.iter_mut().flatten()), cache.dtype, write);
         self.set(scales, byte_offset(scales, &at).., scale.to_le_bytes());
     }
+
+    /// Writes a latent and a rope part as a row of the grouped layout.
+    fn store_grouped(&mut self, at: [usize; 3], parts: &mut [Vec<f32>], write: &Write<&[u8]>) {
+        let scales = Vec::from_iter(
+            parts[0].chunks_mut(128).map(|group| fit(Vec::from_iter(group), DType::E4M3, write)),
+        );
+        let bytes = [(DType::E4M3, &parts[0]), (DType::F32, &scales), (DType::BF16, &parts[1])]
+            .map(|part| encode_part(part.0, part.1));
+        self.set(&write.cache.k, byte_offset(&write.cache.k, &at).., bytes.concat());
+    }
+}
+
+/// Divides `values` by the scale that makes their largest the largest number of `dtype`, and gives that scale.
+fn fit(values: Vec<&mut f32>, dtype: DType, write: &Write<&[u8]>) -> f32 {
+    let largest = values.iter().fold(0f32, |largest, x| largest.max(x.abs()));
+    let mut scale = (largest / dtype.largest()).clamp(TOKEN_SCALES[0], TOKEN_SCALES[1]);
+    if write.power_of_two_scales {
+        scale = f64::from(scale).log2().ceil().exp2() as f32;
+    }
+    values.into_iter().for_each(|x| *x *= 1.0 / scale);
+    scale
 }
 
 /// The buffers as the write would leave them: of each tensor of the cache, in the order of its fields, and of the queries.
@@ -124,7 +150,7 @@ pub fn write(write: &Write<&[u8]>) -> Result<Vec<Vec<u8>>> {
             let mut parts = match &cache.v {
                 Some(v_cache) => {
                     let mut value = [divided(&second, &write.v_scale, request, head)];
-                    after.fit(&mut value, v_cache, &cache.v_token_scales, at);
+                    after.fit(&mut value, v_cache, &cache.v_token_scales, at, write);
                     after.store(v_cache, CacheLayout::Plain, at, &value);
                     vec![turned(key, rope, position, false)]
                 }
@@ -133,7 +159,11 @@ pub fn write(write: &Write<&[u8]>) -> Result<Vec<Vec<u8>>> {
             .iter()
             .map(|part| divided(part, &write.k_scale, request, head))
             .collect::<Vec<_>>();
-            after.fit(&mut parts, &cache.k, &cache.k_token_scales, at);
+            if cache.layout == CacheLayout::Grouped {
+                after.store_grouped(at, &mut parts, write);
+                continue;
+            }
+            after.fit(&mut parts, &cache.k, &cache.k_token_scales, at, write);
             if let Some(k_rope) = &cache.k_rope {
                 after.store(k_rope, CacheLayout::Plain, at, &parts.split_off(1));
             }

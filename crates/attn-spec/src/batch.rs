@@ -65,6 +65,9 @@ pub enum Keys<B> {
         /// `[requests]`: the keys in each request's last page, if that page may be partly full.
         last_page_lens: Option<Tensor<B>>,
     },
+    /// With [`Config::sparsity`]: key `j` of every request is token `j % page_size` of page `j / page_size`, so that lists
+    /// name slots. Those have no positions, which rules out causality, windows, masks and biases.
+    Slots,
 }
 
 impl<B> Keys<B> {
@@ -77,6 +80,7 @@ impl<B> Keys<B> {
             }
             Self::Table { table, .. } => table.shape[1],
             Self::Csr { indices, .. } => indices.len(),
+            Self::Slots => MAX_LENGTH,
         };
         pages.saturating_mul(page_size).min(MAX_LENGTH)
     }
@@ -87,15 +91,21 @@ impl<B> Keys<B> {
         match self {
             Self::Table { table, .. } => Some(("page table", table)),
             Self::Csr { indices, .. } => Some(("page indices", indices)),
-            Self::Dense { .. } | Self::Rows { .. } | Self::Packed { .. } => None,
+            Self::Dense { .. } | Self::Rows { .. } | Self::Packed { .. } | Self::Slots => None,
         }
+    }
+
+    /// Whether they lie in pages of the config's size.
+    #[doc(hidden)]
+    pub fn is_paged(&self) -> bool {
+        matches!(self, Self::Table { .. } | Self::Csr { .. } | Self::Slots)
     }
 
     /// The list that every request needs an entry of, and one that may add to it.
     #[doc(hidden)]
     pub fn lists(&self) -> [(&'static str, Option<&Tensor<B>>); 2] {
         match self {
-            Self::Dense { .. } => [("", None); 2],
+            Self::Dense { .. } | Self::Slots => [("", None); 2],
             Self::Rows { lens, rows, .. } => [("key lengths", Some(lens)), ("cache rows", rows.as_ref())],
             Self::Packed { indptr, lens, .. } => {
                 [("key indptr", Some(indptr)), ("key lengths", lens.as_ref())]
@@ -243,7 +253,7 @@ impl<B> Batch<B> {
             Keys::Dense { len } => [Some(self.requests), Some(*len)],
             Keys::Rows { capacity, rows, .. } => [rows.is_none().then_some(self.requests), Some(*capacity)],
             Keys::Packed { tokens, .. } => [Some(1), Some(*tokens)],
-            Keys::Table { .. } | Keys::Csr { .. } => [None, page_size],
+            Keys::Table { .. } | Keys::Csr { .. } | Keys::Slots => [None, page_size],
         }
     }
 
@@ -262,6 +272,7 @@ impl<B> Batch<B> {
         };
         let keys = match &self.keys {
             Keys::Dense { len } => Keys::Dense { len: *len },
+            Keys::Slots => Keys::Slots,
             Keys::Rows { capacity, lens, rows } => {
                 Keys::Rows { capacity: *capacity, lens: moved(lens), rows: rows.as_ref().map(moved) }
             }
@@ -294,7 +305,8 @@ impl<B> Batch<B> {
     /// Checks types, shapes and limits, reading no element. `bytes` gives a buffer's size.
     #[doc(hidden)]
     pub fn check(&self, config: &Config, bytes: impl Fn(&B) -> usize) -> Result<()> {
-        self.check_for(config.heads, config.cache_layout, bytes)
+        self.check_for(config.heads, config.cache_layout, bytes)?;
+        self.check_slots(config)
     }
 
     pub(crate) fn check_for(
@@ -329,7 +341,7 @@ impl<B> Batch<B> {
             MAX_SPANS,
         )?;
 
-        let suits = layout == CacheLayout::Plain || self.keys.page_ids().is_some();
+        let suits = layout != CacheLayout::Shuffled || self.keys.is_paged();
         require(suits, "keys", "dense ones", "paged ones, as the layout is shuffled")?;
         match &self.keys {
             Keys::Dense { len } => require_at_most("key length", *len, MAX_LENGTH / stride)?,
@@ -339,6 +351,7 @@ impl<B> Batch<B> {
                 index(("page table", Some(table)), &[each.filter(|_| rows.is_none()), None])?
             }
             Keys::Csr { indices, .. } => index(("page indices", Some(indices)), &[None])?,
+            Keys::Slots => {}
         }
         let [main, extra] = self.keys.lists();
         index(

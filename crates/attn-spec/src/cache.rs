@@ -1,7 +1,9 @@
 //! Paged caches. Every call sees one as `[pages, page_size, kv_heads, row]`.
 
 use crate::error::{require, require_at_most};
-use crate::{CacheLayout, Config, DType, MAX_LENGTH, Operands, Result, Tensor};
+use crate::{
+    CacheLayout, Config, DType, GROUP_VALUES, GROUPED_LATENT, MAX_LENGTH, Mistake, Operands, Result, Tensor,
+};
 
 /// The order of a page's axes in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +49,46 @@ impl<B> Cache<B> {
             v_token_scales: None,
             layout: CacheLayout::Plain,
         }
+    }
+
+    /// The views of an indexer's cache as DeepGEMM and vLLM have it. `pool` is `[pages, page_size, 1, size + 4]` in e4m3, yet each
+    /// of its pages holds all its keys, and then an f32 scale for each.
+    pub fn with_scales_in_pages(pool: Tensor<B>) -> Result<Self>
+    where
+        B: Clone,
+    {
+        pool.check("pool", &[DType::E4M3], &[None, None, Some(1), None], |_| usize::MAX)?;
+        let (Tensor { shape, strides, offset, .. }, size) = (&pool, pool.shape[3].saturating_sub(4));
+        let holds = (shape[1] < 2 || strides[1] == shape[3])
+            && strides[3] == 1
+            && (size | strides[0] | offset) % 4 == 0;
+        let given = format_args!("shape {shape:?} and strides {strides:?} from {offset}");
+        Mistake::Layout.unless(holds, "pool", given, "contiguous pages of whole words")?;
+        let scales = Tensor::new(pool.buffer.clone(), DType::F32, &shape[..3])
+            .with_strides([strides[0] / 4, 1, 1])
+            .with_offset(offset.saturating_add(shape[1].saturating_mul(size)) / 4);
+        let strides = [strides[0], size, size, 1];
+        Ok(Self::latent(pool.within_rows(DType::E4M3, 0, size).with_strides(strides))
+            .with_k_token_scales(scales))
+    }
+
+    /// A checked cache of the grouped layout as plain views. The scales have one more axis, for the groups.
+    #[doc(hidden)]
+    pub fn ungrouped(self) -> Self
+    where
+        B: Clone,
+    {
+        if self.layout != CacheLayout::Grouped {
+            return self;
+        }
+        let (part, groups) = (
+            |dtype, first, len| self.k.clone().within_rows(dtype, first, len),
+            GROUPED_LATENT / GROUP_VALUES,
+        );
+        let rope = GROUPED_LATENT + 4 * groups;
+        Self::latent(part(DType::E4M3, 0, GROUPED_LATENT))
+            .with_k_token_scales(part(DType::F32, GROUPED_LATENT, groups))
+            .with_k_rope(part(DType::BF16, rope, (self.k.shape[3] - rope) / 2))
     }
 
     /// Sets [`Self::k_rope`].
@@ -119,10 +161,10 @@ impl<B> Cache<B> {
         config.check()?;
         let Config { page_size, kv_heads, head_size, value_size, rope_cache_type, .. } = *config;
         require_at_most("pages * page_size", pages.saturating_mul(page_size), i32::MAX as usize)?;
-        let possible = order == PageOrder::HeadMajor || config.cache_layout == CacheLayout::Plain;
+        let possible = order == PageOrder::HeadMajor || config.cache_layout != CacheLayout::Shuffled;
         require(possible, "order", "token-major", "head-major, as the layout is shuffled")?;
         let mut tensor = |dtype: DType, size: Option<usize>| -> Result<_> {
-            let row = dtype.row_len(size.unwrap_or(1));
+            let row = config.cache_layout.row_len(dtype, size.unwrap_or(1));
             let (page, rank) = (page_size * kv_heads * row, 3 + usize::from(size.is_some()));
             // Among other heads' scales, each of a head's would cost a GPU a read of 32 bytes.
             let (token, head) = if order == PageOrder::HeadMajor || size.is_none() {

@@ -1,7 +1,7 @@
 use crate::error::{require, require_finite, require_positive};
-use crate::layout::require_part_size;
+use crate::layout::{require_grouped_sizes, require_part_size};
 use crate::tensor::require_type;
-use crate::{CacheLayout, DType, MAX_LENGTH, Mistake, Result};
+use crate::{CacheLayout, DType, MAX_LENGTH, Mistake, Result, Sparsity};
 
 const MAX_HEADS: usize = 1 << 16;
 const MAX_HEAD_SIZE: usize = 576;
@@ -87,6 +87,8 @@ pub struct Config {
     /// Whether both products may be in fp8, for which the weights are rounded to e4m3. That is faster where a chip can do
     /// it, at about 15 times the error. It takes e4m3 queries and caches, with heads that are multiples of 16.
     pub fp8_products: bool,
+    /// If queries visit only the keys in [`Operands::key_lists`](crate::Operands::key_lists): the shape of those.
+    pub sparsity: Option<Sparsity>,
 }
 
 impl Config {
@@ -114,6 +116,7 @@ impl Config {
             lse_base: LseBase::E,
             batch_invariant: false,
             fp8_products: false,
+            sparsity: None,
         }
     }
 
@@ -202,6 +205,22 @@ impl Config {
         Self { fp8_products, ..self }
     }
 
+    /// Gives each query token a list of so many keys, and has it visit only those.
+    pub fn with_key_lists(self, entries: usize) -> Self {
+        self.with_block_lists(entries, 1, 1)
+    }
+
+    /// The same for blocks: each so many `queries` share a list, whose entries stand for so many `keys` each.
+    pub fn with_block_lists(self, entries: usize, queries: usize, keys: usize) -> Self {
+        Self { sparsity: Some(Sparsity { entries, queries, keys }), ..self }
+    }
+
+    /// The (token, head) pairs of a KV head that share a list, if there are lists.
+    #[doc(hidden)]
+    pub fn list_rows(&self) -> Option<usize> {
+        self.sparsity.map(|sparsity| sparsity.queries.saturating_mul(self.heads / self.kv_heads))
+    }
+
     /// Whether keys and values are apart, and small enough for tensor cores to take in f32 and in fp8.
     #[doc(hidden)]
     pub fn has_narrow_heads(&self) -> bool {
@@ -211,13 +230,14 @@ impl Config {
     /// The type of the keys, and of the second cache: the values, or the RoPE keys.
     #[doc(hidden)]
     pub fn cache_types(&self) -> [DType; 2] {
-        [self.cache_type, self.value_cache_type.or(self.rope_cache_type).unwrap_or(self.cache_type)]
+        [self.cache_type, self.rope_cache_type.unwrap_or(self.stored_value_type())]
     }
 
-    /// The type that the values are stored in.
+    /// The type that the values are stored in, or in the grouped layout stand for.
     #[doc(hidden)]
     pub fn stored_value_type(&self) -> DType {
-        self.value_cache_type.unwrap_or(self.cache_type)
+        let is_grouped = self.cache_layout == CacheLayout::Grouped;
+        self.value_cache_type.unwrap_or(if is_grouped { DType::BF16 } else { self.cache_type })
     }
 
     /// Whether a cache has fewer than 16 bits.
@@ -304,6 +324,22 @@ impl Config {
             require_part_size("value_size", value_size)?;
             require_part_size("head_size - value_size", head_size - value_size)?;
         }
+        if self.cache_layout == CacheLayout::Grouped {
+            let is_mla = self.values_in_keys && !self.token_scales;
+            require(
+                is_mla,
+                "cache_layout",
+                "grouped",
+                "another, unless values are in keys that have no token_scales",
+            )?;
+            require_grouped_sizes(
+                ["value_size", "head_size - value_size"],
+                [value_size, head_size - value_size],
+            )?;
+            let accepted = "bf16, f32 or fp8, as the grouped layout stands for bf16";
+            Mistake::Type.unless(query_type != DType::F16, "query_type", query_type, accepted)?;
+        }
+        self.sparsity.map_or(Ok(()), Sparsity::check)?;
         self.cache_layout.check("cache_layout", cache_type, page_size)?;
         if self.fp8_products {
             let stored = self.cache_types().into_iter().find(|dtype| *dtype != DType::E4M3);

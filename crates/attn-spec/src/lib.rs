@@ -11,6 +11,7 @@ mod dtype;
 mod error;
 #[doc(hidden)]
 pub mod host;
+mod index;
 mod layout;
 mod limits;
 #[doc(hidden)]
@@ -18,6 +19,7 @@ pub mod lowered;
 mod merge;
 mod operands;
 mod overlap;
+mod sparse;
 mod status;
 mod tensor;
 mod value;
@@ -29,12 +31,16 @@ pub use config::{Config, LseBase};
 pub use device::{Chip, DeviceInfo, Matrices, Target};
 pub use dtype::DType;
 pub use error::{Error, Lack, Mistake, Result};
+pub use index::{Index, TopK};
 pub use layout::CacheLayout;
+#[doc(hidden)]
+pub use layout::{GROUP_VALUES, GROUPED_LATENT};
 pub use limits::{LOWEST_BIAS, MAX_FIRST_SLOT, MAX_LENGTH, TOKEN_SCALES};
 pub use merge::{MAX_MERGED, Merge, Partial};
 pub use operands::{MAX_EXTRAS, Operands};
 #[doc(hidden)]
 pub use overlap::{Named, Place, require_apart};
+pub use sparse::Sparsity;
 pub use status::Status;
 pub use tensor::Tensor;
 pub use value::{Offset, Scale, Value};

@@ -18,6 +18,7 @@ pub enum Keys<'a, B> {
     Packed { indptr: &'a Tensor<B>, tokens: usize, lens: Option<&'a Tensor<B>> },
     Table { table: &'a Tensor<B>, lens: &'a Tensor<B>, rows: Option<&'a Tensor<B>> },
     Csr { indptr: &'a Tensor<B>, indices: &'a Tensor<B>, last_page_lens: Option<&'a Tensor<B>> },
+    Slots,
 }
 
 impl<B> crate::Queries<B> {
@@ -35,6 +36,7 @@ impl<B> crate::Keys<B> {
     pub fn lower(&self) -> Keys<'_, B> {
         match self {
             Self::Dense { len } => Keys::Dense { len: *len },
+            Self::Slots => Keys::Slots,
             Self::Rows { capacity, lens, rows } => {
                 Keys::Rows { capacity: *capacity, lens, rows: rows.as_ref() }
             }

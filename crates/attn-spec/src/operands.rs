@@ -51,6 +51,12 @@ pub struct Operands<B> {
     pub alibi_slopes: Option<Tensor<B>>,
     /// `[heads]`, bf16, f16 or f32: the score of one more key, whose value is zero.
     pub sinks: Option<Tensor<B>>,
+    /// With [`Config::sparsity`], i32 or i64: `[tokens, entries]` or `[tokens, kv_heads, entries]`; or where several queries
+    /// share a list, `[requests, blocks of queries, kv_heads, entries]`. Requests and heads may be broadcast. A negative entry
+    /// is skipped, and one that repeats counts twice.
+    pub key_lists: Option<Tensor<B>>,
+    /// Shaped like that without its last axis: how many of each list's entries count, if not all.
+    pub key_list_lens: Option<Tensor<B>>,
     /// The tensors of a custom score function, of up to four axes each.
     pub extras: Vec<Tensor<B>>,
     /// The factor that dequantises queries.
@@ -135,7 +141,9 @@ optional_tensors! {
     relative_bias = with_relative_bias,
     distance_bias = with_distance_bias,
     alibi_slopes = with_alibi_slopes,
-    sinks = with_sinks
+    sinks = with_sinks,
+    key_lists = with_key_lists,
+    key_list_lens = with_key_list_lens
 }
 
 impl<B> Operands<B> {
@@ -189,6 +197,7 @@ impl<B> Operands<B> {
         self.check_rows(config, batch, &bytes)?;
         self.check_cache(config, batch, &bytes)?;
         self.check_score_options(config, batch, &bytes)?;
+        self.check_lists(config, batch, &bytes)?;
         for (name, scale) in
             [("q_scale", &self.q_scale), ("k_scale", &self.k_scale), ("v_scale", &self.v_scale)]
         {
@@ -247,7 +256,8 @@ impl<B> Operands<B> {
             Ok(())
         };
         let Config { cache_type, head_size, value_size, rope_cache_type, .. } = *config;
-        let key_row = [cache_type.row_len(if rope_cache_type.is_some() { value_size } else { head_size })];
+        let key_size = if rope_cache_type.is_some() { value_size } else { head_size };
+        let key_row = [config.cache_layout.row_len(cache_type, key_size)];
         check("k", Some(&self.k), Some((cache_type, &key_row)), [""; 2])?;
         config.cache_layout.check_strides("k", &self.k)?;
 

@@ -4,7 +4,7 @@ bitflags::bitflags! {
     /// The faults that kernels met, which the host could not see without waiting.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Status: u32 {
-        /// A length, offset, position or table row was out of range.
+        /// A length, offset, position, table row or listed key was out of range.
         const BAD_LENGTH = 1;
         /// A page or token id lay outside the cache.
         const BAD_PAGE = 2;

@@ -80,6 +80,16 @@ impl<B> Tensor<B> {
         self
     }
 
+    /// `len` elements of `dtype` from the byte `first` of each row of a checked tensor of bytes, whose rows they must suit.
+    #[doc(hidden)]
+    pub fn within_rows(mut self, dtype: DType, first: usize, len: usize) -> Self {
+        let last = self.shape.len() - 1;
+        self.strides[..last].iter_mut().for_each(|stride| *stride /= dtype.bytes());
+        (self.dtype, self.shape[last], self.offset) =
+            (dtype, len, self.offset.saturating_add(first) / dtype.bytes());
+        self
+    }
+
     /// Refuses another type or shape, and a view that reaches past its buffer, whose size `bytes` gives.
     pub(crate) fn check(
         &self,

@@ -99,6 +99,15 @@ impl Generator {
         config.rope_cache_type = recipe.has("rope cache").then_some(second.unwrap_or(config.cache_type));
         config.value_cache_type = second.filter(|_| !config.values_in_keys);
         config.token_scales = recipe.has("token scales");
+        if self.is_grouped {
+            let query_type = if config.query_type == DType::F16 { DType::BF16 } else { config.query_type };
+            config =
+                Config::new(query_type, config.heads, config.kv_heads, 512 + self.pick(&[64, 64, 8, 40]))
+                    .with_values_in_keys(512)
+                    .with_page_size(config.page_size)
+                    .with_cache_type(DType::E4M3)
+                    .with_cache_layout(CacheLayout::Grouped);
+        }
         config.chunk = recipe.has("chunks").then(|| self.pick(&[3, 50, 256, 1000, 1000]));
         config.scale *= self.pick(&[1.0, 1.0, 0.3, 5.0]);
         config.causal = recipe.has("causal");
@@ -234,6 +243,14 @@ pub fn attention_in_f32(seed: u64) -> Option<Case> {
 pub fn attention_from_f32(seed: u64) -> Case {
     case(seed, |generator| {
         (generator.in_f32, generator.keeps_cache) = (true, true);
+        generator.attention(&Recipe::draw(seed))
+    })
+}
+
+/// On a cache of the grouped layout, whatever the seed's. With queries in f32, if `in_f32`.
+pub fn attention_from_groups(seed: u64, in_f32: bool) -> Case {
+    case(seed, |generator| {
+        (generator.is_grouped, generator.in_f32) = (true, in_f32);
         generator.attention(&Recipe::draw(seed))
     })
 }

@@ -6,15 +6,17 @@ mod batch;
 mod others;
 mod recipe;
 mod scores;
+mod sparse;
 mod stretch;
 mod write;
 
 pub use attention::{
-    attention, attention_from_f32, attention_in_f32, attention_in_fp8, dense, packed, plain, with_lens,
-    with_prefixes,
+    attention, attention_from_f32, attention_from_groups, attention_in_f32, attention_in_fp8, dense, packed,
+    plain, with_lens, with_prefixes,
 };
 pub use others::{append, merge, mla_write, page_copy, write_from_f32};
 pub use recipe::covering_seeds;
+pub use sparse::{by_slot, grouped_write, index, key_write, top_k, with_lists};
 pub use stretch::stretched;
 pub use write::write;
 
@@ -35,6 +37,8 @@ struct Generator {
     keeps_cache: bool,
     /// Likewise for products in fp8.
     in_fp8: bool,
+    /// Likewise for the grouped layout.
+    is_grouped: bool,
     /// The elements that the strides of rows are multiples of.
     unit: usize,
     /// For each request: (an earlier one, the first keys whose pages it takes from that).
@@ -122,7 +126,10 @@ impl Generator {
         [pages, page_size, heads, size]: [usize; 4],
         filler: u8,
     ) -> Tensor<usize> {
-        let row = dtype.row_len(size);
+        let row = layout.row_len(dtype, size);
+        if layout == CacheLayout::Grouped {
+            return self.rows(dtype, &[pages, page_size, heads, row], 16, filler);
+        }
         if layout == CacheLayout::Plain {
             let unit = if self.unit == 8 { self.pick(&[8, 16, 16]) } else { self.unit };
             return self.rows(dtype, &[pages, page_size, heads, row], unit, filler);
@@ -161,6 +168,7 @@ fn case(seed: u64, operation: impl FnOnce(&mut Generator) -> Operation) -> Case 
         in_f32: false,
         keeps_cache: false,
         in_fp8: false,
+        is_grouped: false,
         unit: 8,
         copied: Vec::new(),
     };

@@ -2,7 +2,7 @@
 
 use super::{Generator, case, indices};
 use attn_cases::{Case, Operation};
-use attn_launch::{Batch, Config, DType, MAX_LENGTH, Operands, Tensor};
+use attn_launch::{Batch, Config, DType, Keys, MAX_LENGTH, Operands, Tensor};
 use attn_ref::number::{byte_offset, decode, encode};
 
 impl Generator {
@@ -86,7 +86,7 @@ pub fn stretched(attention: &Case, seed: u64) -> Case {
         if let Operation::Attend { config, batch, operands } = &mut operation {
             generator.stretch_products(config, operands);
             generator.stretch_scores(config, operands);
-            if config.chunk.is_none() {
+            if config.chunk.is_none() && !matches!(batch.keys, Keys::Slots) {
                 move_positions(batch, operands);
             }
         }

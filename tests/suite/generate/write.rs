@@ -12,7 +12,7 @@ const POSITIONS: usize = 8000;
 
 impl Generator {
     /// (where so many new tokens go, their number, the first two axes of the cache).
-    fn slots(&mut self, seed: u64, config: &Config) -> (Slots<usize>, usize, [usize; 2]) {
+    pub fn slots(&mut self, seed: u64, config: &Config) -> (Slots<usize>, usize, [usize; 2]) {
         let recipe = Recipe::draw(seed).without(&["shared pages", "invariant"]);
         if seed / 4 % 2 == 1 && (recipe.is_paged() || config.cache_layout == CacheLayout::Plain) {
             let (batch, sizes) = self.batch(&recipe, config);
@@ -26,7 +26,7 @@ impl Generator {
     }
 
     /// Views of one projection, with a part for each (heads, size).
-    fn projections<const N: usize>(
+    pub fn projections<const N: usize>(
         &mut self,
         tokens: usize,
         parts: [(usize, usize); N],

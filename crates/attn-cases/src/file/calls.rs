@@ -4,8 +4,8 @@ use super::reader::{COUNT, NUMBER, Parsed, Reader, usual_out_type};
 use crate::Operation;
 use crate::case::by_token;
 use attn_spec::{
-    Append, Batch, Cache, CacheLayout, Config, DType, Error, Keys, LseBase, MAX_MERGED, Merge, Norm,
-    Operands, PageCopy, Pairing, Partial, Queries, Result, Rope, Slots, Tensor, Value, Write,
+    Append, Batch, Cache, CacheLayout, Config, DType, Error, Index, Keys, LseBase, MAX_MERGED, Merge, Norm,
+    Operands, PageCopy, Pairing, Partial, Queries, Result, Rope, Slots, Tensor, TopK, Value, Write,
 };
 use std::str::FromStr;
 
@@ -47,7 +47,15 @@ fn optional_cache(file: &mut Reader, name: &'static str) -> Result<Option<Tensor
 }
 
 fn cache_layout(file: &Reader) -> Result<CacheLayout> {
-    choice(file, "cache_layout", &[("plain", CacheLayout::Plain), ("shuffled", CacheLayout::Shuffled)])
+    choice(
+        file,
+        "cache_layout",
+        &[
+            ("plain", CacheLayout::Plain),
+            ("shuffled", CacheLayout::Shuffled),
+            ("grouped", CacheLayout::Grouped),
+        ],
+    )
 }
 
 fn config(file: &Reader, operands: &Operands<usize>) -> Result<Config> {
@@ -67,6 +75,14 @@ fn config(file: &Reader, operands: &Operands<usize>) -> Result<Config> {
     config.window_right = file.optional("window_right", COUNT)?;
     config.chunk = file.optional("chunk", COUNT)?;
     config.token_scales = operands.k_token_scales.is_some() || operands.v_token_scales.is_some();
+    if let Some(lists) = &operands.key_lists {
+        let [queries, keys] = ["block_queries", "block_keys"].map(|key| file.optional(key, COUNT));
+        config = config.with_block_lists(
+            *lists.shape.last().unwrap_or(&0),
+            queries?.unwrap_or(1),
+            keys?.unwrap_or(1),
+        );
+    }
     let config = match (&operands.v, &operands.k_rope) {
         (Some(v), _) if v.dtype == k.dtype => config.with_value_size(v.shape[3]),
         (Some(v), _) => config.with_value_size(v.shape[3]).with_value_cache_type(v.dtype),
@@ -78,7 +94,9 @@ fn config(file: &Reader, operands: &Operands<usize>) -> Result<Config> {
 
 /// That of so many query `tokens`, on a cache of keys.
 fn batch(file: &mut Reader, tokens: usize, k: &Tensor<usize>) -> Result<Batch<usize>> {
-    let (requests, keys) = if let Some(table) = file.optional_input("page_table")? {
+    let (requests, keys) = if file.optional_flag("lists_of_slots")? {
+        (1, Keys::Slots)
+    } else if let Some(table) = file.optional_input("page_table")? {
         file.alias("page_table", "page table");
         file.alias("table_rows", "table rows");
         let lens = file.input("kv_lens", "key lengths", 1)?;
@@ -137,6 +155,8 @@ pub(super) fn attention(file: &mut Reader) -> Result<Parsed> {
         ("distance_bias", &mut operands.distance_bias),
         ("alibi_slopes", &mut operands.alibi_slopes),
         ("sinks", &mut operands.sinks),
+        ("key_lists", &mut operands.key_lists),
+        ("key_list_lens", &mut operands.key_list_lens),
     ] {
         *tensor = file.optional_input(name)?;
     }
@@ -175,7 +195,8 @@ fn norm(file: &mut Reader, weight: &str, epsilon: &str) -> Result<Option<Norm<us
 }
 
 pub(super) fn write(file: &mut Reader) -> Result<Parsed> {
-    let (k, v) = (file.input("k", "k", 3)?, file.input("v", "v", 3)?);
+    let k = file.input("k", "k", 3)?;
+    let v = file.has("v").then(|| file.input("v", "v", 3)).transpose()?;
     let (stored, keys) = cache(file, "k_cache")?;
     let (mut all, mut outputs) =
         (Cache::latent(keys).with_layout(cache_layout(file)?), vec![("k_cache_after", stored)]);
@@ -203,7 +224,9 @@ pub(super) fn write(file: &mut Reader) -> Result<Parsed> {
         Some(slots) => slots.into(),
         None => batch(file, k.shape[0], &all.k)?.into(),
     };
-    let mut write = Write::new(k, v, slots, all);
+    let mut write =
+        Write::of_keys(k, slots, all).with_power_of_two_scales(file.optional_flag("power_of_two_scales")?);
+    write.v = v.unwrap_or(write.v);
     if file.has("q") {
         let q = file.input("q", "q", 3)?;
         let types = [
@@ -253,4 +276,37 @@ pub(super) fn merge(file: &mut Reader) -> Result<Parsed> {
     let parts = Vec::from_iter(outs.into_iter().zip(lses).map(|(out, lse)| Partial::new(out, lse)));
     let merge = Merge::new(parts, out.clone(), lse_base(file)?).with_lse(lse.clone());
     Ok((Operation::Merge(merge), vec![("out", out), ("lse", lse)]))
+}
+
+/// The outputs of top-k, for so many rows.
+fn lists(file: &mut Reader, rows: usize) -> Result<[(&'static str, Tensor<usize>); 2]> {
+    let entries = file.scalar("entries", COUNT)?;
+    Ok([
+        ("lists", file.unallocated(DType::I32, &[rows, entries])),
+        ("list_lens", file.unallocated(DType::I32, &[rows])),
+    ])
+}
+
+pub(super) fn index(file: &mut Reader) -> Result<Parsed> {
+    let (q, weights) = (file.input("q", "q", 3)?, file.input("weights", "weights", 2)?);
+    let (k, scales) = (cache(file, "k")?.1, cache(file, "k_token_scales")?.1);
+    file.alias("k_token_scales", "k_scales");
+    let (tokens, columns) = (q.shape[0], file.optional("columns", COUNT)?);
+    let mut index = Index::new(batch(file, tokens, &k)?, q, weights, k, scales);
+    index.scores = columns.map(|columns| file.unallocated(DType::F32, &[tokens, columns]));
+    let mut outputs = Vec::from_iter(index.scores.clone().map(|scores| ("scores", scores)));
+    if columns.is_none() || file.optional::<usize>("entries", COUNT)?.is_some() {
+        let both = lists(file, tokens)?;
+        index = index.with_lists(both[0].1.clone()).with_list_lens(both[1].1.clone());
+        outputs.extend(both);
+    }
+    Ok((Operation::Index(index), outputs))
+}
+
+pub(super) fn top_k(file: &mut Reader) -> Result<Parsed> {
+    let scores = file.input("scores", "scores", 2)?;
+    let outputs = lists(file, scores.shape[0])?;
+    let mut top_k = TopK::new(scores, outputs[0].1.clone()).with_list_lens(outputs[1].1.clone());
+    top_k.lens = file.optional_input("lens")?;
+    Ok((Operation::TopK(top_k), outputs.into()))
 }

@@ -33,7 +33,7 @@ pub struct CaseFile {
 }
 
 fn read_operation(file: &mut Reader) -> Result<Parsed> {
-    let accepted = "dense_prefill, paged_prefill, rel_decode, token_decode, mla_cache_write, attention, append, write, copy_pages or merge";
+    let accepted = "dense_prefill, paged_prefill, rel_decode, token_decode, mla_cache_write, attention, append, write, copy_pages, merge, index or top_k";
     match file.scalar::<String>("op", accepted)?.as_str() {
         "dense_prefill" => operations::dense_prefill(file),
         "paged_prefill" => operations::paged_prefill(file),
@@ -45,6 +45,8 @@ fn read_operation(file: &mut Reader) -> Result<Parsed> {
         "write" => calls::write(file),
         "copy_pages" => calls::copy_pages(file),
         "merge" => calls::merge(file),
+        "index" => calls::index(file),
+        "top_k" => calls::top_k(file),
         other => Err(Error::invalid("metadata op", format!("{other:?}"), accepted)),
     }
 }

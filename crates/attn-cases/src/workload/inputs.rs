@@ -1,12 +1,14 @@
 //! A workload's call, and its random inputs.
 
 use super::draw::standard_normal;
-use super::{Extra, Job, LATENT, ROPE, Step, WRITTEN_TOKENS, Workload};
+use super::step::mla;
+use super::{CHOSEN_KEYS, Extra, INDEX_HEADS, Job, LATENT, ROPE, Step, WRITTEN_TOKENS, Workload, sparse};
 use crate::case::by_token;
 use crate::{Buffers, Case, Operation};
 use attn_ref::number::encode;
 use attn_spec::{
-    Batch, Cache, CacheLayout, DType, Keys, MlaWrite, Norm, Operands, Pairing, Queries, Rope, Tensor, Write,
+    Batch, Cache, CacheLayout, DType, Keys, MlaWrite, Norm, Operands, Pairing, Queries, Rope, Tensor, TopK,
+    Write,
 };
 use rayon::prelude::*;
 
@@ -16,7 +18,8 @@ impl Workload {
         let mut buffers = Buffers::default();
         let operation = match &self.job {
             Job::Attend(step @ Step { config, .. }) => {
-                let (batch, pages) = batch(&mut buffers, step);
+                let (mut batch, pages) = batch(&mut buffers, step);
+                let lists = sparse::lists(&mut buffers, step, &mut batch);
                 let rows = |size| [batch.tokens(), config.heads, size];
                 let cache = |buffers: &mut Buffers, size| {
                     let (dtype, row) = (config.cache_type, config.cache_type.row_len(size));
@@ -24,6 +27,7 @@ impl Workload {
                         CacheLayout::Plain => {
                             tensor(buffers, dtype, &[pages[0], pages[1], config.kv_heads, row])
                         }
+                        CacheLayout::Grouped => sparse::grouped_cache(buffers, pages, &tensor),
                         _ => by_token(&tensor(buffers, dtype, &[pages[0], config.kv_heads, pages[1], row])),
                     }
                 };
@@ -36,6 +40,7 @@ impl Workload {
                     operands.v = Some(cache(&mut buffers, config.value_size));
                 }
                 operands.k_rope = (rope > 0).then(|| cache(&mut buffers, rope));
+                operands.key_lists = lists;
                 let scales = |buffers: &mut Buffers| {
                     let shape = [pages[0], config.kv_heads, pages[1]];
                     by_token(&buffers.tabulate(DType::F32, &shape, |i| 0.5 + (i % 13) as f64 / 16.0))
@@ -66,6 +71,15 @@ impl Workload {
             }
             Job::Append { tokens, is_fused } => {
                 Operation::Write(append(&mut buffers, *tokens, *is_fused, tensor))
+            }
+            Job::Index { requests, queries, keys } => {
+                let step = Step::paged(mla(INDEX_HEADS), vec![(*queries, *keys); *requests]);
+                let (batch, pages) = batch(&mut buffers, &step);
+                Operation::Index(sparse::index(&mut buffers, batch, pages, *keys, &tensor))
+            }
+            Job::TopK { rows, columns } => {
+                let scores = tensor(&mut buffers, DType::F32, &[*rows, *columns]);
+                Operation::TopK(TopK::new(scores, buffers.output(DType::I32, &[*rows, CHOSEN_KEYS])))
             }
             Job::Write(format, layout) => {
                 let block_size = if *format == DType::Nvfp4 { 128 } else { 64 };

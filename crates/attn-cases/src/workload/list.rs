@@ -1,7 +1,7 @@
 //! The one definition of every named workload. `attn workloads` prints it for the scripts.
 
 use super::step::{heads, mla};
-use super::{Extra, Group, Job, Step, Workload};
+use super::{CHOSEN_KEYS, Extra, Group, Job, Step, Workload};
 use attn_spec::{CacheLayout, Config, DType, Error, Result};
 use std::collections::BTreeSet;
 
@@ -174,6 +174,35 @@ fn forms() -> Vec<Workload> {
     [grouped(Group::Forms, steps), writes.into()].concat()
 }
 
+fn sparse() -> Vec<Workload> {
+    let by_position = |heads| mla(heads).with_key_lists(CHOSEN_KEYS);
+    let by_slot = |heads| by_position(heads).with_causal(false);
+    let prefill = |config| Step::paged(config, vec![(2048, 8192)]);
+    let decode = |config, tokens| {
+        Step::paged(fp8_cache(config).with_cache_layout(CacheLayout::Grouped), vec![(1, 8192); tokens])
+    };
+    let long = |config: Config| Step::dense(config.with_causal(false), 1, 32768);
+    let steps = vec![
+        ("A-prefill-64", prefill(by_slot(64))),
+        ("A-prefill-128", prefill(by_slot(128))),
+        ("A-positions", prefill(by_position(128))),
+        ("A-decode-8-64", decode(by_slot(64), 8)),
+        ("A-decode-8-128", decode(by_slot(128), 8)),
+        ("A-decode-128-64", decode(by_slot(64), 128)),
+        ("A-decode-128-128", decode(by_slot(128), 128)),
+        ("A-blocks", long(usual().with_block_lists(32, 128, 128))),
+        ("A-dense", long(usual())),
+    ];
+    let choices = [
+        ("A-index-decode", Job::Index { requests: 64, queries: 1, keys: 32768 }),
+        ("A-index-prefill", Job::Index { requests: 1, queries: 4096, keys: 32768 }),
+        ("A-top-64", Job::TopK { rows: 64, columns: 32768 }),
+        ("A-top-4096", Job::TopK { rows: 4096, columns: 32768 }),
+    ]
+    .map(|(name, job)| Workload { name: name.into(), group: Group::Sparse, job });
+    [grouped(Group::Sparse, steps), choices.into()].concat()
+}
+
 fn writes() -> [Workload; 5] {
     [
         ("W1-bf16", DType::BF16, CacheLayout::Plain),
@@ -206,6 +235,7 @@ impl Workload {
             grouped(Group::Models, models()),
             grouped(Group::Edges, edges()),
             forms(),
+            sparse(),
             grouped(Group::Vulkan, vulkan()),
         ]
         .concat()

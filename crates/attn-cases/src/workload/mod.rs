@@ -3,6 +3,7 @@
 mod draw;
 mod inputs;
 mod list;
+mod sparse;
 mod step;
 
 use crate::memory;
@@ -11,6 +12,10 @@ use serde::Serialize;
 pub use step::{Extra, Step};
 use step::{LATENT, ROPE};
 
+const INDEX_HEADS: usize = 64;
+const INDEX_SIZE: usize = 128;
+/// The keys that DeepSeek V3.2 chooses.
+const CHOSEN_KEYS: usize = 2048;
 const WRITTEN_TOKENS: usize = 65536;
 /// Inputs are rotated until they total this much, so that no launch finds its own in the L2 cache.
 const ROTATED_BYTES: usize = 512 << 20;
@@ -33,6 +38,22 @@ pub enum Job {
         /// Whether it is fused.
         is_fused: bool,
     },
+    /// The scores of an indexer of 64 heads of 128, from shuffled pages of 64 that hold their scales too.
+    Index {
+        /// How many there are.
+        requests: usize,
+        /// Those of each.
+        queries: usize,
+        /// Likewise.
+        keys: usize,
+    },
+    /// The best 2048 of so many scores in each row.
+    TopK {
+        /// How many there are.
+        rows: usize,
+        /// The scores in each.
+        columns: usize,
+    },
 }
 
 /// The workloads that are reported together.
@@ -51,6 +72,8 @@ pub enum Group {
     Vulkan,
     /// Other forms of keys, scores and writes, each of which has a plainer twin.
     Forms,
+    /// Sparse attention, and what chooses its keys.
+    Sparse,
     /// Random steps of real models.
     Draws,
     /// Those that suit a CPU.
@@ -73,14 +96,22 @@ pub struct Workload {
 impl Workload {
     /// The floating-point operations on visible keys.
     pub fn flops(&self) -> usize {
-        if let Job::Attend(step) = &self.job { step.flops() } else { 0 }
+        match &self.job {
+            Job::Attend(step) => step.flops(),
+            Job::Index { requests, queries, keys } => {
+                requests * queries * (2 * keys - queries + 1) * INDEX_HEADS * INDEX_SIZE
+            }
+            _ => 0,
+        }
     }
 
-    /// The bytes of keys and values that attention reads, or all that a write reads and writes.
+    /// The bytes of keys and values that attention or an indexer reads, or all that a write reads and writes.
     pub fn bytes(&self) -> usize {
         match &self.job {
             Job::Attend(step) => step.bytes(),
             Job::Append { tokens, is_fused } => 4 * tokens * 128 * if *is_fused { 48 } else { 16 },
+            Job::Index { requests, keys, .. } => requests * keys * (INDEX_SIZE + 4),
+            Job::TopK { rows, columns } => 4 * rows * columns,
             Job::Write(format, _) => {
                 WRITTEN_TOKENS * (2 * (LATENT + ROPE) + format.row_len(LATENT + ROPE) * format.bytes())
             }
@@ -90,7 +121,7 @@ impl Workload {
     /// The copies of its inputs that launches must take turns on to find the L2 cache cold.
     pub fn input_copies(&self, on_hopper: bool) -> usize {
         let Job::Attend(step @ Step { config, lens, .. }) = &self.job else {
-            return ROTATED_BYTES.div_ceil(self.bytes());
+            return ROTATED_BYTES.div_ceil(self.bytes() + self.score_bytes());
         };
         let query_bytes = step.queries() * config.heads * config.head_size * config.query_type.bytes();
         let is_decode = lens.iter().all(|len| len.0 <= MOST_DECODE_QUERIES);
@@ -100,6 +131,15 @@ impl Workload {
 
     /// Refuses a workload whose [random case](Self::random_case) and results the host has no memory for.
     pub fn require_memory(&self) -> Result<()> {
-        memory::require(if let Job::Attend(step) = &self.job { step.host_bytes() } else { 2 * self.bytes() })
+        memory::require(if let Job::Attend(step) = &self.job {
+            step.host_bytes()
+        } else {
+            2 * self.bytes() + 3 * self.score_bytes()
+        })
+    }
+
+    /// What an indexer writes.
+    fn score_bytes(&self) -> usize {
+        if let Job::Index { requests, queries, keys } = self.job { 4 * requests * queries * keys } else { 0 }
     }
 }

@@ -71,15 +71,21 @@ impl Step {
     }
 
     pub(super) fn flops(&self) -> usize {
-        let seen =
-            |&(q, kv): &(usize, usize)| (kv - q..kv).map(move |position| self.visible(position, kv).len());
+        let listed = self.config.sparsity.map_or(usize::MAX, |sparsity| sparsity.most_keys());
+        let seen = |&(q, kv): &(usize, usize)| {
+            (kv - q..kv).map(move |position| self.visible(position, kv).len().min(listed))
+        };
         let pairs: usize = self.lens.iter().flat_map(seen).sum();
         2 * pairs * self.config.heads * (self.config.head_size + self.config.value_size)
     }
 
     /// The bytes of the keys and values that some query sees.
     pub(super) fn bytes(&self) -> usize {
-        let keys: usize = self.lens.iter().map(|(q, kv)| kv - self.visible(kv - q, *kv).start).sum();
+        let listed = |q: usize| {
+            self.config.sparsity.map_or(usize::MAX, |lists| q.div_ceil(lists.queries) * lists.most_keys())
+        };
+        let keys: usize =
+            self.lens.iter().map(|(q, kv)| listed(*q).min(kv - self.visible(kv - q, *kv).start)).sum();
         (keys - (self.lens.len() - 1) * self.shared_pages * self.config.page_size) * key_bytes(&self.config)
     }
 
@@ -106,7 +112,8 @@ impl Step {
 pub(super) fn key_bytes(config: &Config) -> usize {
     let width = config.head_size + if config.values_in_keys { 0 } else { config.value_size };
     let scales = config.scaled_by_token().into_iter().filter(|is_scaled| *is_scaled).count();
-    config.kv_heads * (config.cache_type.row_len(width) * config.cache_type.bytes() + 4 * scales)
+    config.kv_heads
+        * (config.cache_layout.row_len(config.cache_type, width) * config.cache_type.bytes() + 4 * scales)
 }
 
 /// Causal bf16 attention, in pages of 16.

@@ -50,7 +50,7 @@ impl Args {
         // An entry is for a shape, whatever masks and biases it is run with.
         all.retain(|workload| {
             !matches!(workload.group, Group::Edges | Group::Forms)
-                && matches!(&workload.job, Job::Attend(step) if !step.config.batch_invariant)
+                && matches!(&workload.job, Job::Attend(step) if !step.config.batch_invariant && step.config.sparsity.is_none())
         });
         for workload in &all {
             if let Job::Attend(Step { config, .. }) = &workload.job {

@@ -14,11 +14,10 @@ mod tree;
 mod walk;
 mod wide;
 
-use crate::isa::Task;
 use crate::merge::Outputs;
 use crate::slice::require_rows;
 use crate::{Cpu, Slice};
-use attn_spec::{Batch, Config, Error, Operands, Result};
+use attn_spec::{Batch, Config, Error, Operands, Result, Tensor};
 use finish::{Fold, Folded};
 use rayon::prelude::*;
 use request::{Request, Rows};
@@ -70,8 +69,9 @@ impl Cpu {
         let problem = Problem { config, operands: operands.map(Slice::bytes).paged() };
         let requests = Request::all(config, batch, &problem.operands)?;
 
-        work(config, &requests).into_iter().par_bridge().for_each(|(rows, kv_heads)| {
-            let folded = self.attend_rows(&problem, rows, &kv_heads);
+        work(&problem, &requests).into_iter().par_bridge().for_each(|(rows, kv_heads)| {
+            let list = config.sparsity.map(|_| rows.listed_keys(config, &problem.operands, kv_heads.start));
+            let folded = self.attend_rows(&problem, Rows { list: list.as_deref(), ..rows }, &kv_heads);
             let outs = folded.out.chunks(config.value_size * problem.operands.out.dtype.bytes());
             let mut outputs = outputs.lock().unwrap_or_else(PoisonError::into_inner);
             for (n, (out, mass)) in outs.zip(&folded.masses).enumerate() {
@@ -98,10 +98,6 @@ impl Cpu {
         }
         folded
     }
-
-    fn run<T: Task>(&self, task: T) -> T::Output {
-        self.isa.run(task).expect("a `Cpu` has an available set")
-    }
 }
 
 /// The keys in each of the parts that a tile is walked in, and which parts those are.
@@ -113,11 +109,16 @@ fn parts(config: &Config, rows: Rows) -> (usize, Range<usize>) {
 }
 
 /// Row tiles and their KV heads, the longest first: threads take them in turn, so short ones fill the last gaps.
-fn work<'a>(config: &Config, requests: &'a [Request]) -> Vec<(Rows<'a>, Range<usize>)> {
+fn work<'a>(
+    Problem { config, operands }: &Problem,
+    requests: &'a [Request],
+) -> Vec<(Rows<'a>, Range<usize>)> {
     let tiles = Vec::from_iter(requests.iter().flat_map(|request| request.row_tiles(config, TILE_ROWS)));
     let walks = config.kv_heads * tiles.iter().map(|rows| parts(config, *rows).1.len().max(1)).sum::<usize>();
     // Reading part of a token's heads wastes bandwidth, so they are parted only to leave each thread two walks.
-    let most_heads = (walks / (2 * rayon::current_num_threads())).clamp(1, MOST_HEADS);
+    let have_own_lists = |lists: &Tensor<_>| matches!(lists.shape[..], [_, .., heads, _] if heads > 1);
+    let most_heads = if operands.key_lists.as_ref().is_some_and(have_own_lists) { 1 } else { MOST_HEADS };
+    let most_heads = (walks / (2 * rayon::current_num_threads())).clamp(1, most_heads);
     let mut work = Vec::new();
     for rows in tiles {
         let together = (TILE_ROWS / rows.len).clamp(1, most_heads);

@@ -51,7 +51,9 @@ impl<'a> Request<'a> {
     /// The tiles of KV head 0.
     pub fn row_tiles(&self, config: &Config, tile_rows: usize) -> impl Iterator<Item = Rows<'_>> {
         let group = config.heads / config.kv_heads;
-        Rows { request: self, kv_head: 0, group, first: 0, len: self.windows.len() * group }.blocks(tile_rows)
+        let all =
+            Rows { request: self, kv_head: 0, group, first: 0, len: self.windows.len() * group, list: None };
+        all.blocks(config.list_rows().unwrap_or(all.len)).flat_map(move |rows| rows.blocks(tile_rows))
     }
 
     /// The position of the query or key at `place`, counted from the first key.
@@ -66,9 +68,8 @@ impl<'a> Request<'a> {
         self.most_lag > 0
     }
 
-    /// Lists the (page, slot in the page) of each of `keys`.
-    pub fn places(&self, mut keys: Range<usize>, places: &mut Vec<(usize, usize)>) {
-        places.clear();
+    /// Adds the (page, slot in the page) of each of `keys`.
+    fn add_places(&self, mut keys: Range<usize>, places: &mut Vec<(usize, usize)>) {
         while !keys.is_empty() {
             let (page, slots) =
                 self.lengths.locate(keys.start, usize::MAX).expect("the pages in use were checked");
@@ -87,6 +88,8 @@ pub struct Rows<'a> {
     pub group: usize,
     pub first: usize,
     pub len: usize,
+    /// The keys that they visit, if not all. What a walk calls a key is then a place in this.
+    pub list: Option<&'a [usize]>,
 }
 
 impl Rows<'_> {
@@ -108,6 +111,28 @@ impl Rows<'_> {
     /// The keys that some row sees.
     pub fn keys(&self) -> Range<usize> {
         let [first, last] = self.outer_windows();
-        first.start..last.end
+        self.list.map_or(first.start..last.end, |list| 0..list.len())
+    }
+
+    /// Those of their list that some row sees.
+    pub fn listed_keys(&self, config: &Config, operands: &Operands<&[u8]>, kv_head: usize) -> Vec<usize> {
+        let (lengths, seen) = (&self.request.lengths, self.keys());
+        let runs = lengths
+            .listed(config, operands, self.query_and_head(0).0, kv_head)
+            .expect("the lists were checked");
+        runs.into_iter().flat_map(|run| run.start.max(seen.start)..run.end.min(seen.end)).collect()
+    }
+
+    /// The request's own keys that a `tile` of a walk's stands for, as runs of neighbours.
+    #[inline(always)]
+    pub fn runs(&self, tile: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let listed = self.list.map_or(&[][..], |list| &list[tile.clone()]).chunk_by(|a, b| a + 1 == *b);
+        listed.map(|run| run[0]..run[0] + run.len()).chain(self.list.is_none().then_some(tile))
+    }
+
+    /// Lists the (page, slot in the page) of each key of a `tile`.
+    pub fn places(&self, tile: Range<usize>, places: &mut Vec<(usize, usize)>) {
+        places.clear();
+        self.runs(tile).for_each(|keys| self.request.add_places(keys, places));
     }
 }

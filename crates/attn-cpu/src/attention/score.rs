@@ -15,14 +15,24 @@ use std::ops::Range;
 /// Makes scores of the products with `keys`, which are the tile's first rows.
 #[inline(always)]
 pub fn apply(scores: &mut Matrix, scale: f32, keys: Range<usize>, rows: Rows, problem: &Problem) {
-    let Problem { config, operands, .. } = problem;
     let (stride, all) = (scores.stride, scores.numbers_mut());
-    let all = &mut all[..keys.len() * stride];
-    match config.soft_cap {
+    let mut all = &mut all[..keys.len() * stride];
+    match problem.config.soft_cap {
         Some(cap) => all.iter_mut().for_each(|score| *score = soft_cap(*score * scale, cap)),
         None => all.iter_mut().for_each(|score| *score *= scale),
     }
-    let Operands { relative_bias, distance_bias, alibi_slopes, bias, mask, tree_mask, .. } = operands;
+    for run in rows.runs(keys) {
+        let own;
+        (own, all) = all.split_at_mut(run.len() * stride);
+        apply_by_place(own, stride, run, rows, problem);
+    }
+}
+
+/// The biases and the masks, for neighbouring `keys`.
+#[inline(always)]
+fn apply_by_place(all: &mut [f32], stride: usize, keys: Range<usize>, rows: Rows, problem: &Problem) {
+    let Operands { relative_bias, distance_bias, alibi_slopes, bias, mask, tree_mask, .. } =
+        &problem.operands;
     let has_options = [relative_bias, distance_bias, alibi_slopes, bias, mask, tree_mask]
         .iter()
         .any(|option| option.is_some());

@@ -133,7 +133,7 @@ impl Walk<'_> {
         while tile.start < self.keys.end {
             // Tiles end at fixed places, which batch invariance needs.
             let next = tile.end..self.keys.end.min((tile.end + 1).next_multiple_of(tile_keys));
-            self.rows.request.places(next.clone(), &mut places);
+            self.rows.places(next.clone(), &mut places);
             keys.advance(&places);
             values.iter_mut().for_each(|values| values.advance(&places));
             step.prefetcher.restart();

@@ -27,7 +27,7 @@ buffers! {
         k: Piece,
         /// The values, or the RoPE keys.
         second: Vector<u32, SecondWords>,
-        /// The keys again, for NVFP4's scales.
+        /// The keys again, for scales that lie among them.
         k_words: u32,
         /// Page ids.
         table: u32,

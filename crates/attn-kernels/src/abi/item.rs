@@ -11,7 +11,7 @@ pub const ITEM_CHUNKS: u32 = ITEM_BYTES as u32 / 16;
 /// The items in a block's mailbox. Consumers may be finishing one and starting the next while producers stage two more and
 /// post a fifth.
 pub const MAILBOX_SLOTS: u32 = 6;
-/// An item, and its mark. Where tiles are skipped, its coverage follows.
+/// An item, and its mark. Where tiles are skipped or keys are listed, its coverage follows.
 pub const SLOT_CHUNKS: u32 = ITEM_CHUNKS + 1;
 
 /// A request's rows are its (token, head in the group) pairs, so a key tile is read once for a whole group.
@@ -42,7 +42,7 @@ pub struct Item {
     pub first_tile: u32,
     /// At least one.
     pub tiles: u32,
-    /// Every row sees every key of so many tiles from `first_clear`.
+    /// Every row sees every key of so many tiles from `first_clear`. Where keys are listed, both count keys.
     pub first_clear: u32,
     pub clear_tiles: u32,
 
@@ -68,7 +68,8 @@ pub struct Item {
     /// The slot of the request's first key, from the start of its first page. It has what the flags leave of their word.
     pub first_slot: u32,
 
-    /// Where tiles are surveyed: the coverage of the stretch from `first_tile`, which shows just the item's `tiles`.
+    /// Where tiles are surveyed: the coverage of the stretch from `first_tile`, which shows just the item's `tiles`. Where keys
+    /// are listed: the element at which its list starts, and the keys that this stands for. Tiles then divide those.
     pub coverage: Chunk,
     /// The chunk that the item was read from.
     pub at: usize,
@@ -143,9 +144,15 @@ impl Item {
         mailbox[self.at + ITEM_CHUNKS as usize] = Chunk::new(mark);
     }
 
-    /// Gives a posted item the tiles that `coverage` shows, from `first_tile`.
-    pub fn write_stretch(&self, first_tile: u32, coverage: Chunk, later_tiles: u32, mailbox: &mut [Chunk]) {
-        let tiles = coverage.extract(0usize).count_ones() + coverage.extract(1usize).count_ones();
+    /// Gives a posted item other tiles, and their `coverage`.
+    pub fn write_tiles(
+        &self,
+        first_tile: u32,
+        tiles: u32,
+        later_tiles: u32,
+        coverage: Chunk,
+        mailbox: &mut [Chunk],
+    ) {
         let mut last = mailbox[self.at + 4];
         last.insert(2usize, later_tiles);
         mailbox[self.at + 3] = chunk(first_tile, tiles, self.first_clear, self.clear_tiles);

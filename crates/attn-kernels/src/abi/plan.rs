@@ -42,6 +42,9 @@ scalars! {
         tile_rows: u32,
         tile_keys: u32,
         segment_tiles: u32,
+        /// The rows that share a list of keys, or 0 if there are none; and the tiles that a whole list fills.
+        list_rows: u32,
+        list_tiles: u32,
         /// Whether segments lie at fixed places.
         batch_invariant: u32,
         /// The blocks that run together.
@@ -67,11 +70,12 @@ impl PlanScalars {
     pub(crate) fn declare_for(builder: &mut Builder, is_general: bool) -> PlanScalarsExpand {
         let mut all = Self::declare(builder);
         if !is_general {
-            let PlanScalarsExpand { batch, has_spans, window, reach, .. } = &mut all;
+            let PlanScalarsExpand { batch, has_spans, window, reach, list_rows, .. } = &mut all;
             for absent in [
                 &mut batch.has_query_lens,
                 &mut batch.has_first_slots,
                 has_spans,
+                list_rows,
                 &mut window.chunk,
                 &mut reach.chunk,
             ] {

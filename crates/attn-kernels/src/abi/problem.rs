@@ -5,7 +5,7 @@ use super::format::Format;
 use super::hook::Hook;
 use super::rows::{Grain, RowsType};
 use super::window::Window;
-use attn_spec::{Config, DType, MAX_EXTRAS};
+use attn_spec::{CacheLayout, Config, DType, MAX_EXTRAS};
 
 /// How a paged cache is addressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,6 +14,17 @@ pub struct Paging {
     pub page_size: u32,
     /// Whether page ids are i64.
     pub wide: bool,
+    /// Whether there are any. Otherwise a request's pages are the cache's, in order.
+    pub has_table: bool,
+}
+
+/// The blocks that lists of keys are about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Lists {
+    /// The queries that share a list.
+    pub queries: u32,
+    /// The keys that an entry stands for.
+    pub keys: u32,
 }
 
 /// How products become scores.
@@ -40,6 +51,10 @@ pub enum Aux {
     KeyTokenScales,
     /// `[pages, page_size, kv_heads]`.
     ValueTokenScales,
+    /// `[requests, lists, kv_heads, entries]`.
+    KeyLists,
+    /// `[requests, lists, kv_heads]`.
+    KeyListLens,
     /// `[requests, count, 2, words]`.
     Spans,
     /// `[requests, heads, queries, keys]`.
@@ -75,7 +90,7 @@ pub struct Problem {
     pub cache: Format,
     /// How separate values are, or the part of each key that follows its value. Without either it is `cache`.
     pub second: Format,
-    /// Whether that part is in a tensor of its own.
+    /// Whether that part is in a tensor, or a format, of its own.
     pub has_rope_cache: bool,
     /// The type of the output.
     pub out_type: DType,
@@ -93,6 +108,8 @@ pub struct Problem {
     pub values_in_keys: bool,
     /// `None` if each request's keys lie in one page.
     pub paging: Option<Paging>,
+    /// `None` if queries visit all keys.
+    pub lists: Option<Lists>,
     /// Whether an item says where its keys start. Otherwise that is slot 0, and dense keys' page is their request's.
     pub is_offset: bool,
     /// Positions from one key to the next.
@@ -136,15 +153,20 @@ impl Problem {
         let mut aux = [None; Aux::COUNT];
         [aux[Aux::KeyTokenScales as usize], aux[Aux::ValueTokenScales as usize]] =
             config.scaled_by_token().map(|is_scaled| is_scaled.then_some(DType::F32));
-        let [cache, second] = config.cache_types().map(|dtype| match config.has_whole_eights() {
+        let [mut cache, mut second] = config.cache_types().map(|dtype| match config.has_whole_eights() {
             true => Format::new(dtype),
             false => Format::new(dtype).in_eights(),
         });
+        let is_grouped = config.cache_layout == CacheLayout::Grouped;
+        if is_grouped {
+            cache.has_group_scales = true;
+            second.first_piece = config.cache_layout.row_len(cache.dtype, config.value_size) as u32 / 16;
+        }
         Self {
             query_type: config.query_type,
             cache,
             second,
-            has_rope_cache: config.rope_cache_type.is_some(),
+            has_rope_cache: config.rope_cache_type.is_some() || is_grouped,
             out_type: DType::BF16,
             group: (config.heads / config.kv_heads) as u32,
             head_size: sizes[0].next_multiple_of(8),
@@ -153,6 +175,9 @@ impl Problem {
             padding: sizes.map(|size| size.next_multiple_of(8) - size),
             values_in_keys: config.values_in_keys,
             paging: None,
+            lists: config
+                .sparsity
+                .map(|sparsity| Lists { queries: sparsity.queries as u32, keys: sparsity.keys as u32 }),
             is_offset: false,
             key_stride: 1,
             tma_keys: None,
@@ -229,7 +254,9 @@ impl Problem {
     pub fn suits_survey(&self, tile_keys: u32) -> bool {
         let may_hide =
             self.has(Aux::Mask) || self.has(Aux::Bias) || self.custom.is_some_and(Hook::judges_tiles);
-        may_hide && (self.segment_keys() / tile_keys <= STRETCH_TILES || !self.batch_invariant)
+        may_hide
+            && self.lists.is_none()
+            && (self.segment_keys() / tile_keys <= STRETCH_TILES || !self.batch_invariant)
     }
 
     /// The tiles in a stretch, which is taken as a segment.
@@ -265,9 +292,9 @@ impl Problem {
         }
     }
 
-    /// The type that values are stored in.
+    /// The type that values are stored in, or with scales for groups stand for.
     pub(crate) fn stored_value_type(&self) -> DType {
-        if self.values_in_keys { self.cache.dtype } else { self.second.dtype }
+        if self.values_in_keys && !self.cache.has_group_scales { self.cache.dtype } else { self.second.dtype }
     }
 
     /// The most keys that are summed in one go. A key can cost a sum its last place, and all together should cost less

@@ -93,7 +93,7 @@ impl Attention {
                 token_scales::multiply(&mut self.scores, step, block.warps.fragment.rows, false, smem, block);
             }
         }
-        score::apply(&mut self.scores, item, &Cursor::at(item, n, block), args, smem, block);
+        score::apply(&mut self.scores, item, &Cursor::at(item, n, args, block), args, smem, block);
         if block.bank.is_some() {
             if bank::ends_run(n, block) {
                 bank::close(&mut self.softmax, args.to_base_2(), n, smem, block);

@@ -3,7 +3,7 @@
 use super::arch::Arch;
 use crate::abi::{Aux, Format, MAILBOX_SLOTS, Problem, SLOT_CHUNKS, Tiles, shares_prefixes};
 use crate::layout::{Allocator, Fragment, Landing, Operand, Stages, ThreadMap, TileType, Warps};
-use attn_spec::DType;
+use attn_spec::{Config, DType};
 
 /// A block's threads are its workers, then any expanders, then any producers.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +17,8 @@ pub struct Block {
     pub(crate) tma_keys: Option<u32>,
     /// The tiles in a stretch, if they are surveyed.
     pub(crate) stretch: Option<u32>,
+    /// Whether a list may put any keys side by side in a tile. Otherwise a tile's keys are neighbours.
+    pub(crate) scatters: bool,
     /// Whether an item's tiles are taken from the last. ALiBi favours those, so no later tile then moves the maximum.
     pub(crate) goes_backwards: bool,
     pub(crate) shares_prefixes: bool,
@@ -177,12 +179,14 @@ impl Block {
             gathers: problem.tma_keys.is_none()
                 || problem.paging.is_some()
                 || problem.windowed
-                || problem.is_offset,
+                || problem.is_offset
+                || problem.lists.is_some(),
             tma_keys: problem.tma_keys,
             stretch: problem.skips_tiles.then(|| problem.stretch_tiles(tiles.keys)),
+            scatters: problem.lists.is_some_and(|lists| lists.keys % tiles.keys != 0),
             goes_backwards: problem.has(Aux::Slopes),
             shares_prefixes: shares_prefixes(
-                problem.paging.is_some() && !problem.is_offset,
+                problem.paging.is_some() && !problem.is_offset && problem.lists.is_none(),
                 problem.batch_invariant,
                 tiles,
             ),
@@ -202,11 +206,24 @@ impl Block {
                 room.chunks(tiles.rows * warps.columns / 8 + warps.fragment.rows as u32 * warps.threads())
             }),
             relay: room.chunks(relayed),
-            mailbox: room.chunks(MAILBOX_SLOTS * (SLOT_CHUNKS + u32::from(problem.skips_tiles))),
+            mailbox: room.chunks(
+                MAILBOX_SLOTS * (SLOT_CHUNKS + u32::from(problem.skips_tiles || problem.lists.is_some())),
+            ),
             scratch: room.chunks(scratch_chunks),
             chunks: room.end,
             words: words + u32::from(has_token_scales) * scale_slots(tiles) * 2 * tiles.keys,
         }
+    }
+
+    /// One that makes only the first product, of e4m3 rows of `size`. All its threads copy, and their copies land by themselves.
+    pub(crate) fn for_first_product(arch: Arch, size: u32, tiles: Tiles) -> Self {
+        let config = Config::new(DType::E4M3, 1, 1, size as usize).with_values_in_keys(8);
+        let problem = Problem { fp8_products: arch.fp8_products.is_some(), ..Problem::new(&config) };
+        Self::new(
+            Arch { producers: 0, holds_copies: |_, _| false, copies_anywhere: false, ..arch },
+            &problem,
+            tiles,
+        )
     }
 
     /// All its threads.
@@ -236,7 +253,7 @@ impl Block {
                 && (ty.dtype != DType::F32 || dtype == DType::F32)
                 && (dtype.bytes() > 1 || (dtype.is_fp8() && takes_fp8))
         };
-        self.arch.has_tma && self.copied_tiles().into_iter().all(suits)
+        self.arch.has_tma && !self.scatters && self.copied_tiles().into_iter().all(suits)
     }
 
     /// What is copied apart of a tile of this type.
@@ -280,6 +297,11 @@ impl Block {
     /// The chunks from one slot of the mailbox to the next.
     pub(crate) fn slot_chunks(&self) -> u32 {
         (self.scratch - self.mailbox) / MAILBOX_SLOTS
+    }
+
+    /// Whether a slot of the mailbox has a coverage.
+    pub(crate) fn has_coverage(&self) -> bool {
+        self.slot_chunks() > SLOT_CHUNKS
     }
 
     /// Whether values have tiles of their own.

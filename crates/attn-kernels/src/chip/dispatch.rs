@@ -4,8 +4,9 @@
 
 use super::arch::Arch;
 use super::block::Block;
-use super::{amd, coopmat, gfx942, gfx950, hopper, portable, rdna, sm80};
-use crate::abi::{Chunk, number::finite_bf16_pair, report};
+use super::{amd, coopmat, gfx942, gfx950, hopper, nvidia, portable, rdna, sm80};
+use crate::abi::number::{element, finite_bf16_pair};
+use crate::abi::{Chunk, report};
 use crate::layout::{Fragment, RegisterTile, Smem, Tile};
 use attn_spec::{DType, DeviceInfo, Matrices, Status, Target};
 use cubecl::{intrinsic, prelude::*};
@@ -38,6 +39,10 @@ impl Arch {
     pub fn with_matrices(matrices: Matrices) -> Option<Self> {
         coopmat::arch(matrices)
     }
+}
+
+fn is_nvidia(arch: Arch) -> bool {
+    [Target::Hopper, Target::Sm80].contains(&arch.target)
 }
 
 /// `scores = Q K^T`, or `+=` if it `adds`, for this warp's rows. A chip with producers only starts it.
@@ -227,6 +232,16 @@ pub fn increment(
     intrinsic!(|scope| on!(arch, increment(scope, words, at, ordered)))
 }
 
+/// Adds one to a counter in shared memory.
+#[cube]
+pub fn tally(counts: &mut Shared<[Atomic<u32>]>, at: u32, #[comptime] arch: Arch) {
+    if comptime![is_nvidia(arch)] {
+        nvidia::tally(counts, at);
+    } else {
+        counts[at as usize].fetch_add(1u32);
+    }
+}
+
 /// Writes half number `at` of a buffer and leaves the other half of its word alone.
 #[cube]
 pub fn store_half(words: &mut [Atomic<u32>], at: usize, half: u32, #[comptime] arch: Arch) {
@@ -264,6 +279,21 @@ pub fn widen(
     #[comptime] arch: Arch,
 ) -> u32 {
     intrinsic!(|scope| on!(arch, widen(scope, word, half, from, to, arch)))
+}
+
+/// The two e4m3 elements in a `half` of `word`, times `scale` and rounded to bf16.
+#[cube]
+pub fn widen_scaled(word: u32, #[comptime] half: u32, scale: f32, #[comptime] arch: Arch) -> u32 {
+    let (low, high) = if comptime![arch.converts_fp8 && is_nvidia(arch)] {
+        let halves = widen(word, half, DType::E4M3, DType::F16, arch);
+        (nvidia::f16_to_f32(halves), nvidia::f16_to_f32(halves >> 16))
+    } else if arch.converts_fp8 {
+        let halves = widen(word, half, DType::E4M3, DType::BF16, arch);
+        (element(halves, 0u32, DType::BF16), element(halves, 1u32, DType::BF16))
+    } else {
+        (element(word, 2 * half, DType::E4M3), element(word, 2 * half + 1, DType::E4M3))
+    };
+    pair(low * scale, high * scale, DType::BF16, arch)
 }
 
 /// The two e2m1 codes in a `byte` of `word`, times the e4m3 `scale`, as 16-bit elements.

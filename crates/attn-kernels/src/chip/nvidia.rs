@@ -77,6 +77,9 @@ native! {
         "{ .reg .b32 a, b, c; mov.b32 a, $a; mov.b32 b, $b; mov.b32 c, $c; max.s32 a, a, b; max.s32 a, a, c; mov.b32 $out, a; }"
     }
 
+    /// CubeCL's own addition would not say which memory it is in.
+    pub Cpp fn tally(counts: &mut Shared<[Atomic<u32>]>, at: u32) { "atomicAdd(&(*$counts)[$at], 1u);" }
+
     pub PurePtx fn exp2(x: f32) -> f32 { "ex2.approx.ftz.f32 $out, $x;" }
 
     pub PurePtx fn log2(x: f32) -> f32 { "lg2.approx.ftz.f32 $out, $x;" }

@@ -1,6 +1,7 @@
 //! From a key's number to its page and slot. Dense keys are one page a request, and packed keys one in all.
 
 use super::cursor::Cursor;
+use super::list::{BAD_KEY, listed};
 use crate::abi::{Args, Item, NOWHERE, Problem, index_at, report};
 use crate::chip::{self, Block};
 use crate::layout::{Smem, ThreadMap, copied_row};
@@ -68,7 +69,7 @@ impl Lookups {
             if block.arch.looks_ahead && problem.paging.is_some() { block.keys.ty.row_loaders } else { 1 };
         let warp_rows = block.warps.fragment.lanes.div_ceil(block.keys.ty.row_loaders);
         let are_scalar = block.arch.has_scalar_registers
-            && !problem.is_offset
+            && !(problem.is_offset || block.scatters)
             && problem.paging.is_some_and(|paging| paging.page_size % warp_rows == 0);
         Self { sharers, count: map.passes().div_ceil(sharers), stride: sharers * map.pass_rows, are_scalar }
     }
@@ -95,6 +96,10 @@ pub fn looked_up_key(tile: &Cursor, args: &Args, smem: &Smem, #[comptime] block:
 #[derive(CubeType)]
 pub struct Pages {
     pub ids: Array<u32>,
+    /// Where keys scatter, those whose pages these are.
+    keys: Array<u32>,
+    #[cube(comptime)]
+    scatters: bool,
     #[cube(comptime)]
     pub lookups: Lookups,
 }
@@ -103,7 +108,13 @@ pub struct Pages {
 impl Pages {
     pub fn new(args: &Args, #[comptime] block: Block) -> Pages {
         let lookups = comptime![Lookups::new(&args.problem, block)];
-        Pages { ids: Array::<u32>::new(lookups.count as usize), lookups }
+        let count = lookups.count as usize;
+        Pages {
+            ids: Array::<u32>::new(count),
+            keys: Array::<u32>::new(count),
+            scatters: block.scatters,
+            lookups,
+        }
     }
 
     /// Any key may be asked for.
@@ -111,11 +122,16 @@ impl Pages {
         let mut pages = Pages::new(args, block);
         let lookups = comptime![pages.lookups];
         #[unroll]
+        for i in 0..comptime![lookups.count * block.scatters as u32] {
+            pages.keys[i as usize] = listed(item, first_key + i * lookups.stride, 1u32, args);
+        }
+        #[unroll]
         for i in 0..lookups.count {
             pages.ids[i as usize] = if let Some(paging) = comptime![args.problem.paging] {
-                let key = (first_key + i * lookups.stride).min(item.kv_len.max(1) - 1);
-                let entry = item.first_entry + depth(item, key, args) / paging.page_size;
-                index_at(&args.slices.table, entry as usize * (1 + paging.wide as usize), paging.wide)
+                let page =
+                    depth(item, pages.key(first_key, i).min(item.kv_len.max(1) - 1), args) / paging.page_size;
+                let word = (item.first_entry + page) as usize * (1 + paging.wide as usize);
+                if paging.has_table { index_at(&args.slices.table, word, paging.wide) } else { page }
             } else {
                 only_page(item, args)
             };
@@ -123,10 +139,18 @@ impl Pages {
         pages
     }
 
+    /// The number in its request of the `i`th key, if they were looked up from `first_key`.
+    pub fn key(&self, first_key: u32, #[comptime] i: u32) -> u32 {
+        if self.scatters { self.keys[i as usize] } else { first_key + comptime![i * self.lookups.stride] }
+    }
+
     pub fn set(&mut self, other: &Pages) {
         #[unroll]
         for i in 0..self.ids.len() {
             self.ids[i] = other.ids[i];
+            if self.scatters {
+                self.keys[i] = other.keys[i];
+            }
         }
     }
 
@@ -152,7 +176,14 @@ impl Pages {
         let mut corrupt = false;
         #[unroll]
         for i in 0..count as usize {
-            let readable = are_readable(item, key + comptime![i as u32 * self.lookups.stride], 1u32, args);
+            let own = self.key(key, comptime![i as u32]);
+            if comptime![args.problem.lists.is_some()] {
+                if own >= BAD_KEY {
+                    report(&args.slices.status, Status::BAD_LENGTH);
+                    item.write_mark(1u32, smem.chunks.as_mut_slice());
+                }
+            }
+            let readable = are_readable(item, own, 1u32, args);
             let exists = self.ids[i] < args.scalars.pages;
             corrupt = corrupt || (readable && !exists);
             pages[i] = select(readable && exists, self.ids[i], NOWHERE);

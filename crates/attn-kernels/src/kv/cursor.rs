@@ -1,16 +1,18 @@
 //! Which key tiles an item visits. Pipelines only count them.
 
-use crate::abi::{Args, Chunk, Item, bits_before, chunk, nth_bit};
+use super::list::listed;
+use crate::abi::{Args, Chunk, Item, bits_before, chunk, div_ceil, nth_bit};
 use crate::chip::Block;
 use crate::layout::Smem;
 use cubecl::prelude::*;
 
-/// One of an item's tiles. They form a range, less any that a survey has found hidden.
+/// One of an item's tiles. They form a range, less any that a survey has found hidden; or they are what its list names.
 #[derive(CubeType)]
 pub struct Cursor {
     tile: u32,
-    first_clear: u32,
-    clear_tiles: u32,
+    /// The tiles that every row sees whole. Where keys scatter, the keys.
+    pub first_clear: u32,
+    pub clear_tiles: u32,
     /// Whether the mask, the bias or the user's function may change any of its scores.
     pub is_touched: bool,
     #[cube(comptime)]
@@ -20,7 +22,20 @@ pub struct Cursor {
 #[cube]
 impl Cursor {
     /// The item's `n`th tile. Those past its last may be looked up, but not loaded.
-    pub fn at(item: &Item, n: u32, #[comptime] block: Block) -> Cursor {
+    /// Where keys scatter, its first key is a place in the list.
+    pub fn at(item: &Item, n: u32, args: &Args, #[comptime] block: Block) -> Cursor {
+        let (mut cursor, keys) = (Cursor::in_range(item, n, block), block.tiles.keys);
+        if comptime![args.problem.lists.is_some() && !block.scatters] {
+            cursor.tile = listed(item, cursor.tile, keys, args);
+            cursor.first_clear = div_ceil(item.first_clear, keys);
+            cursor.clear_tiles =
+                ((item.first_clear + item.clear_tiles) / keys).max(cursor.first_clear) - cursor.first_clear;
+        }
+        cursor
+    }
+
+    /// The same, if there is no list.
+    pub fn in_range(item: &Item, n: u32, #[comptime] block: Block) -> Cursor {
         let (bits, n) =
             (item.coverage, if block.goes_backwards { item.tiles - (n + 1).min(item.tiles) } else { n });
         let ahead =
@@ -78,7 +93,14 @@ pub fn skip_hidden(item: &Item, args: &Args, smem: &mut Smem, #[comptime] block:
         let only = item.first_tile.max(first) - first;
         found = chunk(between((only, only + 1), 0u32), between((only, only + 1), 1u32), u32::MAX, u32::MAX);
     }
-    item.write_stretch(first, found, select(has_more, end - first - size, 0u32), smem.chunks.as_mut_slice());
+    let tiles = found.extract(0usize).count_ones() + found.extract(1usize).count_ones();
+    item.write_tiles(
+        first,
+        tiles,
+        select(has_more, end - first - size, 0u32),
+        found,
+        smem.chunks.as_mut_slice(),
+    );
 }
 
 #[cube]

@@ -4,7 +4,7 @@ use crate::abi::Format;
 use crate::abi::number::{Narrow, decode, element, encode};
 use crate::chip::{self, Arch, ieee};
 use crate::layout::TileType;
-use attn_spec::DType;
+use attn_spec::{DType, GROUP_VALUES, GROUPED_LATENT};
 use cubecl::prelude::*;
 
 /// The latent or rope part of a slab, which holds one head of one shuffled page: all its tokens' data, then
@@ -38,7 +38,7 @@ fn locate_in(slot: u32, piece: u32, #[comptime] part: Part) -> (u32, u32) {
     (data, scales + (part.first_byte / 2 + part.page_size * part.pieces * 8))
 }
 
-/// Where a piece of the token at `slot` of a page lies, counted in pieces, and its NVFP4 scales, counted in
+/// Where a piece of the token at `slot` of a page lies, counted in pieces, and its scales, counted in
 /// pairs of bytes. `start` is where the strides point: the token's row, or its slab.
 #[cube]
 pub fn locate(start: usize, slot: u32, piece: u32, #[comptime] format: Format) -> (usize, usize) {
@@ -51,7 +51,8 @@ pub fn locate(start: usize, slot: u32, piece: u32, #[comptime] format: Format) -
             start * 8 + select(in_latent, latent.1, rope.1) as usize,
         )
     } else {
-        (start + piece as usize, start)
+        let group = piece / comptime![GROUP_VALUES as u32 / format.piece_values];
+        (start + (piece + format.first_piece) as usize, start * 8 + (2 * group) as usize + GROUPED_LATENT / 2)
     }
 }
 
@@ -85,6 +86,14 @@ pub fn decode_chunk<N: Size>(
     for i in 0..4usize {
         words[i] = if ty.stored.dtype == ty.dtype {
             piece.extract(i)
+        } else if ty.stored.has_group_scales {
+            let n = comptime![(4 * chunk + i) * 2 / ty.dtype.bytes()];
+            let pair = chip::widen_scaled(piece.extract(n / 2), n as u32 % 2, f32::reinterpret(scales), arch);
+            if ty.dtype == DType::F32 {
+                u32::reinterpret(element(pair, i as u32 % 2, DType::BF16))
+            } else {
+                pair
+            }
         } else if ty.dtype == DType::F32 {
             u32::reinterpret(value_of::<N>(piece, scales, 4 * chunk + i, ty.stored.dtype))
         } else if ty.stored.dtype == DType::Nvfp4 {

@@ -74,6 +74,12 @@ pub fn gather_plain(
     }
 }
 
+/// What the loader that has looked up a `pass` has, of those that share their rows.
+#[cube]
+fn of_sharer(own: u32, #[comptime] pass: u32, #[comptime] sharers: u32) -> u32 {
+    if sharers > 1 { chip::broadcast(own, pass % sharers, sharers) } else { own }
+}
+
 /// Copies this loader's rows of the keys or values of `from`.
 #[cube]
 pub fn gather(
@@ -88,7 +94,9 @@ pub fn gather(
     let (map, sharers) = comptime![(ThreadMap::copying(tile.ty), pages.lookups.sharers)];
     let (first_key, parts) = (from.first_key(), parts_of(tile, block));
     let has_one_page = comptime![args.problem.paging.is_none() && block.tma_keys.is_none()];
-    let is_plain = if comptime![has_one_page && !args.problem.is_offset] {
+    let is_plain = if block.scatters {
+        false.runtime()
+    } else if comptime![has_one_page && !args.problem.is_offset] {
         are_readable(item, first_key, block.tiles.keys, args)
     } else if comptime![has_one_page || (pages.lookups.are_scalar && !tile.ty.is_held)] {
         are_readable(item, first_key, block.tiles.keys, args) & (pages.highest() < args.scalars.pages)
@@ -98,15 +106,19 @@ pub fn gather(
     if is_plain {
         gather_plain(item, from, pages, tile, args, smem, block);
     } else {
-        let pages = pages.checked(item, gathered_key(from, args, block), pages.lookups.count, args, smem);
+        let ids = pages.checked(item, gathered_key(from, args, block), pages.lookups.count, args, smem);
         #[unroll]
         for pass in 0..map.passes() {
-            let own = pages[(pass / sharers) as usize];
-            let page = if sharers > 1 { chip::broadcast(own, pass % sharers, sharers) } else { own };
+            let page = of_sharer(ids[(pass / sharers) as usize], pass, sharers);
+            let key = if block.scatters {
+                of_sharer(pages.key(0u32, pass / sharers), pass, sharers)
+            } else {
+                first_key + Place::copying(parts.index(0usize), pass).row
+            };
             #[unroll]
             for n in 0..parts.len() {
                 let to = Place::copying(parts.index(n), pass);
-                let (slot, live) = (slot_of(item, first_key + to.row, args), page != NOWHERE);
+                let (slot, live) = (slot_of(item, key, args), page != NOWHERE);
                 let start =
                     select(live, strides(to.ty.operand, args).offset(page, slot, item.kv_head), 0usize);
                 copy_row(Row { start, slot, live }, &to, args, smem, block.arch);

@@ -31,27 +31,46 @@ pub struct Row {
 pub fn copy_row(from: Row, to: &Place, args: &Args, smem: &mut Smem, #[comptime] arch: Arch) {
     let (slices, scalars) = (&args.slices, &args.scalars);
     match comptime![to.ty.operand] {
-        Operand::Queries => copy_pieces::<QueryWords>(&slices.q, scalars.first_q, from, to, args, smem, arch),
-        Operand::QueryRope => {
-            copy_pieces::<QueryWords>(&slices.q_rope, scalars.first_q_rope, from, to, args, smem, arch)
+        Operand::Queries => {
+            copy_pieces::<QueryWords>(&slices.q, scalars.first_q, from, to, &slices.k_words, smem, arch)
         }
-        Operand::Keys => copy_pieces::<PieceWords>(&slices.k, scalars.first_k, from, to, args, smem, arch),
-        _ => copy_pieces::<SecondWords>(&slices.second, scalars.first_second, from, to, args, smem, arch),
+        Operand::QueryRope => copy_pieces::<QueryWords>(
+            &slices.q_rope,
+            scalars.first_q_rope,
+            from,
+            to,
+            &slices.k_words,
+            smem,
+            arch,
+        ),
+        Operand::Keys => {
+            copy_pieces::<PieceWords>(&slices.k, scalars.first_k, from, to, &slices.k_words, smem, arch)
+        }
+        _ => copy_pieces::<SecondWords>(
+            &slices.second,
+            scalars.first_second,
+            from,
+            to,
+            &slices.k_words,
+            smem,
+            arch,
+        ),
     }
 }
 
+/// The same from any `source`, which is also given as `scale_words`. A loose row lies `first` elements further on.
 #[cube]
-fn copy_pieces<N: Size>(
+pub fn copy_pieces<N: Size>(
     source: &[Vector<u32, N>],
     first: u32,
     from: Row,
     to: &Place,
-    args: &Args,
+    scale_words: &[u32],
     smem: &mut Smem,
     #[comptime] arch: Arch,
 ) {
     let (ty, format, map) = comptime![(to.ty, to.ty.stored, to.map)];
-    let has_scales = format.dtype == DType::Nvfp4;
+    let has_scales = format.has_scales();
     #[unroll]
     for access in 0..map.accesses() {
         if to.is_in_tile(access) {
@@ -72,15 +91,12 @@ fn copy_pieces<N: Size>(
                 }
                 smem.pieces[held + LIVE] = live as u32;
                 if has_scales {
-                    smem.pieces[held + SCALES] = args.slices.k_words[scales_at / 2];
+                    smem.pieces[held + SCALES] = scale_words[scales_at / 2];
                     smem.pieces[held + SCALE_SHIFT] = scale_shift;
                 }
             } else if ty.expands_early() {
-                let scales = if has_scales {
-                    args.slices.k_words[scales_at / 2] >> scale_shift
-                } else {
-                    0u32.runtime()
-                };
+                let scales =
+                    if has_scales { scale_words[scales_at / 2] >> scale_shift } else { 0u32.runtime() };
                 let stored = select(live, source[at], Vector::<u32, N>::new(0u32));
                 expand::<N>(stored, select(live, scales, 0u32), to, access, smem, arch);
             } else {
@@ -91,14 +107,8 @@ fn copy_pieces<N: Size>(
                 };
                 chip::start_copy::<Vector<u32, N>>(smem, landing as u32, source, at, live, arch);
                 if has_scales {
-                    chip::copy_word(
-                        smem,
-                        to.chunk(access, 2u32) as u32,
-                        &args.slices.k_words,
-                        scales_at / 2,
-                        live,
-                    );
-                    if !format.has_paired_scales() {
+                    chip::copy_word(smem, to.scale_landing(access) as u32, scale_words, scales_at / 2, live);
+                    if format.dtype == DType::Nvfp4 && !format.has_paired_scales() {
                         smem.chunks[to.chunk(access, 3u32)] = Chunk::new(scale_shift);
                     }
                 }
@@ -197,9 +207,11 @@ fn widen_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
             let (place, access) = (Place::expanding(tile, n / map.accesses()), n % map.accesses());
             if place.is_in_tile(access) {
                 stored[(n - first) as usize] = smem.chunks[place.landing(access)];
-                if format.dtype == DType::Nvfp4 {
-                    let word = smem.chunks[place.chunk(access, 2u32)].extract(0usize);
-                    let shift = if format.has_paired_scales() {
+                if format.has_scales() {
+                    let word = smem.chunks[place.scale_landing(access)].extract(0usize);
+                    let shift = if format.has_group_scales {
+                        0u32.runtime()
+                    } else if format.has_paired_scales() {
                         place.piece(access) % 2 * 16
                     } else {
                         smem.chunks[place.chunk(access, 3u32)].extract(0usize)

@@ -49,7 +49,7 @@ fn piece_of(
 }
 
 #[cube]
-fn hold_row(
+pub fn hold_row(
     source: &[Vector<u32, QueryWords>],
     start: usize,
     first: u32,

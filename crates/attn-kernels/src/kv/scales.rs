@@ -61,14 +61,13 @@ pub fn gather_scales(
     #[comptime] block: Block,
 ) {
     let (lookups, first) = (comptime![pages.lookups], gathered_key(from, args, block));
-    let (stores, pages) =
-        (stores_scales(pages, block), pages.checked(item, first, lookups.count, args, smem));
+    let (stores, ids) = (stores_scales(pages, block), pages.checked(item, first, lookups.count, args, smem));
     if stores {
         #[unroll]
         for i in 0..lookups.count {
             let key = first + i * lookups.stride;
             if key - from.first_key() < block.tiles.keys {
-                let place = (pages[i as usize], slot_of(item, key, args), item.kv_head);
+                let place = (ids[i as usize], slot_of(item, pages.key(first, i), args), item.kv_head);
                 copy_scales(step, key - from.first_key(), place, args, smem, block);
             }
         }
@@ -101,17 +100,17 @@ impl HeldScales {
         #[comptime] block: Block,
     ) {
         let (lookups, first) = (comptime![pages.lookups], gathered_key(from, args, block));
-        let (stores, pages) =
+        let (stores, ids) =
             (stores_scales(pages, block), pages.checked(item, first, lookups.count, args, smem));
         #[unroll]
         for i in 0..lookups.count {
-            let (key, page, at) = (first + i * lookups.stride, pages[i as usize], 4 * i as usize);
+            let (key, page, at) = (first + i * lookups.stride, ids[i as usize], 4 * i as usize);
             #[unroll]
             for side in 0..2usize {
                 if comptime![args.problem.has(SIDES[side])] {
                     let scales = args.aux(comptime![SIDES[side]]);
-                    self.words[at + side] =
-                        scales.words[scales.row(page, slot_of(item, key, args), item.kv_head)];
+                    self.words[at + side] = scales.words
+                        [scales.row(page, slot_of(item, pages.key(first, i), args), item.kv_head)];
                 }
             }
             self.words[at + 2] = (page != NOWHERE) as u32;

@@ -173,7 +173,25 @@ impl Place {
         } else if ty.stored.shuffled.is_some() {
             self.chunk(access, 0u32) - (self.like_row % 2 * 8) as usize
         } else {
-            self.chunk(access, (piece ^ (piece / 4) ^ self.like_row) % 2 * 2 + piece % 2)
+            self.chunk(access, self.own_of_four(access))
         }
+    }
+
+    /// Which of the four chunks of two neighbouring pieces this one lands in, counted as in [`Self::chunk`].
+    fn own_of_four(&self, #[comptime] access: u32) -> u32 {
+        let piece = self.piece(access);
+        (piece ^ (piece / 4) ^ self.like_row) % 2 * 2 + piece % 2
+    }
+
+    /// A chunk that no piece lands in, for this one's word of scales.
+    pub fn scale_landing(&self, #[comptime] access: u32) -> usize {
+        self.chunk(
+            access,
+            if comptime![self.ty.stored.shuffled.is_some()] {
+                2u32.runtime()
+            } else {
+                self.own_of_four(access) ^ 2
+            },
+        )
     }
 }

@@ -73,6 +73,7 @@ impl Blueprint {
         require(cache.shuffled.is_none() || values_in_keys, "a shuffled cache's values in its keys")?;
         let may_be_raw = arch.is_ieee && !problem.changes_scores();
         require(problem.scoring != Scoring::Raw || may_be_raw, "scores that are scaled first")?;
+        require(problem.lists.is_some() == problem.has(Aux::KeyLists), "lists of keys, and their shape")?;
         require(!problem.tree_window || problem.has(Aux::Tree), "a tree mask under a tree's window")?;
 
         let tiling = arch.tiling;

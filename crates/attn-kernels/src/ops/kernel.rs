@@ -1,8 +1,10 @@
 //! The kernels as plain, hashable data, and their way into CubeCL or to C++ source.
 
 use super::copy::{self, CopyBlueprint, CopyScalars, CopySlices};
+use super::index::{self, IndexArgs, IndexBlueprint};
 use super::merge::{self, MergeBlueprint, MergeScalars, Partial};
 use super::plan::{self, PlanBlueprint};
+use super::top_k::{self, TopKBlueprint, TopKScalars, TopKSlices};
 use super::write::{self, WriteArgs, WriteBlueprint};
 use super::{attend, blueprint::Blueprint};
 use crate::abi::{
@@ -39,6 +41,10 @@ pub enum Kernel {
     CopyPages(CopyBlueprint),
     /// Merges results.
     Merge(MergeBlueprint),
+    /// Scores keys with an indexer.
+    Index(IndexBlueprint),
+    /// Lists the best of each row's scores.
+    TopK(TopKBlueprint),
 }
 
 /// A kernel as CubeCL launches it.
@@ -84,6 +90,8 @@ impl Kernel {
             Self::Write(_) => "attn_write",
             Self::CopyPages(..) => "attn_copy_pages",
             Self::Merge(_) => "attn_merge",
+            Self::Index(_) => "attn_index",
+            Self::TopK(_) => "attn_top_k",
         }
     }
 
@@ -92,6 +100,8 @@ impl Kernel {
         match self {
             Self::FindPrefixes(_) | Self::Plan(_) => PLAN_THREADS,
             Self::Attend(bp) => bp.block().threads(),
+            Self::Index(bp) => bp.block().threads(),
+            Self::TopK(bp) => bp.threads,
             _ => FLAT_THREADS,
         }
     }
@@ -110,6 +120,8 @@ impl Kernel {
             | Self::MergeSplits(_, arch)
             | Self::Write(WriteBlueprint { arch, .. })
             | Self::CopyPages(CopyBlueprint { arch, .. })
+            | Self::Index(IndexBlueprint { arch, .. })
+            | Self::TopK(TopKBlueprint { arch, .. })
             | Self::Merge(MergeBlueprint { arch, .. }) => arch.has_wide_addresses,
         };
         if wide { AddressType::U64 } else { AddressType::U32 }
@@ -205,6 +217,15 @@ impl CubeKernel for Instance {
                     (CopySlices::declare(&mut builder), CopyScalars::declare(&mut builder));
                 let [source, mut target] = bp.rows.map(|ty| Rows::declare(&mut builder, ty));
                 copy::copy::expand(&builder.scope, &source, &mut target, &slices, &scalars, bp);
+            }
+            Kernel::Index(bp) => {
+                let mut args = IndexArgs::declare(&mut builder, bp);
+                index::index::expand(&builder.scope, &mut args, bp.block());
+            }
+            Kernel::TopK(bp) => {
+                let (mut slices, scalars) =
+                    (TopKSlices::declare(&mut builder), TopKScalars::declare(&mut builder));
+                top_k::top_k::expand(&builder.scope, &mut slices, &scalars, bp);
             }
             Kernel::Merge(bp) => {
                 let scalars = MergeScalars::declare(&mut builder);

@@ -13,7 +13,7 @@ use cubecl::prelude::*;
 pub struct PlanBlueprint {
     /// The instruction set.
     pub arch: Arch,
-    /// Whether there may be chunks, spans, first slots, a stride of keys or lengths of queries.
+    /// Whether there may be chunks, spans, first slots, a stride of keys, lists of keys or lengths of queries.
     pub is_general: bool,
 }
 

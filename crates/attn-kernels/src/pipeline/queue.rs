@@ -5,7 +5,7 @@
 
 use crate::abi::{Args, Chunk, ITEM_CHUNKS, Item, MAILBOX_SLOTS, SLOT_CHUNKS};
 use crate::chip::{self, Block};
-use crate::kv::skip_hidden;
+use crate::kv::{open_list, skip_hidden};
 use crate::layout::Smem;
 use cubecl::prelude::*;
 
@@ -16,7 +16,7 @@ fn slot(turn: u32, #[comptime] block: Block) -> usize {
 
 #[cube]
 fn coverage(at: usize, smem: &Smem, #[comptime] block: Block) -> Chunk {
-    if block.stretch.is_some() { smem.chunks[at + SLOT_CHUNKS as usize] } else { Chunk::new(0u32) }
+    if block.has_coverage() { smem.chunks[at + SLOT_CHUNKS as usize] } else { Chunk::new(0u32) }
 }
 
 /// Whether this is the one thread that posts items.
@@ -44,6 +44,9 @@ fn narrow(turn: u32, args: &Args, smem: &mut Smem, #[comptime] block: Block) {
         if !item.is_end() {
             skip_hidden(&item, args, smem, block);
         }
+    } else if block.has_coverage() {
+        // The end needs a list too, since its pages may be looked up.
+        open_list(&item(turn, smem, block), args, smem, block);
     }
 }
 
@@ -51,7 +54,24 @@ fn narrow(turn: u32, args: &Args, smem: &mut Smem, #[comptime] block: Block) {
 pub fn post_first(args: &Args, smem: &mut Smem, #[comptime] block: Block) {
     if is_postman(block) {
         post(CUBE_POS_X, 0u32, args, smem, block);
-        narrow(0u32, args, smem, block);
+        if comptime![!opens_late(block)] {
+            narrow(0u32, args, smem, block);
+        }
+    }
+}
+
+/// Whether the first item's list may still be on its way from the kernel before.
+fn opens_late(block: Block) -> bool {
+    block.arch.has_pdl && block.has_coverage() && block.stretch.is_none()
+}
+
+/// Completes [`post_first`] once that kernel has ended.
+#[cube]
+pub fn open_first(args: &Args, smem: &mut Smem, #[comptime] block: Block) {
+    if comptime![opens_late(block)] {
+        if is_postman(block) {
+            narrow(0u32, args, smem, block);
+        }
     }
 }
 

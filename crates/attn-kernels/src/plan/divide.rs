@@ -45,8 +45,7 @@ pub struct Share {
 
 #[cube]
 impl Unit {
-    /// Units run over sections of KV heads, then row tiles from the last, then the section's heads. Under a causal
-    /// mask the first row tile has the fewest keys, so that is the one that may not be full.
+    /// Units run over sections of KV heads, then row tiles from the last, then the section's heads.
     pub fn new(index: u32, request: &Request, slices: &PlanSlices, scalars: &PlanScalars) -> Unit {
         let row_tiles = request.row_tiles(scalars).max(1);
         let in_reach = request.lengths.kv_len.clamp(1, scalars.reach.left as u32 + 1);
@@ -54,10 +53,9 @@ impl Unit {
         let first_head = (index / (section_heads * row_tiles) * section_heads).min(scalars.kv_heads - 1);
         let heads = section_heads.min(scalars.kv_heads - first_head);
         let in_section = index - first_head * row_tiles;
-        let end_row = request.rows - in_section / heads * scalars.tile_rows;
-        let rows = end_row.min(scalars.tile_rows);
-        let range = request.key_tiles(end_row - rows, rows, slices, scalars);
-        Unit { kv_head: first_head + in_section % heads, first_row: end_row - rows, rows, range }
+        let (first_row, rows) = request.row_tile(in_section / heads, scalars);
+        let range = request.key_tiles(first_row, rows, slices, scalars);
+        Unit { kv_head: first_head + in_section % heads, first_row, rows, range }
     }
 
     pub fn item(&self, share: &Share, request: &Request, scalars: &PlanScalars) -> Item {

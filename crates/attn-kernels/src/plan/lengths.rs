@@ -1,7 +1,7 @@
 //! One request's lengths, read from the batch and checked.
 
-use crate::abi::{BatchScalars, BatchSlices, KeyKind, OffsetKind, Offsets};
-use attn_spec::{MAX_FIRST_SLOT, MAX_LENGTH};
+use crate::abi::{BatchScalars, BatchSlices, KeyKind, OffsetKind, Offsets, report};
+use attn_spec::{MAX_FIRST_SLOT, MAX_LENGTH, Status};
 use cubecl::prelude::*;
 
 /// (a request's position, whether that lies between `least` and the limit).
@@ -169,5 +169,40 @@ impl Lengths {
             first_slot: select(kv_len > 0, first_slot, 0u32),
             spoilt,
         }
+    }
+}
+
+/// The last request that starts no later than a token, or else the first.
+#[cube]
+pub fn request_of(token: u32, lists: &BatchSlices, batch: &BatchScalars) -> u32 {
+    let mut request = 0u32;
+    if batch.ragged == 0 {
+        request = token / batch.tokens;
+    } else {
+        let mut count = batch.requests;
+        while count > 1 {
+            let middle = request + count / 2;
+            request = select(batch.query_indptr.entry(&lists.query_indptr, middle) <= token, middle, request);
+            count -= count / 2;
+        }
+    }
+    request
+}
+
+/// For one block of so many `threads`. The search for a token's request may never meet the one whose offsets fall.
+#[cube]
+pub fn report_falling_offsets(
+    lists: &BatchSlices,
+    batch: &BatchScalars,
+    status: &[Atomic<u32>],
+    #[comptime] threads: u32,
+) {
+    let mut request = UNIT_POS_X;
+    while request < batch.requests && batch.ragged != 0 {
+        let start = batch.query_indptr.entry(&lists.query_indptr, request);
+        if start > batch.query_indptr.entry(&lists.query_indptr, request + 1) {
+            report(status, Status::BAD_LENGTH);
+        }
+        request += threads;
     }
 }

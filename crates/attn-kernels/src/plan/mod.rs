@@ -15,4 +15,9 @@ pub use cost::best_density;
 pub use divide::{Share, Unit};
 pub use order::{Order, Placement};
 pub use prefixes::list_prefixes;
-pub use {lengths::Lengths, request::Request, tail::Tail, work::Work};
+pub use {
+    lengths::{Lengths, report_falling_offsets, request_of},
+    request::Request,
+    tail::Tail,
+    work::Work,
+};

@@ -22,7 +22,7 @@ pub struct TileRange {
     /// The tiles that hold a key that some position sees.
     pub first: u32,
     pub count: u32,
-    /// The tiles whose every key every position sees.
+    /// The tiles whose every key every position sees; or where keys are listed, those keys.
     pub first_clear: u32,
     pub end_clear: u32,
 }
@@ -60,7 +60,29 @@ impl Request {
     }
 
     pub fn row_tiles(&self, scalars: &PlanScalars) -> u32 {
-        div_ceil(self.rows, scalars.tile_rows)
+        let mut tiles = div_ceil(self.rows, scalars.tile_rows);
+        if scalars.list_rows != 0 {
+            tiles = self.rows / scalars.list_rows * div_ceil(scalars.list_rows, scalars.tile_rows)
+                + div_ceil(self.rows % scalars.list_rows, scalars.tile_rows);
+        }
+        tiles
+    }
+
+    /// (the first row, how many) of its row tile that has so many `later` ones. None has rows of two lists. Under a causal mask
+    /// the first rows have the fewest keys, so theirs is the tile that may not be full.
+    pub fn row_tile(&self, later: u32, scalars: &PlanScalars) -> (u32, u32) {
+        let mut start = 0u32;
+        let mut end = self.rows - later * scalars.tile_rows;
+        if scalars.list_rows != 0 {
+            let (tile, per_list) =
+                (self.row_tiles(scalars) - 1 - later, div_ceil(scalars.list_rows, scalars.tile_rows));
+            start = tile / per_list * scalars.list_rows;
+            let rows = (self.rows - start).min(scalars.list_rows);
+            end =
+                start + rows - (div_ceil(rows, scalars.tile_rows) - 1 - tile % per_list) * scalars.tile_rows;
+        }
+        let rows = (end - start).min(scalars.tile_rows);
+        (end - rows, rows)
     }
 
     pub fn units(&self, scalars: &PlanScalars) -> u32 {
@@ -69,7 +91,7 @@ impl Request {
 
     /// Whether each key is read once, which makes memory the limit.
     pub fn streams(&self, scalars: &PlanScalars) -> bool {
-        self.rows <= scalars.tile_rows
+        self.rows <= scalars.tile_rows && (scalars.list_rows == 0 || self.rows <= scalars.list_rows)
     }
 
     /// The position of a row.
@@ -90,7 +112,8 @@ impl Request {
         let end_key = scalars.reach.end_key(last_position, key_offset, horizon, kv_len);
         let (first, count) = tiles_of(first_key, end_key, scalars.tile_keys);
         let own = first.max(self.own_tile);
-        (own, (first + count).max(own) - own)
+        let (is_listed, listed) = (scalars.list_rows != 0, select(kv_len > 0, scalars.list_tiles, 0u32));
+        (select(is_listed, 0u32, own), select(is_listed, listed, (first + count).max(own) - own))
     }
 
     pub fn key_tiles(
@@ -110,8 +133,9 @@ impl Request {
             horizon_of(first, lengths, slices, scalars),
             lengths.kv_len,
         );
-        let first_clear = div_ceil(window.first_key(last, lengths.key_offset), scalars.tile_keys);
-        TileRange { first: first_tile, count, first_clear, end_clear: end_key / scalars.tile_keys }
+        let grain = select(scalars.list_rows != 0, 1u32, scalars.tile_keys);
+        let first_clear = div_ceil(window.first_key(last, lengths.key_offset), grain);
+        TileRange { first: first_tile, count, first_clear, end_clear: end_key / grain }
     }
 
     /// About the fewest key tiles that a row tile visits.
@@ -126,6 +150,10 @@ impl Request {
         let last = self.lengths.position + self.lengths.q_len as i32 - 1;
         let all = self.own_tiles(self.lengths.position, last, self.horizon, scalars).1;
         let span = scalars.reach.left as u32 + scalars.reach.right as u32 + scalars.tile_rows / scalars.group;
-        select(self.rows > 0, all.min(span / scalars.tile_keys + 2), 0u32)
+        select(
+            self.rows > 0,
+            select(scalars.list_rows != 0, all, all.min(span / scalars.tile_keys + 2)),
+            0u32,
+        )
     }
 }

@@ -123,7 +123,7 @@ impl Strategy {
 
     /// That of an empty batch, with each launch that some batch with the keys of `like` would take. They touch no tensor.
     pub(crate) fn with_every_launch<B>(self, config: &Config, like: &Batch<B>) -> Self {
-        let room = self.room.with_every_launch(has_plain_pages(like) && !config.batch_invariant);
+        let room = self.room.with_every_launch(has_plain_pages(config, like) && !config.batch_invariant);
         Self {
             merges_apart: self.merges_apart || !config.batch_invariant,
             is_general: is_general(config, like),

@@ -14,9 +14,9 @@ pub fn is_paged<B>(batch: &Batch<B>) -> bool {
     batch.keys.page_ids().is_some()
 }
 
-/// Whether equal page ids at equal places are equal keys.
-pub fn has_plain_pages<B>(batch: &Batch<B>) -> bool {
-    is_paged(batch) && batch.first_slots.is_none()
+/// Whether equal page ids at equal places are equal keys, which all their requests visit.
+pub fn has_plain_pages<B>(config: &Config, batch: &Batch<B>) -> bool {
+    is_paged(batch) && batch.first_slots.is_none() && config.sparsity.is_none()
 }
 
 /// Whether a request's keys may start anywhere.
@@ -28,6 +28,7 @@ pub fn is_offset<B>(batch: &Batch<B>) -> bool {
 pub fn is_general<B>(config: &Config, batch: &Batch<B>) -> bool {
     let Batch { query_lens, first_slots, spans, key_stride, .. } = batch;
     config.chunk.is_some()
+        || config.sparsity.is_some()
         || *key_stride > 1
         || [query_lens, first_slots, spans].iter().any(|list| list.is_some())
 }
@@ -41,11 +42,19 @@ pub fn typical_rows<B>(config: &Config, batch: &Batch<B>) -> usize {
 pub fn tiled_rows<B>(config: &Config, batch: &Batch<B>) -> usize {
     // Were all requests but one to decode, that one would have these.
     let most = (batch.tokens() + 1).saturating_sub(batch.requests) * (config.heads / config.kv_heads);
-    typical_rows(config, batch).max(if !is_uniform(batch) && most >= MIXED_ROWS { MIXED_ROWS } else { 0 })
+    let rows = typical_rows(config, batch).max(if !is_uniform(batch) && most >= MIXED_ROWS {
+        MIXED_ROWS
+    } else {
+        0
+    });
+    rows.min(config.list_rows().unwrap_or(rows))
 }
 
 /// The most keys that a query can see.
 pub fn most_keys<B>(config: &Config, batch: &Batch<B>) -> usize {
+    if let Some(sparsity) = config.sparsity {
+        return sparsity.most_keys();
+    }
     let span = config.window_left.zip(if config.causal && batch.spans.is_none() {
         Some(0)
     } else {
@@ -76,14 +85,18 @@ pub struct Outline {
 impl Outline {
     pub fn new<B>(device: &DeviceInfo, bp: &Blueprint, config: &Config, batch: &Batch<B>) -> Self {
         let (tile_rows, rows) = (bp.tiles.rows as usize, typical_rows(config, batch));
-        let (units, all_rows) =
-            (batch.requests * config.kv_heads * rows.div_ceil(tile_rows), batch.tokens() * config.heads);
+        // No tile has rows of two lists.
+        let (list_rows, all_rows) = (config.list_rows().unwrap_or(usize::MAX), batch.tokens() * config.heads);
+        let row_tiles =
+            rows / list_rows * list_rows.div_ceil(tile_rows) + (rows % list_rows).div_ceil(tile_rows);
+        let units = batch.requests * config.kv_heads * row_tiles;
         let (most_units, most_rows) = match is_uniform(batch) {
             true => (units, rows),
-            // Each request, and the padding at either end, may leave one tile partly full.
-            false => {
-                (all_rows / tile_rows + (batch.requests + 2) * config.kv_heads, all_rows / config.kv_heads)
-            }
+            // Each request, each list, and the padding at either end, may leave one tile partly full.
+            false => (
+                all_rows / tile_rows + all_rows / list_rows + (batch.requests + 2) * config.kv_heads,
+                all_rows / config.kv_heads,
+            ),
         };
         // What a request does not use is one more.
         let most_units =
@@ -93,7 +106,7 @@ impl Outline {
             units: units.max(1),
             most_units,
             rows: tiled_rows(config, batch).clamp(1, tile_rows),
-            most_rows: most_rows.clamp(1, tile_rows),
+            most_rows: most_rows.min(list_rows).clamp(1, tile_rows),
             tiles: most_keys(config, batch).div_ceil(bp.tiles.keys as usize),
             wave: device.multiprocessors.max(1) as usize * resident,
             resident,

@@ -45,7 +45,7 @@ pub struct Room {
 /// The (items, rows of partial results) for shared prefixes: none if the batch can have none.
 fn for_prefixes<B>(outline: &Outline, bp: &Blueprint, config: &Config, batch: &Batch<B>) -> (usize, usize) {
     let tile_rows = bp.tiles.rows as usize;
-    let may_share = shares_prefixes(has_plain_pages(batch), config.batch_invariant, bp.tiles)
+    let may_share = shares_prefixes(has_plain_pages(config, batch), config.batch_invariant, bp.tiles)
         && (2..=MAX_SHARING_REQUESTS).contains(&batch.requests)
         && (!is_uniform(batch) || 2 * outline.most_rows <= tile_rows);
     let units = batch.requests * config.kv_heads;
@@ -74,7 +74,11 @@ fn for_coverage<B>(
     let most = (COVERAGE_SCRATCH / stretch_bytes).min(MAX_STRETCHES);
     let stretch_keys = bp.problem.stretch_tiles(bp.tiles.keys) * bp.tiles.keys;
     let needed = batch.keys.capacity(config.page_size).div_ceil(stretch_keys as usize);
-    let stretches = if outline.tiles < LEAST_SURVEYED_TILES { 0 } else { needed.min(most) as u32 };
+    let stretches = if outline.tiles < LEAST_SURVEYED_TILES || config.sparsity.is_some() {
+        0
+    } else {
+        needed.min(most) as u32
+    };
     (
         CoverageLayout { first: (start / 16) as u32, slots: slots as u32, stretches, sharing_heads: 1 },
         most * stretch_bytes,

@@ -51,7 +51,15 @@ fn fit(device: &DeviceInfo, arch: Arch, config: &Config, ideal: Tiles) -> Result
 pub(crate) fn choose(device: &DeviceInfo, arch: Arch, config: &Config, rows: usize) -> Result<Tiles> {
     // One kernel for every batch leaves nothing that could round differently. Its tiles are a compromise.
     let rows = if config.batch_invariant { arch.tiling.invariant_rows } else { rows };
-    fit(device, arch, config, ideal(device, arch, config, rows))
+    let tiles =
+        fit(device, arch, config, ideal(device, arch, config, rows.min(config.list_rows().unwrap_or(rows))))?;
+    // A tile that lies inside one listed block is copied and masked as a whole.
+    let least = if config.fp8_products { 64 } else { 32 };
+    let divides = |keys: &u32| {
+        config.sparsity.is_some_and(|sparsity| sparsity.keys.is_multiple_of(*keys as usize))
+            && keys.is_multiple_of(if config.fp8_products { least } else { arch.tiling.key_step })
+    };
+    Ok(Tiles { keys: (least..=tiles.keys).rfind(divides).unwrap_or(tiles.keys), ..tiles })
 }
 
 /// All the tiles that tuning may choose for `rows`, the chosen ones first: the ideals of this class of rows and

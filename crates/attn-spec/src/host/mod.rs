@@ -1,6 +1,7 @@
 //! The values in index tensors, and their checks, for callers whose indices are in host memory.
 
 mod entries;
+mod lists;
 mod request;
 mod writes;
 

@@ -62,6 +62,7 @@ impl<'a> Request<'a> {
         let capacity = batch.keys.capacity(page_size);
         let (first_entry, slots) = match &batch.keys {
             Keys::Dense { len } => (number, 0..*len),
+            Keys::Slots => (0, 0..pages.saturating_mul(page_size).min(MAX_LENGTH)),
             Keys::Rows { lens, rows, .. } => {
                 (row("cache rows", rows, pages)?, 0..up_to("key lengths", lens, capacity)?)
             }
@@ -163,6 +164,9 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn locate(&self, key: usize, pages: usize) -> Result<(usize, Range<usize>)> {
         let slot = self.first_slot + key;
+        if matches!(self.batch.keys, Keys::Slots) {
+            return Ok((slot / self.page_size, slot % self.page_size..self.page_size));
+        }
         let Some((name, ids)) = self.batch.keys.page_ids() else {
             return Ok((self.first_entry, slot..self.first_slot + self.kv_len));
         };
@@ -173,11 +177,20 @@ impl<'a> Request<'a> {
         Ok((entry_in(name, ids, at, 0..pages)?, slot % self.page_size..self.page_size))
     }
 
+    pub(super) fn check_pages(&self, mut keys: Range<usize>, pages: usize) -> Result<()> {
+        while !keys.is_empty() {
+            keys.start += self.locate(keys.start, pages)?.1.len();
+        }
+        Ok(())
+    }
+
     fn check(&self, config: &Config, operands: &Operands<&[u8]>) -> Result<()> {
         // Pages left of every query's window may have been freed.
-        let mut key = self.keys_before(self.reach(config, self.position).start);
-        while key < self.kv_len && !self.tokens.is_empty() {
-            key += self.locate(key, operands.k.shape[0])?.1.len();
+        let first = self.keys_before(self.reach(config, self.position).start);
+        match &operands.key_lists {
+            Some(lists) => self.check_lists(config, operands, lists, first)?,
+            None if self.tokens.is_empty() => {}
+            None => self.check_pages(first..self.kv_len, operands.k.shape[0])?,
         }
         for (name, tensor) in [("mask", &operands.mask), ("bias", &operands.bias)] {
             if let Some(tensor) = tensor.as_ref().filter(|_| self.kv_len > 0) {
@@ -196,8 +209,12 @@ impl Batch<&[u8]> {
         self.check(config, |buffer| buffer.len())?;
         operands.check(config, self, |buffer| buffer.len())?;
         // Without a list that has an entry for each, requests are alike, and empty ones can be very many.
-        let distinct =
-            if self.tensors().all(|named| named.0 == "spans") { self.requests.min(1) } else { self.requests };
+        let has_lists = operands.key_lists.as_ref().is_some_and(|lists| !lists.is_empty());
+        let distinct = if self.tensors().all(|named| named.0 == "spans") && !has_lists {
+            self.requests.min(1)
+        } else {
+            self.requests
+        };
         let cache = [operands.k.shape[0], config.page_size];
         (0..distinct).try_for_each(|number| Request::read(self, number, cache)?.check(config, operands))
     }

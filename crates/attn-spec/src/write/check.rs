@@ -2,9 +2,9 @@
 
 use super::{Part, Rope, Slots, Write};
 use crate::error::{require, require_at_most, require_positive};
-use crate::layout::require_part_size;
+use crate::layout::{require_grouped_sizes, require_part_size};
 use crate::limits::MAX_ROWS;
-use crate::{CacheLayout, DType, MAX_LENGTH, Mistake, Place, Result, Scale, Tensor, require_apart};
+use crate::{CacheLayout, DType, Keys, MAX_LENGTH, Mistake, Place, Result, Scale, Tensor, require_apart};
 
 const MAX_SIZE: usize = 1 << 12;
 /// A row with a norm or a scale of its own is held in registers.
@@ -50,6 +50,12 @@ impl<B> Write<B> {
             }
             Slots::Derived(batch) => {
                 batch.check_for(1, self.cache.layout, bytes)?;
+                require(
+                    !matches!(batch.keys, Keys::Slots),
+                    "slots",
+                    "a batch of Keys::Slots",
+                    "one whose keys have positions",
+                )?;
                 let given = format_args!("a batch of {} tokens", batch.tokens());
                 Mistake::Shape.unless(
                     batch.tokens() == tokens,
@@ -68,7 +74,13 @@ impl<B> Write<B> {
         let is_joined = cache.v.is_none() && cache.k_rope.is_none();
         let names =
             if cache.v.is_some() { ["head_size", "value_size"] } else { ["latent size", "rope size"] };
-        for (name, size) in names.into_iter().zip([first, second]) {
+        let has_only_keys = is_joined && second == 0 && cache.layout == CacheLayout::Plain;
+        if cache.layout == CacheLayout::Grouped {
+            let is_alone = is_joined && cache.k_token_scales.is_none();
+            require(is_alone, "cache_layout", "grouped", "plain, as the cache has several tensors")?;
+            require_grouped_sizes(names, [first, second])?;
+        }
+        for (name, size) in names.into_iter().zip([first, second]).take(if has_only_keys { 1 } else { 2 }) {
             require((1..=MAX_SIZE).contains(&size), name, size, format_args!("1 to {MAX_SIZE}"))?;
             if cache.layout == CacheLayout::Shuffled {
                 require(is_joined, "cache_layout", "shuffled", "plain, as the cache has two tensors")?;
@@ -95,7 +107,7 @@ impl<B> Write<B> {
         }
 
         let (name, types) = (self.outputs()[0].0, if is_joined { DType::CACHES } else { DType::QUERIES });
-        let row = cache.k.dtype.row_len(if is_joined { first + second } else { first });
+        let row = cache.layout.row_len(cache.k.dtype, if is_joined { first + second } else { first });
         cache.k.check(name, types, &[pages, page_size, Some(kv_heads), Some(row)], &bytes)?;
         let rows = [cache.k.shape[0], cache.k.shape[1], kv_heads, second].map(Some);
         cache.layout.check("cache_layout", cache.k.dtype, cache.k.shape[1])?;

@@ -143,6 +143,8 @@ pub struct Write<B> {
     pub k_scale: Scale<B>,
     /// The same for separate values.
     pub v_scale: Scale<B>,
+    /// Whether the scales that it computes are rounded up to powers of two, as models that were trained with UE8M0 want.
+    pub power_of_two_scales: bool,
 }
 
 impl<B> Write<B> {
@@ -161,7 +163,23 @@ impl<B> Write<B> {
             q_scale,
             k_scale,
             v_scale,
+            power_of_two_scales: false,
         }
+    }
+
+    /// One of keys alone, as for an [indexer](crate::Index)'s cache. Its `v` has rows of nothing.
+    pub fn of_keys(k: Tensor<B>, slots: impl Into<Slots<B>>, cache: Cache<B>) -> Self
+    where
+        B: Clone,
+    {
+        let mut nothing = k.clone();
+        nothing.shape.last_mut().into_iter().for_each(|size| *size = 0);
+        Self::new(k, nothing, slots, cache)
+    }
+
+    /// Sets [`Self::power_of_two_scales`].
+    pub fn with_power_of_two_scales(self, power_of_two_scales: bool) -> Self {
+        Self { power_of_two_scales, ..self }
     }
 
     /// Also takes `q` to `out`.
@@ -217,7 +235,17 @@ impl<B> Write<B> {
             q_scale: self.q_scale.map_tensor(moved),
             k_scale: self.k_scale.map_tensor(moved),
             v_scale: self.v_scale.map_tensor(moved),
+            power_of_two_scales: self.power_of_two_scales,
         }
+    }
+
+    /// A checked write, with any cache of the grouped layout [as plain views](Cache::ungrouped).
+    #[doc(hidden)]
+    pub fn ungrouped(self) -> Self
+    where
+        B: Clone,
+    {
+        Self { cache: self.cache.ungrouped(), ..self }
     }
 
     /// The queries if there are any, the keys, and any separate values, of a write whose ranks have been checked.
@@ -255,6 +283,7 @@ impl<B> Write<B> {
                 },
             };
             keys.segments = vec![segment(("latent", k), ("cache", &cache.k), None), rope];
+            keys.segments.truncate(if v.shape[2] == 0 { 1 } else { 2 });
         }
         let values = cache.v.as_ref().map(|target| Part {
             segments: vec![segment(("v", v), ("v_cache", target), None)],
@@ -293,7 +322,7 @@ pub struct Part<'a, B> {
     pub norm: Option<&'a Norm<B>>,
     /// With its name.
     pub scale: (&'static str, &'a Scale<B>),
-    /// Where each row's own scale goes.
+    /// Where each row's own scale goes; or with a fourth axis, those of the groups of its first segment.
     pub token_scales: Option<Named<'a, B>>,
 }
 

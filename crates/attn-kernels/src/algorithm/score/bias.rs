@@ -24,7 +24,7 @@ pub fn alibi(scores: &mut RegisterTile, scale: f32, row: &Row, keys: &Keys, args
     let slope = -args.aux(Aux::Slopes).get(row.head, row.request, 0u32, 0u32);
     let first = row.distance(keys, 0usize) as f32;
     // Far from the query the bias is linear in the column, and little of it cancels.
-    let has_lags = comptime![args.problem.moves_drafts()];
+    let has_lags = comptime![args.problem.moves_drafts() || keys.scatters];
     let is_far = if has_lags { false.runtime() } else { first.abs() >= comptime![2.0 * keys.extent as f32] };
     if is_far {
         let (start, step) = (slope * first.abs(), select(first > 0.0, -slope, slope));
@@ -54,7 +54,8 @@ pub fn relative(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, 
         #[unroll]
         for batch in 0..count.div_ceil(BATCH) {
             let end = count.min((batch + 1) * BATCH);
-            if row.position - (keys.first + keys.column(end - 1)) as i32 <= bias.layout.d.last as i32 {
+            let nearest = row.position - (keys.first + keys.column(end - 1)) as i32;
+            if keys.unless_scattered(nearest <= bias.layout.d.last as i32) {
                 let start = bias.row(row.request, row.token, row.head);
                 #[unroll]
                 for n in batch * BATCH..end {
@@ -74,7 +75,7 @@ pub fn by_distance(scores: &mut RegisterTile, row: &Row, keys: &Keys, args: &Arg
     let table = args.aux(Aux::DistanceBias);
     let (start, extent) = (table.row(row.head, 0u32, 0u32), (table.layout.d.last / 2) as i32);
     let first = row.distance(keys, 0usize);
-    let is_far = if problem.moves_drafts() {
+    let is_far = if comptime![problem.moves_drafts() || keys.scatters] {
         false.runtime()
     } else {
         first.abs() >= extent + comptime![keys.extent as i32]

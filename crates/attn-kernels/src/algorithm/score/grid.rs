@@ -101,7 +101,7 @@ pub fn read_row(
     let (start, place) =
         (view.row(row.request, row.head, row.query), item.key_offset + keys.tile_first * stride);
     let mut eights = Sequence::<Array<u32>>::new();
-    if comptime![block.arch.has_independent_warps || block.score_fragment().run == 8] {
+    if comptime![(block.arch.has_independent_warps || block.score_fragment().run == 8) && !block.scatters] {
         read_eights(&mut eights, start, place, args, smem, grid, block);
     } else {
         // Without shuffles, trading costs more than reading each element.

@@ -3,9 +3,9 @@
 use super::grid::Elements;
 use super::position::{Keys, Row, hide_unless};
 use crate::abi::{Args, Item};
-use crate::chip::Block;
-use crate::kv::Owner;
-use crate::layout::{RegisterTile, lane_row};
+use crate::chip::{self, Block};
+use crate::kv::{Cursor, Owner, listed};
+use crate::layout::{RegisterTile, lane, lane_row};
 use cubecl::prelude::*;
 
 #[cube]
@@ -13,6 +13,23 @@ pub fn tensor(scores: &mut RegisterTile, row: &Row, mask: &Elements) {
     #[unroll]
     for n in 0..scores.per_row {
         hide_unless(mask.is_true(n), scores, row.held, n);
+    }
+}
+
+/// Whether [`window`] may hide any of a tile's keys from this warp.
+#[cube]
+pub fn may_hide(tile: &Cursor, item: &Item, args: &Args, #[comptime] block: Block) -> bool {
+    if block.scatters {
+        let (keys, lanes) = (block.tiles.keys, block.warps.fragment.lanes);
+        let mut is_unclear = false;
+        #[unroll]
+        for n in 0..keys.div_ceil(lanes) {
+            let key = listed(item, tile.first_key() + (lane(block.warps) + n * lanes) % keys, 1u32, args);
+            is_unclear |= key - tile.first_clear >= tile.clear_tiles;
+        }
+        chip::may_hold_in_warp(is_unclear, block.arch)
+    } else {
+        tile.needs_mask()
     }
 }
 
@@ -30,7 +47,7 @@ pub fn window(scores: &mut RegisterTile, keys: &Keys, item: &Item, args: &Args, 
         let end = args.end_key(item, owner.request, position) as i32 - keys.first_key as i32;
         #[unroll]
         for n in 0..scores.per_row {
-            let column = comptime![scores.fragment.column(n) as i32];
+            let column = keys.number(n) as i32;
             hide_unless(
                 if has_left { end > column && first <= column } else { end > column },
                 scores,

@@ -136,7 +136,12 @@ pub fn apply(
             tree::window(scores, &row, &keys, item, args);
         }
     }
-    if chip::seldom(tile.needs_mask(), block.arch) {
-        mask::window(scores, &keys, item, args, block);
+    if chip::seldom(mask::may_hide(tile, item, args, block), block.arch) {
+        if block.scatters {
+            // Anew, so that the list is read only here if nothing above needs it.
+            mask::window(scores, &Keys::new(tile.first_key(), item, args, block), item, args, block);
+        } else {
+            mask::window(scores, &keys, item, args, block);
+        }
     }
 }

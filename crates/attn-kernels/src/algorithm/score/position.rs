@@ -2,7 +2,7 @@
 
 use crate::abi::{Args, Aux, HIDDEN, Item};
 use crate::chip::Block;
-use crate::kv::Owner;
+use crate::kv::{Owner, listed};
 use crate::layout::{Fragment, RegisterTile, lane_row, part};
 use cubecl::prelude::*;
 
@@ -29,6 +29,10 @@ pub struct Keys {
     pub first_key: u32,
     /// The place of the lane's first, counted from the request's.
     pub first: u32,
+    /// Where keys scatter, the number of each. The last two are then 0.
+    numbers: Array<u32>,
+    #[cube(comptime)]
+    pub scatters: bool,
     /// The [`lag`] of each: 0 for one that is not among the queries.
     pub lags: Array<u32>,
     #[cube(comptime)]
@@ -44,27 +48,57 @@ pub struct Keys {
 impl Keys {
     pub fn new(tile_first: u32, item: &Item, args: &Args, #[comptime] block: Block) -> Keys {
         let (fragment, stride) = comptime![(block.score_fragment(), args.problem.key_stride)];
-        let first_key = tile_first + part(block.warps) * fragment.run as u32;
-        let first = first_key * stride;
-        let extent = comptime![block.tiles.keys * stride];
-        let mut lags = Array::<u32>::new(fragment.per_row(block.tiles.keys));
+        let (own, count) =
+            (tile_first + part(block.warps) * fragment.run as u32, fragment.per_row(block.tiles.keys));
+        let first_key = if block.scatters { 0u32.runtime() } else { own };
+        let mut keys = Keys {
+            tile_first,
+            first_key,
+            first: first_key * stride,
+            numbers: Array::<u32>::new(count),
+            scatters: block.scatters,
+            lags: Array::<u32>::new(count),
+            fragment,
+            stride,
+            extent: comptime![block.tiles.keys * stride],
+        };
+        #[unroll]
+        for n in 0..comptime![count * block.scatters as usize] {
+            keys.numbers[n] = listed(item, own + fragment.column(n), 1u32, args);
+        }
         if comptime![args.problem.moves_drafts()] {
-            let first_draft = first as i32 - item.position;
-            if first_draft > -(extent as i32) && first_draft < item.q_len as i32 {
+            let first_draft = keys.first as i32 - item.position;
+            if keys.unless_scattered(
+                first_draft > -comptime![keys.extent as i32] && first_draft < item.q_len as i32,
+            ) {
                 #[unroll]
-                for n in 0..lags.len() {
-                    let draft = (first_draft + (fragment.column(n) * stride) as i32) as u32;
-                    lags[n] =
+                for n in 0..count {
+                    let draft = (first_draft + keys.column(n) as i32) as u32;
+                    keys.lags[n] =
                         lag(item.request, item.first_token, select(draft < item.q_len, draft, 0u32), args);
                 }
             }
         }
-        Keys { tile_first, first_key, first, lags, fragment, stride, extent }
+        keys
     }
 
-    /// How far the `n`th lies after the first.
+    /// Whether they `may` matter, going by their first and their extent. Scattered ones always may.
+    pub fn unless_scattered(&self, may: bool) -> bool {
+        if self.scatters { true.runtime() } else { may }
+    }
+
+    /// How many keys the `n`th lies after `first_key`.
+    pub fn number(&self, #[comptime] n: usize) -> u32 {
+        if self.scatters { self.numbers[n] } else { comptime![self.fragment.column(n)].runtime() }
+    }
+
+    /// How many places it lies after `first`.
     pub fn column(&self, #[comptime] n: usize) -> u32 {
-        comptime![self.fragment.column(n) * self.stride].runtime()
+        if self.scatters {
+            self.numbers[n] * self.stride
+        } else {
+            comptime![self.fragment.column(n) * self.stride].runtime()
+        }
     }
 
     /// The place of the `n`th in its sequence.

@@ -10,7 +10,7 @@ pub fn mask(scores: &mut RegisterTile, row: &Row, keys: &Keys, item: &Item, args
     let (tree, first_draft) = (args.aux(Aux::Tree), keys.first as i32 - item.position);
     let extent = comptime![keys.extent as i32];
     // Only then may the query's words have a bit for any of the keys.
-    if first_draft > -extent && first_draft >> 5 <= args.aux(Aux::Tree).layout.d.last as i32 {
+    if keys.unless_scattered(first_draft > -extent && first_draft >> 5 <= tree.layout.d.last as i32) {
         #[unroll]
         for n in 0..scores.per_row {
             let draft = first_draft + keys.column(n) as i32;

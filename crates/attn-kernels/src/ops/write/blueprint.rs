@@ -28,6 +28,8 @@ pub struct WriteBlueprint {
     pub listed_page_size: Option<u32>,
     /// The heads of the cache.
     pub kv_heads: u32,
+    /// Whether the scales that it computes are powers of two.
+    pub power_of_two_scales: bool,
 }
 
 /// The compile-time parameters of RoPE.
@@ -62,6 +64,8 @@ pub struct PartType {
     pub scale: Option<usize>,
     /// Where the rows' own scales go.
     pub token_scales: Option<usize>,
+    /// The neighbouring lanes that share one of those, if not all of a row's.
+    pub group_lanes: Option<u32>,
 }
 
 /// Some columns of a part.
@@ -113,6 +117,11 @@ impl PartType {
             true => self.first().pieces().next_power_of_two().min(WARP / self.interleave()),
             false => self.first().pieces(),
         }
+    }
+
+    /// The lanes that share a scale.
+    pub(super) fn sharers(self) -> u32 {
+        self.group_lanes.unwrap_or(self.lanes())
     }
 
     pub(super) fn steps(self) -> Vec<Step> {

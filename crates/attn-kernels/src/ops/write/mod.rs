@@ -10,11 +10,12 @@ use crate::abi::{FLAT_THREADS, chunk_of, report};
 use crate::chip::{self, Arch, ieee};
 use crate::kv::{encode_piece, locate, store};
 use crate::layout::Smem;
+use crate::plan::report_falling_offsets;
 use attn_spec::{Status, TOKEN_SCALES};
 pub use blueprint::*;
 use cubecl::prelude::*;
 use piece::Pieces;
-use token::{Token, report_falling_offsets};
+use token::Token;
 
 #[cube]
 pub fn write(args: &mut WriteArgs) {
@@ -39,7 +40,12 @@ pub fn write(args: &mut WriteArgs) {
     }
     if comptime![bp.listed_page_size.is_none()] {
         if flat_block() == 0 {
-            report_falling_offsets(args);
+            report_falling_offsets(
+                args.lists.index(0usize),
+                args.batch.index(0usize),
+                &args.slices.status,
+                FLAT_THREADS,
+            );
         }
     }
 }
@@ -91,13 +97,20 @@ fn write_part(
         let (factor, can_divide) = factor_of(token.request, place.2, args, index, part);
         multiply(&mut values, head, factor, args.bp.arch);
         if let Some(scales) = part.token_scales {
-            let scale = fit(&mut values, head, smem, part, args.bp.arch);
-            if is_written && lane == 0 {
+            let scale = fit(&mut values, head, smem, part, args.bp);
+            if is_written && lane % part.sharers() == 0 {
                 let rows = args.rows.index_mut(scales);
                 let start = rows.start(place.0, place.1, place.2);
                 let mut word = Array::<u32>::new(1usize);
                 word[0] = u32::reinterpret(scale);
-                store(rows, &word, start, (0u32.runtime(), 1u32.runtime()), 1usize, comptime![args.bp.arch]);
+                store(
+                    rows,
+                    &word,
+                    start,
+                    (lane / part.sharers(), part.lanes().runtime()),
+                    1usize,
+                    comptime![args.bp.arch],
+                );
             }
         }
         #[unroll]
@@ -212,15 +225,16 @@ fn multiply(
     }
 }
 
-/// Divides a head by the scale that makes its largest value the largest of the cache's type, and gives that scale.
+/// Divides a head, or a group of it, by the scale that makes its largest value the largest of the cache's type, and gives that scale.
 #[cube]
 fn fit(
     values: &mut Sequence<Sequence<Array<f32>>>,
     #[comptime] head: usize,
     smem: &mut Smem,
     #[comptime] part: PartType,
-    #[comptime] arch: Arch,
+    #[comptime] bp: WriteBlueprint,
 ) -> f32 {
+    let arch = bp.arch;
     let mut largest = 0.0f32;
     #[unroll]
     for n in 0..values.len() {
@@ -233,7 +247,7 @@ fn fit(
     // Sizes are in the order of their bits.
     let mut bits = u32::reinterpret(largest);
     #[unroll]
-    for level in 0..part.lanes().ilog2() {
+    for level in 0..part.sharers().ilog2() {
         bits = bits.max(neighbour(bits, level, smem, part, arch));
     }
     let exact = ieee::quotient(
@@ -241,10 +255,10 @@ fn fit(
         comptime![part.first().format.dtype.largest()].runtime(),
         arch,
     );
-    let scale = f32::reinterpret(
-        u32::reinterpret(exact)
-            .clamp(comptime![TOKEN_SCALES[0].to_bits()], comptime![TOKEN_SCALES[1].to_bits()]),
-    );
+    let bits = u32::reinterpret(exact)
+        .clamp(comptime![TOKEN_SCALES[0].to_bits()], comptime![TOKEN_SCALES[1].to_bits()]);
+    let scale =
+        f32::reinterpret(if bp.power_of_two_scales { (bits + 0x7f_ffff) & 0x7f80_0000 } else { bits });
     multiply(values, head, ieee::quotient(1.0f32, scale, arch), arch);
     scale
 }

@@ -1,8 +1,8 @@
 //! Where a new token goes.
 
 use super::blueprint::WriteArgs;
-use crate::abi::{BatchScalars, BatchSlices, FLAT_THREADS, report};
-use crate::plan::Lengths;
+use crate::abi::report;
+use crate::plan::{Lengths, request_of};
 use attn_spec::Status;
 use cubecl::prelude::*;
 
@@ -17,37 +17,6 @@ pub struct Token {
     pub slot: u32,
     /// Its row of RoPE's table, unchecked.
     pub position: u32,
-}
-
-/// The last request that starts no later than a token, or else the first.
-#[cube]
-fn request_of(token: u32, lists: &BatchSlices, batch: &BatchScalars) -> u32 {
-    let mut request = 0u32;
-    if batch.ragged == 0 {
-        request = token / batch.tokens;
-    } else {
-        let mut count = batch.requests;
-        while count > 1 {
-            let middle = request + count / 2;
-            request = select(batch.query_indptr.entry(&lists.query_indptr, middle) <= token, middle, request);
-            count -= count / 2;
-        }
-    }
-    request
-}
-
-/// For one block. The search for a token's request may never meet the one whose offsets fall.
-#[cube]
-pub fn report_falling_offsets(args: &WriteArgs) {
-    let (lists, batch) = (args.lists.index(0usize), args.batch.index(0usize));
-    let mut request = UNIT_POS_X;
-    while request < batch.requests && batch.ragged != 0 {
-        let start = batch.query_indptr.entry(&lists.query_indptr, request);
-        if start > batch.query_indptr.entry(&lists.query_indptr, request + 1) {
-            report(&args.slices.status, Status::BAD_LENGTH);
-        }
-        request += FLAT_THREADS;
-    }
 }
 
 #[cube]

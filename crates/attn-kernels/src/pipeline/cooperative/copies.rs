@@ -39,7 +39,7 @@ impl Copies {
         let n = if stages.ty.is_held { n.min(item.tiles - 1) } else { n };
         let exists = if stages.ty.is_held { true.runtime() } else { n < item.tiles };
         if exists {
-            let tile = Cursor::at(&item, n, block);
+            let tile = Cursor::at(&item, n, args, block);
             if !block.arch.looks_ahead {
                 self.latest.set(&look_up(&item, n, args, smem, block));
             } else if stages.ty.operand == Operand::Keys {
@@ -78,10 +78,11 @@ impl Copies {
     /// lookup and one branch.
     pub fn advance(&mut self, n: u32, stages: (u32, u32), item: &Item, args: &Args, smem: &mut Smem) {
         let block = comptime![self.block];
-        let (values, keys) = (Cursor::at(item, n, block), Cursor::at(item, n + 1, block));
+        let (values, keys) = (Cursor::at(item, n, args, block), Cursor::at(item, n + 1, args, block));
         let pages = look_up(item, n + 1, args, smem, block);
         let mut needs_checks = true;
-        let may_be_plain = comptime![!block.keys.ty.is_held && block.token_scales.is_none()];
+        let may_be_plain =
+            comptime![!block.keys.ty.is_held && block.token_scales.is_none() && !block.scatters];
         if comptime![may_be_plain && (pages.lookups.are_scalar || args.problem.paging.is_none())] {
             // Hidden from the compiler, these stay selections of numbers, which are quicker than logic on masks.
             let page = select(
@@ -137,5 +138,5 @@ fn brings_scales(stages: Stages, block: Block) -> bool {
 
 #[cube]
 fn look_up(item: &Item, n: u32, args: &Args, smem: &Smem, #[comptime] block: Block) -> Pages {
-    Pages::look_up(item, looked_up_key(&Cursor::at(item, n, block), args, smem, block), args, block)
+    Pages::look_up(item, looked_up_key(&Cursor::at(item, n, args, block), args, smem, block), args, block)
 }

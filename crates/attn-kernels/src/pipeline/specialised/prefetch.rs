@@ -17,10 +17,14 @@ pub fn first_rows(item: &Item, args: &Args, #[comptime] block: Block) {
     let sizes = comptime![problem.stored_sizes()];
     let (key_bytes, second_bytes) =
         comptime![(problem.cache.bytes(sizes[0]), problem.second.bytes(sizes[1]))];
-    if problem.cache.shuffled.is_none() && !problem.is_loose() {
+    if problem.cache.shuffled.is_none()
+        && !problem.cache.has_group_scales
+        && !problem.is_loose()
+        && problem.lists.is_none()
+    {
         let keys = (item.tiles * block.tiles.keys).min(BYTES / (key_bytes + second_bytes));
         for n in range_stepped(UNIT_POS_X, keys, block.workers()) {
-            let key = Cursor::at(item, 0u32, block).first_key() + n;
+            let key = Cursor::at(item, 0u32, args, block).first_key() + n;
             let page = peek_page(item, key, args);
             if page < args.scalars.pages {
                 let (slot, head) = (slot_of(item, key, args), item.kv_head);

@@ -41,7 +41,7 @@ impl Lookahead {
         for i in 0..self.requested.len() {
             self.requested.index_mut(i).set(&look_up(
                 item,
-                &Cursor::at(item, first + i as u32, block),
+                &Cursor::at(item, first + i as u32, args, block),
                 args,
                 block,
             ));
@@ -79,6 +79,7 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] block: B
     let mut turn = 0u32;
     let mut step = 0u32;
     let mut pages = Lookahead::new(args, block);
+    queue::open_first(args, smem, block);
     start_item(&mut pages, rings, turn, args, smem);
     loop {
         let tiles = uniform(queue::item(turn, smem, block).tiles);
@@ -175,7 +176,7 @@ fn fill(
     #[comptime] block: Block,
 ) {
     let item = queue::item(at.0, smem, block);
-    let tile = Cursor::at(&item, at.1, block);
+    let tile = Cursor::at(&item, at.1, args, block);
     let has_scales = comptime![block.token_scales.is_some() && ring.stages.ty.operand == Operand::Keys];
     let mut gathered = true;
     if block.tma_keys.is_some() {

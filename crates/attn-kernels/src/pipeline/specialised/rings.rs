@@ -63,10 +63,10 @@ impl Rings {
     fn fence_if_gathered(&self, ring: &Ring, item: &Item, n: u32) {
         let block = comptime![self.block];
         if comptime![block.gathers && !ring.stages.ty.expands_late()] {
-            // Finding a surveyed tile would cost more than the fence.
-            let can_tell = block.tma_keys.is_some() && block.stretch.is_none();
+            // Finding a surveyed or listed tile would cost more than the fence.
+            let can_tell = block.tma_keys.is_some() && !block.has_coverage();
             let may_be_gathered =
-                if can_tell { Cursor::at(item, n, block).needs_mask() } else { true.runtime() };
+                if can_tell { Cursor::in_range(item, n, block).needs_mask() } else { true.runtime() };
             if may_be_gathered {
                 chip::fence_copies();
             }

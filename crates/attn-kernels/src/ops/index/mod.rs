@@ -1,0 +1,324 @@
+//! The indexer. It makes attention's first product with the sides exchanged: keys are the rows, and (token, head) pairs the
+//! columns, so that a lane sums most of a token's heads by itself. A block keeps a few tokens, and streams a share of their keys.
+
+mod blueprint;
+mod run;
+
+use super::flat::flat_block;
+use crate::abi::{NOWHERE, PieceWords, QueryWords, div_ceil, report};
+use crate::chip::{self, Block, partner};
+use crate::kv::{Row, copy_pieces, hold_row};
+use crate::layout::{Place, RegisterTile, Smem, ThreadMap, Tile, copied_row, lane_row, part};
+use crate::plan::report_falling_offsets;
+use attn_spec::Status;
+pub use blueprint::*;
+use cubecl::prelude::*;
+use run::Run;
+
+const NAN: u32 = 0x7fc0_0000;
+
+#[cube]
+pub fn index(args: &mut IndexArgs, #[comptime] block: Block) {
+    let (bp, tokens) = comptime![(args.bp, args.bp.tokens())];
+    chip::declare_attention(block);
+    let first_lane = if block.arch.has_scalar_registers {
+        chip::same_for_warp(UNIT_POS_X, block.arch)
+    } else {
+        0u32.runtime()
+    };
+    let mut smem = Smem::new(block.chunks, block.words, block.held_words(), first_lane);
+    smem.item_rows = bp.tiles.rows;
+    let groups = div_ceil(args.scalars.tokens, tokens).max(1);
+    // The last tokens see the most keys, and so start first.
+    let (first, share) = ((groups - 1 - flat_block() % groups) * tokens, flat_block() / groups);
+    let end = args.scalars.first_token + (first + tokens).min(args.scalars.tokens);
+    let mut token = args.scalars.first_token + first;
+    while token < end && share < args.scalars.shares {
+        let run = Run::find(token, end, args, &mut smem, block);
+        let all = div_ceil(run.keys, bp.tiles.rows);
+        let each = div_ceil(all, args.scalars.shares).max(args.scalars.least_tiles);
+        if share * each < all {
+            walk(&run, share * each, all.min(share * each + each), args, &mut smem, block);
+        }
+        mark_unseen(&run, share, args, block);
+        token += run.tokens;
+    }
+    if flat_block() == 0 {
+        report_falling_offsets(&args.slices.batch, &args.scalars.batch, &args.slices.status, block.workers());
+    }
+    chip::report_cut_loops(&args.slices.status, block.arch);
+}
+
+/// Where a token's scores start.
+#[cube]
+fn row_of(token: u32, args: &IndexArgs) -> usize {
+    (token - args.scalars.first_token) as usize * args.scalars.score_stride as usize
+}
+
+#[cube]
+fn mark_unseen(run: &Run, share: u32, args: &mut IndexArgs, #[comptime] block: Block) {
+    for n in 0..run.tokens {
+        let (seen, threads) = (run.seen(n, args), block.workers());
+        if comptime![args.bp.fills] {
+            let (start, bits) = (
+                row_of(run.first + n, args),
+                select(run.spoilt == 1, NAN, comptime![f32::NEG_INFINITY.to_bits()].runtime()),
+            );
+            for key in range_stepped(
+                seen + share * threads + UNIT_POS_X,
+                args.scalars.columns,
+                args.scalars.shares * threads,
+            ) {
+                args.slices.scores[start + key as usize] = bits;
+            }
+        } else if share + UNIT_POS_X == 0 {
+            args.slices.seen[(run.first + n - args.scalars.first_token) as usize] = seen;
+        }
+    }
+}
+
+/// Copies the run's queries, and gives half the weight of each of a lane's columns.
+#[cube]
+fn load_tokens(run: &Run, args: &IndexArgs, smem: &mut Smem, #[comptime] block: Block) -> Array<f32> {
+    let (bp, fragment) = comptime![(args.bp, block.score_fragment())];
+    let (per_row, padded) = comptime![(fragment.per_row(bp.tiles.keys), bp.tiles.keys / bp.product_tokens())];
+    let mut weights = Array::<f32>::new(per_row * bp.tiles.stages as usize);
+    #[unroll]
+    for product in 0..bp.tiles.stages {
+        let (tile, first) = (Tile::in_stage(product, block.keys), product * bp.product_tokens());
+        for pass in 0..comptime![ThreadMap::copying(block.keys.ty).passes()] {
+            let to = Place::copying(&tile, pass);
+            let (token, head) = (first + to.row / padded, to.row % padded);
+            let live = token < run.tokens && head < bp.heads;
+            let start = select(live, args.scalars.q.offset(0u32, run.first + token, head), 0usize);
+            copy_pieces::<PieceWords>(
+                &args.slices.q,
+                0u32,
+                Row { start, slot: 0u32, live },
+                &to,
+                &args.slices.table,
+                smem,
+                block.arch,
+            );
+        }
+        #[unroll]
+        for n in 0..per_row {
+            let (token, head) = (
+                first + fragment.column(n) / padded,
+                fragment.column(n) % padded + part(block.warps) * fragment.run as u32,
+            );
+            let weight = args.views.index(0usize).get(run.first + token, head, 0u32, 0u32);
+            weights[product as usize * per_row + n] = select(head < bp.heads, 0.5 * weight, 0.0f32);
+        }
+    }
+    weights
+}
+
+/// The page ids of one tile: those of a lane's rows, then of the rows that it copies; or just one, if they are all the same.
+#[cube]
+fn look_up(run: &Run, tile: u32, args: &IndexArgs, #[comptime] block: Block) -> Array<u32> {
+    let (ty, own) = comptime![(block.queries.ty, block.warps.fragment.rows)];
+    let copied = comptime![if ty.is_held { 0 } else { ThreadMap::copying(ty).passes() as usize }];
+    let mut pages = Array::<u32>::new(comptime![if args.bp.has_whole_tiles() { 1 } else { own + copied }]);
+    #[unroll]
+    for i in 0..pages.len() {
+        let row = if comptime![i < own] {
+            lane_row(i, block.warps)
+        } else {
+            copied_row(UNIT_POS_X, comptime![(i - own) as u32].runtime(), ty)
+        };
+        pages[i] = run.page_of(tile * ty.rows + row, args);
+    }
+    pages
+}
+
+/// Starts to fetch a tile of keys, and gives the scales of a lane's own. Those of a bad page are NaN.
+#[cube]
+fn fetch(
+    run: &Run,
+    tile: u32,
+    pages: &Array<u32>,
+    args: &IndexArgs,
+    smem: &mut Smem,
+    #[comptime] block: Block,
+) -> Array<u32> {
+    let (ty, own) = comptime![(block.queries.ty, block.warps.fragment.rows)];
+    let last = pages.len().comptime() - 1;
+    let (stage, first) = (Tile::staged(tile, block.queries), tile * ty.rows);
+    let mut scales = Array::<u32>::new(own);
+    #[unroll]
+    for i in 0..own {
+        let key = first + lane_row(i, block.warps);
+        let (page, slot, view) = (
+            run.checked(pages[comptime![i.min(last)]], key, args),
+            run.slot_of(key, args),
+            args.views.index(1usize),
+        );
+        scales[i] = NAN;
+        if page != NOWHERE {
+            scales[i] = view.words[view.row(page, slot, 0u32)];
+        } else if key < run.keys {
+            report(&args.slices.status, Status::BAD_PAGE);
+        }
+        if ty.is_held {
+            hold_row(
+                &args.slices.k,
+                select(page != NOWHERE, args.scalars.k.offset(page, slot, 0u32), 0usize),
+                0u32,
+                &stage,
+                smem,
+                block,
+            );
+        }
+    }
+    #[unroll]
+    for pass in 0..comptime![if ty.is_held { 0 } else { ThreadMap::copying(ty).passes() }] {
+        let to = Place::copying(&stage, pass);
+        let page = run.checked(pages[comptime![(own + pass as usize).min(last)]], first + to.row, args);
+        let start = select(
+            page != NOWHERE,
+            args.scalars.k.offset(page, run.slot_of(first + to.row, args), 0u32),
+            0usize,
+        );
+        let row = Row { start, slot: 0u32, live: page != NOWHERE };
+        copy_pieces::<QueryWords>(&args.slices.k, 0u32, row, &to, &args.slices.table, smem, block.arch);
+    }
+    chip::commit_copies(block.arch);
+    scales
+}
+
+#[cube]
+fn assign(to: &mut Array<u32>, from: &Array<u32>) {
+    #[unroll]
+    for i in 0..to.len() {
+        to[i] = from[i];
+    }
+}
+
+/// Scores the tiles from `first` to `end`. Unless lanes hold the keys, the next tile is in flight meanwhile.
+#[cube]
+fn walk(run: &Run, first: u32, end: u32, args: &mut IndexArgs, smem: &mut Smem, #[comptime] block: Block) {
+    let (bp, is_held) = comptime![(args.bp, block.queries.ty.is_held)];
+    let mut pages = look_up(run, first, args, block);
+    let weights = load_tokens(run, args, smem, block);
+    let mut coming = fetch(run, first, &pages, args, smem, block);
+    assign(&mut pages, &look_up(run, first + 1, args, block));
+    let mut seen = Array::<u32>::new(bp.tokens() as usize);
+    #[unroll]
+    for n in 0..bp.tokens() {
+        seen[n as usize] = run.seen(n, args);
+    }
+    for tile in first..end {
+        let mut scales = Array::<u32>::new(block.warps.fragment.rows);
+        receive(block, bp.arch.producers > 0);
+        assign(&mut scales, &coming);
+        if !is_held {
+            advance(run, tile + 1, end, &mut pages, &mut coming, args, smem, block);
+        }
+        #[unroll]
+        for product in 0..bp.tiles.stages {
+            let mut dots =
+                RegisterTile::zeros(block.score_fragment(), block.warps.fragment.per_row(bp.tiles.keys));
+            chip::qk(
+                &mut dots,
+                &Tile::staged(tile, block.queries),
+                &Tile::in_stage(product, block.keys),
+                smem,
+                false,
+                block,
+            );
+            if bp.arch.producers > 0 {
+                chip::await_products(&mut dots, 0u32);
+            }
+            deliver(
+                &dots,
+                &weights,
+                &scales,
+                &seen,
+                (run.first, tile * bp.tiles.rows),
+                args,
+                smem,
+                product,
+                block,
+            );
+        }
+        if is_held {
+            advance(run, tile + 1, end, &mut pages, &mut coming, args, smem, block);
+        }
+    }
+}
+
+/// Waits until every thread can read all that was copied, and the tensor cores too if they `read_apart`.
+#[cube]
+fn receive(#[comptime] block: Block, #[comptime] read_apart: bool) {
+    chip::await_copies(
+        false,
+        comptime![Block { tiles: crate::abi::Tiles { stages: 1, ..block.tiles }, ..block }],
+    );
+    if read_apart {
+        chip::fence_copies();
+    }
+    sync_cube();
+}
+
+/// Fetches `tile` if it lies before `end`, and looks up the next.
+#[cube]
+#[expect(clippy::too_many_arguments, reason = "CubeCL cannot keep references in a struct")]
+fn advance(
+    run: &Run,
+    tile: u32,
+    end: u32,
+    pages: &mut Array<u32>,
+    scales: &mut Array<u32>,
+    args: &IndexArgs,
+    smem: &mut Smem,
+    #[comptime] block: Block,
+) {
+    if tile < end {
+        assign(scales, &fetch(run, tile, &*pages, args, smem, block));
+        assign(pages, &look_up(run, tile + 1, args, block));
+    }
+}
+
+/// Sums the heads of each token of a `product`, and writes its scores. `first` has the run's first token and the tile's first key.
+#[cube]
+#[expect(clippy::too_many_arguments, reason = "CubeCL cannot keep references in a struct")]
+fn deliver(
+    dots: &RegisterTile,
+    weights: &Array<f32>,
+    scales: &Array<u32>,
+    seen: &Array<u32>,
+    first: (u32, u32),
+    args: &mut IndexArgs,
+    smem: &mut Smem,
+    #[comptime] product: u32,
+    #[comptime] block: Block,
+) {
+    let (fragment, tokens) = comptime![(dots.fragment, args.bp.product_tokens() as usize)];
+    let (heads, skipped) = comptime![(dots.per_row / tokens, product as usize * dots.per_row)];
+    #[unroll]
+    for token in 0..tokens {
+        let nth = comptime![product as usize * tokens + token];
+        #[unroll]
+        for row in 0..fragment.rows {
+            let mut sum = 0.0f32;
+            #[unroll]
+            for n in token * heads..token * heads + heads {
+                // This is twice the positive part, and keeps a NaN.
+                sum = fma(dots.get(row, n) + dots.get(row, n).abs(), weights[skipped + n], sum);
+            }
+            #[unroll]
+            for level in 0..fragment.partners.ilog2() {
+                sum += partner(sum, fragment.partner_stride << level, smem, block.arch);
+            }
+            let key = first.1 + lane_row(row, block.warps);
+            if part(block.warps) == comptime![(token * fragment.rows + row) as u32 % fragment.partners]
+                && key < seen[nth]
+            {
+                let start = row_of(first.0 + nth as u32, args);
+                args.slices.scores[start + key as usize] =
+                    u32::reinterpret(sum * f32::reinterpret(scales[row]));
+            }
+        }
+    }
+}
