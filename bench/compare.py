@@ -19,7 +19,7 @@ from graph import Graph
 from inputs import Batch, Call, Inputs
 from paced import Ours
 from peers import PEERS, passes_options
-from timing import Method, Pace, alternate
+from timing import Method, alternate
 from workloads import Named, Workload
 
 # Some peers round fp8 queries and weights to fp8.

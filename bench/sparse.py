@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times sparse attention against FlashMLA, and top-k against FlashInfer and PyTorch, in alternating rounds."""
+"""Times sparse attention against FlashMLA, and top-k against FlashInfer and PyTorch."""
 
 import argparse
 import functools
@@ -25,7 +25,7 @@ Trial = tuple[Callable[[], Tensor], Callable[[Tensor], float]]
 
 
 def flashmla(work: dict[str, Any]) -> Trial:
-    """As ours, each entry is drawn from its own stretch of its request's keys, which lie in shuffled pages."""
+    """As ours, each entry is drawn from its own stretch of its request's keys, in shuffled pages."""
     from vllm.third_party.flashmla import flash_mla_interface as mla
 
     requests, queries, keys = len(work["q_lens"]), work["q_lens"][0], work["kv_lens"][0]
@@ -110,7 +110,10 @@ def main() -> None:
             prepared = {name: prepare(name, workload, printed["method"]["least_launches"]) for name in PEERS}
             graphs = {name: graph for name, graph in prepared.items() if graph}
             bursts = [functools.partial(graph.burst, pace) for graph in graphs.values()]
-            peers, us = dict(zip(graphs, alternate(args.rounds, ours.burst, bursts), strict=True)), ours.result()
+            peers, us = (
+                dict(zip(graphs, alternate(args.rounds, ours.burst, bursts), strict=True)),
+                ours.result(),
+            )
             results.append({"workload": workload["name"], "attn": us, "peers": peers, "rounds": args.rounds})
             theirs = ", ".join(f"{name} {time:.1f} ({time / us:.2f})" for name, time in peers.items())
             print(f"| {workload['name']} | {us:.1f} | {theirs} |", flush=True)

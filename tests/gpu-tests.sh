@@ -9,7 +9,7 @@ if [ "$filter" = python ]; then
   ATTN_TEST_DEVICE=cuda PYTHONPATH=$PWD/python exec python3 -m pytest -q -rs -m 'not hub' python/tests "${@:2}"
 elif [ "$filter" = memcheck ] || [ "$filter" = racecheck ]; then
   wrapper="compute-sanitizer --tool $filter --error-exitcode 1"
-  filter=${2:-'vectors::\|driver::\|bad_entries::\|serving::\|shards::\|::nvfp4'}
+  filter=${2:-'vectors::\|driver::\|bad_entries::\|serving::\|shards::\|sparse::\|::nvfp4'}
 fi
 
 run_one() {

@@ -53,9 +53,11 @@ class Cache:
 
     @staticmethod
     def with_scales_in_pages(pool: Tensor) -> "Cache":
-        """An indexer's cache, from `[pages, page_size, 1, size + 4]` bytes. A page has its keys, then their scales."""
+        """An indexer's cache, from `[pages, page_size, 1, size + 4]` bytes: in a page, keys then scales."""
         if pool.ndim != 4 or pool.itemsize != 1 or pool.shape[2] != 1 or not pool[:1].is_contiguous():
-            raise _native.InvalidError(f"pool: got shape {tuple(pool.shape)}, expected contiguous pages of bytes")
+            raise _native.InvalidError(
+                f"pool: got shape {tuple(pool.shape)}, expected contiguous pages of bytes"
+            )
         (pages, page_size, _, row), page = pool.shape, pool.flatten(1)
         keys, scales = page.split([page_size * (row - 4), page_size * 4], dim=1)
         return Cache(

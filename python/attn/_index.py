@@ -11,7 +11,9 @@ from ._problem import Batch
 
 def _new_lists(rows: Tensor, entries: int) -> dict[str, Tensor]:
     if entries < 1 or rows.ndim == 0:
-        raise InvalidError(f"entries: got {entries} for shape {tuple(rows.shape)}, expected some, for some rows")
+        raise InvalidError(
+            f"entries: got {entries} for shape {tuple(rows.shape)}, expected some, for some rows"
+        )
     count = rows.shape[0]
     return {
         "lists": rows.new_empty((count, entries), dtype=torch.int32),
@@ -24,7 +26,8 @@ def index(
 ) -> tuple[Tensor, Tensor]:
     """The positions of each token's best `entries` keys by DeepSeek V3.2's indexer, and how many there are.
 
-    `q` is `[tokens, heads, size]` in e4m3, and `weights` `[tokens, heads]` in float32. Any `scores` are written too.
+    `q` is `[tokens, heads, size]` in e4m3, and `weights` `[tokens, heads]` in float32.
+    Any `scores` are written too.
     """
     chosen = _new_lists(q, entries)
     inputs = {"q": q, "weights": weights, **cache.tensors(), **fields(batch)}

@@ -30,7 +30,9 @@ def test_a_layer_chooses_its_keys_and_attends_to_them():
     assert torch.equal(attn.top_k(scores, ENTRIES)[0], lists)
 
     mla = {"value_size": 512, "values_in_keys": True, "page_size": 64, "causal": True}
-    config = attn.Config(torch.bfloat16, 4, 1, 576, cache_dtype=E4M3, grouped=True, list_entries=ENTRIES, **mla)
+    config = attn.Config(
+        torch.bfloat16, 4, 1, 576, cache_dtype=E4M3, grouped=True, list_entries=ENTRIES, **mla
+    )
     cache = attn.Cache(torch.zeros(3, 64, 1, 656, dtype=torch.uint8), grouped=True)
     keys, q = whole(KEYS, 1, 576).bfloat16(), randn(QUERIES, 4, 576).bfloat16()
     cache.write(keys[..., :512], keys[..., 512:], prompt)

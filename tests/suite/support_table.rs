@@ -25,6 +25,9 @@ fn with(config: Config, add: impl FnOnce(&mut Simple)) -> Case {
 fn features() -> Vec<(&'static str, Case)> {
     use CacheLayout::{Plain, Shuffled};
     let plain = |config| with(config, |_| ());
+    let listed = |config, shape: &[usize]| {
+        with(config, |case| case.operands.key_lists = Some(case.buffers.output(DType::I32, shape)))
+    };
     let option =
         |dtype, shape: &[usize], set: fn(&mut attn_launch::Operands<usize>, attn_launch::Tensor<usize>)| {
             with(model(128), |case| set(&mut case.operands, case.buffers.output(dtype, shape)))
@@ -89,6 +92,11 @@ fn features() -> Vec<(&'static str, Case)> {
         ("your own score function", option(DType::I32, &[1], |to, tensor| to.extras = vec![tensor; 2])),
         ("scales on the device", option(DType::F32, &[1], |to, tensor| to.k_scale = tensor.into())),
         ("batch invariance", plain(model(128).with_batch_invariant(true))),
+        ("MLA in 656 bytes", crate::generate::attention_from_groups(0, false)),
+        ("lists of keys", listed(model(128).with_key_lists(2), &[1, 2])),
+        ("lists of blocks", listed(model(128).with_block_lists(2, 128, 128), &[1, 1, 1, 2])),
+        ("`index`", crate::generate::index(0, false)),
+        ("`top_k`", crate::generate::top_k(0)),
         ("`write`", crate::generate::write(0)),
         ("`append`", crate::generate::append(2)),
         ("`write_mla_cache`", crate::generate::mla_write(2)),

@@ -27,7 +27,10 @@ const NEEDS: [&str; 15] = [
     "hub_",
 ];
 /// Software Vulkan takes minutes to compile the kernels of these.
-const SLOW_ON_VULKAN: [&str; 8] = [
+const SLOW_ON_VULKAN: [&str; 11] = [
+    "sparse::wgpu_portable::lists",
+    "sparse::wgpu_portable::groups",
+    "sparse::wgpu_portable::layer",
     "random::wgpu",
     "invariance::wgpu",
     "shards::wgpu",
@@ -43,28 +46,55 @@ const LATER_SHARDS: [&str; 6] =
 /// Software Vulkan takes a quarter of an hour to compile the random attention in f32.
 const SLOWEST_ON_VULKAN: &str = "::throughout";
 /// What runs on software Vulkan's cooperative matrices, unless there are filters. A default run has only the first two.
-const SPIRV_IN_FULL: [&str; 5] =
-    ["spirv_each_class", "spirv_matrices", "spirv_random", "::paged_prefill", "::mla_cache_write"];
+const SPIRV_IN_FULL: [&str; 7] = [
+    "spirv_each_class",
+    "spirv_matrices",
+    "spirv_random",
+    "::paged_prefill",
+    "::mla_cache_write",
+    "::lists_0",
+    "::indexer",
+];
 /// What a default run has no time for on any emulator.
-const SLOW_ON_EMULATORS: [&str; 4] = ["::attention_1", "::throughout", "models::", "::waves"];
+const SLOW_ON_EMULATORS: [&str; 8] = [
+    "::lists_1",
+    "::lists_2",
+    "::lists_3",
+    "::lists_with",
+    "::attention_1",
+    "::throughout",
+    "models::",
+    "::waves",
+];
 /// Features are written once, so a default run tries some on only one target. These are not run on the emulated portable
 /// one, and those not on gfx950.
-const NOT_ON_PORTABLE: [&str; 7] =
-    ["bad_entries::", "extremes::", "forms::", "fp8_products::", "hard_cases::", "_writes", "vectors::"];
+const NOT_ON_PORTABLE: [&str; 8] = [
+    "bad_entries::",
+    "extremes::",
+    "forms::",
+    "fp8_products::",
+    "hard_cases::",
+    "sparse::",
+    "_writes",
+    "vectors::",
+];
 const NOT_ON_GFX950: [&str; 5] = ["extremes::", "forms::", "invariance::", "shards::", "trees::"];
 /// All that a default run has time for on a third emulated target.
 const GFX942_SAMPLE: [&str; 2] = ["vectors::hip_gfx942::paged_prefill", "vectors::hip_gfx942::token_decode"];
 /// What runs on each RDNA, unless there are filters. A default run has only the first.
-const RDNA_IN_FULL: [&str; 5] = [
+const RDNA_IN_FULL: [&str; 8] = [
     "vectors::hip_rdna::paged_prefill",
     "::rel_decode",
     "tile_classes::hip_rdna::bf16",
     "::attention_0",
     "::fused_writes",
+    "::lists_0",
+    "::indexer",
+    "::layer",
 ];
 /// What runs on the emulated H100, unless there are filters: by default, and in a full run.
 const CUDA_SAMPLE: [&str; 2] = ["vectors::cuda_hopper::paged_prefill", "vectors::cuda_sm80::paged_prefill"];
-const CUDA_IN_FULL: [&str; 4] = ["vectors::", "forms::", "random::cuda_hopper", "tile_classes::"];
+const CUDA_IN_FULL: [&str; 5] = ["vectors::", "forms::", "sparse::", "random::cuda_hopper", "tile_classes::"];
 /// Tests of CUDA whose sizes only a card can afford, or which need more of it than the emulator has.
 const CUDA_ON_A_CARD: [&str; 8] = [
     "extremes::",

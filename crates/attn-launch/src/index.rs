@@ -5,8 +5,7 @@ use crate::bind::{Step, require_writable, saturated};
 use crate::executor::{Binding, Executor, Launch};
 use crate::strategy::outline::is_offset;
 use attn_kernels::{
-    FLAT_THREADS, IndexBlueprint, IndexBuffers, IndexList, IndexScalars, Kernel, TopKBlueprint, TopKBuffers,
-    TopKScalars,
+    FLAT_THREADS, IndexBlueprint, IndexBuffers, IndexScalars, Kernel, TopKBlueprint, TopKBuffers, TopKScalars,
 };
 use attn_spec::{Chip, DType, Error, Index, Lack, Mistake, Result, Tensor, TopK, require_apart};
 use std::ops::Range;
@@ -149,6 +148,7 @@ impl<E: Executor> Gpu<E> {
             heads,
             size,
             page_size: batch.keys.is_paged().then_some(page_size as u32),
+            has_wide_ids: batch.keys.page_ids().is_some_and(|ids| ids.1.dtype == DType::I64),
             is_offset: is_offset(batch),
             fills: index.scores.is_some(),
             tiles,
@@ -174,7 +174,7 @@ impl<E: Executor> Gpu<E> {
         let bp = self.index_blueprint(index, keys.shape[1])?;
         let (lists, batch) = binder.bind_batch(&index.batch, keys.shape[1])?;
         let (name, ids) = index.batch.keys.page_ids().unzip();
-        let (table, IndexList { wide, .. }) = binder.bind_indices(name.unwrap_or_default(), ids)?;
+        let (table, _) = binder.bind_indices(name.unwrap_or_default(), ids)?;
         let q = binder.bind("q", Some(&index.q), Step::Run(16))?.with_requests("q", 0)?;
         let k = binder.bind("k", Some(&keys), Step::Run(bp.key_piece()))?;
         let (written, score_stride) = self.output("scores", Some(scores))?;
@@ -188,7 +188,6 @@ impl<E: Executor> Gpu<E> {
         let shares = shares.min(tiles.div_ceil(least_tiles)).min(MOST_BLOCKS / groups).max(1);
         let scalars = IndexScalars {
             batch,
-            table: IndexList { stride: 1 << wide, wide },
             q: q.leading(),
             k: k.leading(),
             pages: keys.shape[0].min(i32::MAX as usize) as u32,

@@ -43,7 +43,7 @@ fn compile(name: &str, kernel: &Kernel, architecture: &str) -> (String, String) 
 /// What is wrong with a kernel's machine code. Only the benchmark's shapes must be free of spills.
 fn faults(name: &str, kernel: &Kernel, architecture: &str, target: Target) -> Vec<String> {
     let (report, sass) = compile(name, kernel, architecture);
-    let mut required = vec![];
+    let mut required = Vec::from_iter(kernel.may_start_early().then_some("ACQBULK"));
     if let Kernel::Attend(bp) = kernel
         && target != Target::Portable
     {
@@ -52,13 +52,18 @@ fn faults(name: &str, kernel: &Kernel, architecture: &str, target: Target) -> Ve
         } else {
             "HMMA"
         });
-        required.extend(kernel.may_start_early().then_some("ACQBULK"));
         required.extend(bp.problem.tma_keys.map(|_| "UTMALDG"));
         let copies_late = !bp.problem.query_type.is_fp8() || bp.problem.tma_keys.is_none();
         required.extend((copies_late && !bp.problem.is_loose()).then_some("LDGSTS"));
     }
     let mut faults: Vec<_> =
         required.iter().filter(|op| !sass.contains(*op)).map(|op| format!("no {op}")).collect();
+    let early = sass.split_once("ACQBULK").filter(|_| matches!(kernel, Kernel::Write(_)));
+    if early
+        .is_some_and(|(code, _)| code.lines().any(|line| line.contains(" LDG") && !line.contains("STRONG")))
+    {
+        faults.push("a load before the previous kernel has ended".into());
+    }
     let spills = !report.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads");
     // Serialised `wgmma` and an ignored `setmaxnreg` are both reported as a loss of performance.
     if (spills && !name.starts_with("seed"))

@@ -100,7 +100,9 @@ fn tile_types(arch: Arch, problem: &Problem, tiles: Tiles, warps: Warps) -> [Til
         _ => 8 / keys.chunks(stored.piece_values.min(problem.second.piece_values)).max(1),
     };
     let map = ThreadMap::copying(TileType { panels: panels.max(value_panels), ..keys });
-    keys.is_held = (arch.holds_copies)(landings[0], map.passes() * map.accesses()) && !problem.is_loose();
+    // Pieces that are less than a chunk are refused later.
+    let can_hold = !problem.is_loose() && keys.piece_chunks() > 0;
+    keys.is_held = can_hold && (arch.holds_copies)(landings[0], map.passes() * map.accesses());
     let landing = arch.fp8_products.filter(|_| problem.fp8_products).map_or(landings[1], |fp8| fp8.values);
     let second = TileType { stored: problem.second, landing, ..keys };
     if problem.has_rope_cache {

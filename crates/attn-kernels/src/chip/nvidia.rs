@@ -102,20 +102,27 @@ native! {
     pub PurePtx fn f16_to_f32(word: u32) -> f32 { "{ .reg .b16 h; cvt.u16.u32 h, $word; cvt.f32.f16 $out, h; }" }
 }
 
-/// Without a second launch bound, which CubeCL does not print, ptxas spills to fit more blocks and ignores
-/// `setmaxnreg`.
-#[cube]
-pub fn allow_all_registers() {
-    intrinsic!(|scope| {
-        preamble(
-            scope,
-            "#undef __launch_bounds__\n#define __launch_bounds__(n) __attribute__((launch_bounds(n, 1)))",
-        )
-    })
+/// Gives a kernel the second launch bound, which CubeCL does not print.
+fn leave_registers_for(scope: &Scope, blocks: u32) {
+    let bounds = format!("__attribute__((launch_bounds(n, {blocks})))");
+    preamble(scope, &format!("#undef __launch_bounds__\n#define __launch_bounds__(n) {bounds}"))
 }
 
+/// Otherwise ptxas spills to fit more blocks, and ignores `setmaxnreg`.
 #[cube]
-pub fn declare_attention(#[comptime] _block: Block) {}
+pub fn allow_all_registers() {
+    intrinsic!(|scope| leave_registers_for(scope, 1))
+}
+
+/// A lone warpgroup waits for each of its products, so it needs two other blocks beside it.
+#[cube]
+pub fn declare_attention(#[comptime] block: Block) {
+    if comptime![
+        block.arch.tiling.product_warps > 1 && block.threads() == 32 * block.arch.tiling.product_warps
+    ] {
+        intrinsic!(|scope| leave_registers_for(scope, 3))
+    }
+}
 
 #[cube]
 pub fn may_hold_in_warp(condition: bool) -> bool {

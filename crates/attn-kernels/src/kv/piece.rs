@@ -9,7 +9,7 @@ use super::split::split_tile;
 use crate::abi::{Args, Chunk, PieceWords, QueryWords, SecondWords, chunk_of};
 use crate::chip::{self, Arch, Block};
 use crate::layout::{Landing, Operand, Place, Smem, ThreadMap, Tile, TileType};
-use attn_spec::DType;
+use attn_spec::{DType, GROUP_VALUES, GROUPED_LATENT};
 use cubecl::prelude::*;
 
 /// Where the notes on a held piece lie, after its words.
@@ -105,8 +105,28 @@ pub fn copy_pieces<N: Size>(
                 } else {
                     to.landing(access)
                 };
+                // A constant that is added last becomes part of the instruction.
+                let at = if comptime![map.is_regular(access) && !arch.has_scalar_registers] {
+                    locate(from.start, from.slot, to.piece(0u32), format).0
+                        + (access * map.access_pieces()) as usize
+                } else {
+                    at
+                };
                 chip::start_copy::<Vector<u32, N>>(smem, landing as u32, source, at, live, arch);
-                if has_scales {
+                if format.has_group_scales {
+                    // Whoever expands a row finds all its scales beside their first piece.
+                    if comptime![access * map.access_pieces() < ThreadMap::expanding(ty).access_pieces()] {
+                        let at = from.start + comptime![GROUPED_LATENT / format.piece_values as usize];
+                        chip::start_copy::<Vector<u32, N>>(
+                            smem,
+                            to.scale_landing(access) as u32,
+                            source,
+                            at,
+                            live,
+                            arch,
+                        );
+                    }
+                } else if has_scales {
                     chip::copy_word(smem, to.scale_landing(access) as u32, scale_words, scales_at / 2, live);
                     if format.dtype == DType::Nvfp4 && !format.has_paired_scales() {
                         smem.chunks[to.chunk(access, 3u32)] = Chunk::new(scale_shift);
@@ -170,10 +190,11 @@ fn expand<N: Size>(
 }
 
 /// Pieces are read together, as far as registers allow, to hide the latency of shared memory. Those of a packed
-/// row must be, since expanding one overwrites another.
+/// row must be, since expanding one overwrites another. Scales for groups take the registers of an odd one.
 fn batch_size(ty: TileType, block: Block) -> u32 {
     let most = if block.expanders() > 0 { chip::expanded_together(block) } else { 3 };
-    let accesses = ThreadMap::expanding(ty).accesses();
+    let (most, accesses) =
+        (most - u32::from(ty.stored.has_group_scales) * (most % 2), ThreadMap::expanding(ty).accesses());
     if ty.landing == Landing::Packed { (most / accesses).max(1) * accesses } else { most }
 }
 
@@ -197,6 +218,7 @@ pub fn expand_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
 fn widen_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
     let (format, map) = comptime![(tile.ty.stored, ThreadMap::expanding(tile.ty))];
     let (pieces, batch_size) = comptime![(map.passes() * map.accesses(), batch_size(tile.ty, block))];
+    let mut groups = Chunk::new(0u32);
     #[unroll]
     for batch in 0..pieces.div_ceil(batch_size) {
         let (first, end) = (batch * batch_size, pieces.min((batch + 1) * batch_size));
@@ -207,11 +229,19 @@ fn widen_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
             let (place, access) = (Place::expanding(tile, n / map.accesses()), n % map.accesses());
             if place.is_in_tile(access) {
                 stored[(n - first) as usize] = smem.chunks[place.landing(access)];
-                if format.has_scales() {
+                if format.has_group_scales {
+                    if access == 0 {
+                        groups = smem.chunks[place.scale_landing(access)];
+                    }
+                    let group = place.piece(access) / comptime![GROUP_VALUES as u32 / format.piece_values];
+                    let pair = (
+                        select(group % 2 == 0, groups.extract(0usize), groups.extract(1usize)),
+                        select(group % 2 == 0, groups.extract(2usize), groups.extract(3usize)),
+                    );
+                    scales[(n - first) as usize] = select(group < 2, pair.0, pair.1);
+                } else if format.has_scales() {
                     let word = smem.chunks[place.scale_landing(access)].extract(0usize);
-                    let shift = if format.has_group_scales {
-                        0u32.runtime()
-                    } else if format.has_paired_scales() {
+                    let shift = if format.has_paired_scales() {
                         place.piece(access) % 2 * 16
                     } else {
                         smem.chunks[place.chunk(access, 3u32)].extract(0usize)

@@ -55,8 +55,14 @@ impl ThreadMap {
         self.passes() * self.accesses() * HELD_WORDS
     }
 
-    fn access_pieces(self) -> u32 {
+    pub fn access_pieces(self) -> u32 {
         self.across * self.folds
+    }
+
+    /// Whether the pieces of an access all exist, and lie a constant way after those of the first.
+    pub fn is_regular(self, access: u32) -> bool {
+        let (ty, end) = (self.ty, (access + 1) * self.access_pieces());
+        self.across == 8 && ty.stored.shuffled.is_none() && end <= ty.chunks(ty.columns) / ty.piece_chunks()
     }
 
     fn row_pieces(self) -> u32 {
@@ -183,7 +189,7 @@ impl Place {
         (piece ^ (piece / 4) ^ self.like_row) % 2 * 2 + piece % 2
     }
 
-    /// A chunk that no piece lands in, for this one's word of scales.
+    /// A chunk that no piece lands in, for this one's scales.
     pub fn scale_landing(&self, #[comptime] access: u32) -> usize {
         self.chunk(
             access,

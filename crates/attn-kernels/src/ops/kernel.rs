@@ -108,7 +108,11 @@ impl Kernel {
 
     /// Whether it waits for the kernel before it by itself, and so may be launched while that still runs.
     pub fn may_start_early(&self) -> bool {
-        matches!(self, Self::Attend(Blueprint { arch, .. }) | Self::MergeSplits(_, arch) if arch.has_pdl)
+        match self {
+            Self::Attend(Blueprint { arch, .. }) | Self::MergeSplits(_, arch) => arch.has_pdl,
+            Self::Write(bp) => bp.arch.has_pdl,
+            _ => false,
+        }
     }
 
     /// The type of an index into a buffer.

@@ -60,12 +60,9 @@ impl Request {
     }
 
     pub fn row_tiles(&self, scalars: &PlanScalars) -> u32 {
-        let mut tiles = div_ceil(self.rows, scalars.tile_rows);
-        if scalars.list_rows != 0 {
-            tiles = self.rows / scalars.list_rows * div_ceil(scalars.list_rows, scalars.tile_rows)
-                + div_ceil(self.rows % scalars.list_rows, scalars.tile_rows);
-        }
-        tiles
+        let list_rows = select(scalars.list_rows == 0, scalars.tile_rows, scalars.list_rows);
+        self.rows / list_rows * div_ceil(list_rows, scalars.tile_rows)
+            + div_ceil(self.rows % list_rows, scalars.tile_rows)
     }
 
     /// (the first row, how many) of its row tile that has so many `later` ones. None has rows of two lists. Under a causal mask

@@ -1,7 +1,7 @@
 //! What the indexer is compiled for, and its arguments.
 
 use crate::abi::declare::{Builder, Words, buffers, reborrow, scalars};
-use crate::abi::{BatchScalars, BatchSlices, IndexList, Piece, PieceWords, QueryWords, Strides, Tiles, View};
+use crate::abi::{BatchScalars, BatchSlices, Piece, PieceWords, QueryWords, Strides, Tiles, View};
 use crate::chip::{Arch, Block};
 use attn_spec::DType;
 use cubecl::prelude::*;
@@ -24,6 +24,8 @@ pub struct IndexBlueprint {
     pub size: u32,
     /// The tokens in a page, if there are pages.
     pub page_size: Option<u32>,
+    /// Whether their ids are i64. To ask that at run time would wait for each one's load.
+    pub has_wide_ids: bool,
     /// Whether a request's keys may start anywhere in their first page.
     pub is_offset: bool,
     /// Whether keys that a token does not see get minus infinity. Otherwise it is noted how many it sees.
@@ -96,7 +98,6 @@ scalars! {
     /// The scalars of the indexer. The strides of `q` and `k` count pieces.
     pub struct IndexScalars {
         batch: BatchScalars,
-        table: IndexList,
         q: Strides,
         k: Strides,
         pages: u32,

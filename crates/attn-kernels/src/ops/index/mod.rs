@@ -35,12 +35,12 @@ pub fn index(args: &mut IndexArgs, #[comptime] block: Block) {
     let mut token = args.scalars.first_token + first;
     while token < end && share < args.scalars.shares {
         let run = Run::find(token, end, args, &mut smem, block);
+        mark_unseen(&run, share, args, block);
         let all = div_ceil(run.keys, bp.tiles.rows);
         let each = div_ceil(all, args.scalars.shares).max(args.scalars.least_tiles);
         if share * each < all {
             walk(&run, share * each, all.min(share * each + each), args, &mut smem, block);
         }
-        mark_unseen(&run, share, args, block);
         token += run.tokens;
     }
     if flat_block() == 0 {
@@ -114,16 +114,31 @@ fn load_tokens(run: &Run, args: &IndexArgs, smem: &mut Smem, #[comptime] block: 
     weights
 }
 
+/// Partners divide the rows whose scores they write. A lane has so many.
+fn own_rows(block: Block) -> usize {
+    block.warps.fragment.rows.div_ceil(block.warps.fragment.partners as usize)
+}
+
+#[cube]
+fn own_row(#[comptime] i: usize, #[comptime] block: Block) -> u32 {
+    let fragment = comptime![block.warps.fragment];
+    lane_row(i * fragment.partners as usize, block.warps)
+        + part(block.warps) % fragment.rows as u32 * fragment.row_stride()
+}
+
 /// The page ids of one tile: those of a lane's rows, then of the rows that it copies; or just one, if they are all the same.
 #[cube]
 fn look_up(run: &Run, tile: u32, args: &IndexArgs, #[comptime] block: Block) -> Array<u32> {
-    let (ty, own) = comptime![(block.queries.ty, block.warps.fragment.rows)];
+    let (ty, own) = comptime![(block.queries.ty, own_rows(block))];
     let copied = comptime![if ty.is_held { 0 } else { ThreadMap::copying(ty).passes() as usize }];
-    let mut pages = Array::<u32>::new(comptime![if args.bp.has_whole_tiles() { 1 } else { own + copied }]);
+    let count = comptime![if args.bp.has_whole_tiles() { 1 } else { own + copied }];
+    let mut pages = Array::<u32>::new(count);
     #[unroll]
-    for i in 0..pages.len() {
-        let row = if comptime![i < own] {
-            lane_row(i, block.warps)
+    for i in 0..count {
+        let row = if comptime![args.bp.has_whole_tiles()] {
+            0u32.runtime()
+        } else if comptime![i < own] {
+            own_row(i, block)
         } else {
             copied_row(UNIT_POS_X, comptime![(i - own) as u32].runtime(), ty)
         };
@@ -142,13 +157,75 @@ fn fetch(
     smem: &mut Smem,
     #[comptime] block: Block,
 ) -> Array<u32> {
-    let (ty, own) = comptime![(block.queries.ty, block.warps.fragment.rows)];
+    let mut scales = Array::<u32>::new(comptime![own_rows(block)]);
+    if comptime![args.bp.page_size.is_none() || !args.bp.has_whole_tiles() || block.queries.ty.is_held] {
+        fetch_rows(run, tile, pages, &mut scales, args, smem, block);
+    } else if pages[0] < args.scalars.pages {
+        fetch_whole(run, tile, pages[0], &mut scales, args, smem, block);
+    } else {
+        report(&args.slices.status, Status::BAD_PAGE);
+        #[unroll]
+        for i in 0..scales.len() {
+            scales[i] = NAN;
+        }
+    }
+    chip::commit_copies(block.arch);
+    scales
+}
+
+/// For a tile that is all in one `page`. Rows past the run's keys may hold anything, as their scores are not written.
+#[cube]
+fn fetch_whole(
+    run: &Run,
+    tile: u32,
+    page: u32,
+    scales: &mut Array<u32>,
+    args: &IndexArgs,
+    smem: &mut Smem,
+    #[comptime] block: Block,
+) {
+    let (map, view) = (comptime![ThreadMap::copying(block.queries.ty)], args.views.index(1usize));
+    let (stage, slot) = (Tile::staged(tile, block.queries), run.slot_of(tile * block.tiles.rows, args));
+    #[unroll]
+    for i in 0..scales.len() {
+        scales[i] = view.words[view.row(page, slot + own_row(i, block), 0u32)];
+    }
+    let first = args.scalars.k.offset(page, slot + Place::copying(&stage, 0u32).row, 0u32);
+    #[unroll]
+    for pass in 0..comptime![map.passes()] {
+        let row = Row {
+            start: first + args.scalars.k.offset(0u32, pass * comptime![map.pass_rows], 0u32),
+            slot: 0u32,
+            live: true,
+        };
+        copy_pieces::<QueryWords>(
+            &args.slices.k,
+            0u32,
+            row,
+            &Place::copying(&stage, pass),
+            &args.slices.table,
+            smem,
+            block.arch,
+        );
+    }
+}
+
+#[cube]
+fn fetch_rows(
+    run: &Run,
+    tile: u32,
+    pages: &Array<u32>,
+    scales: &mut Array<u32>,
+    args: &IndexArgs,
+    smem: &mut Smem,
+    #[comptime] block: Block,
+) {
+    let (ty, own) = comptime![(block.queries.ty, own_rows(block))];
     let last = pages.len().comptime() - 1;
     let (stage, first) = (Tile::staged(tile, block.queries), tile * ty.rows);
-    let mut scales = Array::<u32>::new(own);
     #[unroll]
     for i in 0..own {
-        let key = first + lane_row(i, block.warps);
+        let key = first + own_row(i, block);
         let (page, slot, view) = (
             run.checked(pages[comptime![i.min(last)]], key, args),
             run.slot_of(key, args),
@@ -183,8 +260,6 @@ fn fetch(
         let row = Row { start, slot: 0u32, live: page != NOWHERE };
         copy_pieces::<QueryWords>(&args.slices.k, 0u32, row, &to, &args.slices.table, smem, block.arch);
     }
-    chip::commit_copies(block.arch);
-    scales
 }
 
 #[cube]
@@ -203,13 +278,8 @@ fn walk(run: &Run, first: u32, end: u32, args: &mut IndexArgs, smem: &mut Smem, 
     let weights = load_tokens(run, args, smem, block);
     let mut coming = fetch(run, first, &pages, args, smem, block);
     assign(&mut pages, &look_up(run, first + 1, args, block));
-    let mut seen = Array::<u32>::new(bp.tokens() as usize);
-    #[unroll]
-    for n in 0..bp.tokens() {
-        seen[n as usize] = run.seen(n, args);
-    }
     for tile in first..end {
-        let mut scales = Array::<u32>::new(block.warps.fragment.rows);
+        let mut scales = Array::<u32>::new(comptime![own_rows(block)]);
         receive(block, bp.arch.producers > 0);
         assign(&mut scales, &coming);
         if !is_held {
@@ -230,17 +300,7 @@ fn walk(run: &Run, first: u32, end: u32, args: &mut IndexArgs, smem: &mut Smem, 
             if bp.arch.producers > 0 {
                 chip::await_products(&mut dots, 0u32);
             }
-            deliver(
-                &dots,
-                &weights,
-                &scales,
-                &seen,
-                (run.first, tile * bp.tiles.rows),
-                args,
-                smem,
-                product,
-                block,
-            );
+            deliver(&dots, &weights, &scales, run, tile, args, smem, product, block);
         }
         if is_held {
             advance(run, tile + 1, end, &mut pages, &mut coming, args, smem, block);
@@ -280,15 +340,15 @@ fn advance(
     }
 }
 
-/// Sums the heads of each token of a `product`, and writes its scores. `first` has the run's first token and the tile's first key.
+/// Sums the heads of each token of a `product`, and writes its scores.
 #[cube]
 #[expect(clippy::too_many_arguments, reason = "CubeCL cannot keep references in a struct")]
 fn deliver(
     dots: &RegisterTile,
     weights: &Array<f32>,
     scales: &Array<u32>,
-    seen: &Array<u32>,
-    first: (u32, u32),
+    run: &Run,
+    tile: u32,
     args: &mut IndexArgs,
     smem: &mut Smem,
     #[comptime] product: u32,
@@ -296,29 +356,41 @@ fn deliver(
 ) {
     let (fragment, tokens) = comptime![(dots.fragment, args.bp.product_tokens() as usize)];
     let (heads, skipped) = comptime![(dots.per_row / tokens, product as usize * dots.per_row)];
+    let (count, own) = (comptime![tokens * fragment.rows], part(block.warps));
+    let mut sums = Array::<f32>::new(count);
     #[unroll]
-    for token in 0..tokens {
-        let nth = comptime![product as usize * tokens + token];
+    for i in 0..count {
+        let (token, row) = comptime![(i / fragment.rows, i % fragment.rows)];
         #[unroll]
-        for row in 0..fragment.rows {
-            let mut sum = 0.0f32;
-            #[unroll]
-            for n in token * heads..token * heads + heads {
-                // This is twice the positive part, and keeps a NaN.
-                sum = fma(dots.get(row, n) + dots.get(row, n).abs(), weights[skipped + n], sum);
-            }
-            #[unroll]
-            for level in 0..fragment.partners.ilog2() {
-                sum += partner(sum, fragment.partner_stride << level, smem, block.arch);
-            }
-            let key = first.1 + lane_row(row, block.warps);
-            if part(block.warps) == comptime![(token * fragment.rows + row) as u32 % fragment.partners]
-                && key < seen[nth]
-            {
-                let start = row_of(first.0 + nth as u32, args);
-                args.slices.scores[start + key as usize] =
-                    u32::reinterpret(sum * f32::reinterpret(scales[row]));
-            }
+        for n in token * heads..token * heads + heads {
+            // This is twice the positive part, and keeps a NaN.
+            sums[i] = fma(dots.get(row, n) + dots.get(row, n).abs(), weights[skipped + n], sums[i]);
+        }
+    }
+    // While the sums come in pairs, partners take one of each. A lane is left with those whose last bits are its own.
+    let halvings = comptime![count.trailing_zeros().min(fragment.partners.ilog2())];
+    #[unroll]
+    for level in 0..fragment.partners.ilog2() {
+        let (is_odd, distance) = ((own >> level) % 2 == 1, comptime![fragment.partner_stride << level]);
+        #[unroll]
+        for i in 0..comptime![count >> halvings.min(level + 1)] {
+            let (even, odd) =
+                if level < halvings { (sums[2 * i], sums[2 * i + 1]) } else { (sums[i], sums[i]) };
+            sums[i] =
+                select(is_odd, odd, even) + partner(select(is_odd, even, odd), distance, smem, block.arch);
+        }
+    }
+    #[unroll]
+    for i in 0..comptime![count >> halvings] {
+        let number = comptime![(i as u32) << halvings] + own % comptime![1u32 << halvings];
+        let (token, row) =
+            (number / fragment.rows as u32 + product * tokens as u32, comptime![i % own_rows(block)]);
+        let key = tile * block.tiles.rows + own_row(row, block);
+        let seen = run.seen(token, args);
+        if own >> halvings == 0 && key < seen {
+            let start = row_of(run.first + token, args);
+            args.slices.scores[start + key as usize] =
+                u32::reinterpret(sums[i] * f32::reinterpret(scales[row]));
         }
     }
 }

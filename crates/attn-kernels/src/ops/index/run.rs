@@ -1,7 +1,7 @@
 //! Consecutive tokens of one request, and where their keys lie.
 
 use super::blueprint::IndexArgs;
-use crate::abi::{NOWHERE, chunk, div_ceil, report};
+use crate::abi::{NOWHERE, chunk, div_ceil, index_at, report};
 use crate::chip::{self, Block};
 use crate::layout::Smem;
 use crate::plan::{Lengths, request_of};
@@ -68,9 +68,11 @@ impl Run {
     /// Unchecked. Any key may be asked for.
     pub fn page_of(&self, key: u32, args: &IndexArgs) -> u32 {
         if let Some(size) = comptime![args.bp.page_size] {
-            args.scalars
-                .table
-                .entry(&args.slices.table, self.first_entry + self.depth(key.min(self.keys - 1), args) / size)
+            let (entry, wide) = (
+                self.first_entry + self.depth(key.min(self.keys - 1), args) / size,
+                comptime![args.bp.has_wide_ids],
+            );
+            index_at(&args.slices.table, entry as usize * (1 + wide as usize), wide)
         } else {
             self.first_entry
         }

@@ -6,7 +6,7 @@ mod piece;
 mod token;
 
 use super::flat::flat_block;
-use crate::abi::{FLAT_THREADS, chunk_of, report};
+use crate::abi::{Chunk, FLAT_THREADS, Grain, chunk_of, report};
 use crate::chip::{self, Arch, ieee};
 use crate::kv::{encode_piece, locate, store};
 use crate::layout::Smem;
@@ -21,6 +21,8 @@ use token::Token;
 pub fn write(args: &mut WriteArgs) {
     let bp = comptime![args.bp];
     if bp.arch.has_pdl {
+        prefetch_angles(args);
+        chip::await_previous_kernel();
         chip::admit_next_kernel();
     }
     let mut smem = Smem::new(1u32, FLAT_THREADS + 4, comptime![(1, 1)], 0u32);
@@ -46,6 +48,29 @@ pub fn write(args: &mut WriteArgs) {
                 &args.slices.status,
                 FLAT_THREADS,
             );
+        }
+    }
+}
+
+/// A token's angles are a second trip to memory, after its position. The kernel before may still change either, which would only
+/// waste this request to the L2 cache.
+#[cube]
+fn prefetch_angles(args: &WriteArgs) {
+    if let Some(rope) = comptime![args.bp.rope.filter(|rope| rope.has_positions)] {
+        let (token, table) = (flat_block() * FLAT_THREADS + UNIT_POS_X, args.rows.index(rope.table));
+        if comptime![table.ty.grain == Grain::Chunks] {
+            if token < args.scalars.tokens {
+                let position = chip::peek(
+                    &args.slices.positions,
+                    token as usize * args.scalars.positions.stride as usize,
+                );
+                let start = table.start(0u32, 0u32, position.min(args.scalars.angles - 1));
+                chip::prefetch::<Chunk>(
+                    table.chunks.index(0usize),
+                    start,
+                    comptime![rope.size * table.ty.dtype.bytes() as u32],
+                );
+            }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The producers' loop.
 
+use super::prefetch;
 use super::rings::Rings;
 use crate::abi::{Args, Item};
 use crate::chip::{self, Block, Ring, WARPGROUP, uniform};
@@ -67,6 +68,16 @@ impl Lookahead {
         }
     }
 
+    /// Those of the tile after the `n`th, which is the latest.
+    fn next(&self, n: u32, args: &Args, #[comptime] block: Block) -> Pages {
+        let (batch, mut next) = (self.ready.len(), Pages::new(args, block));
+        next.set(self.ready.index(comptime![1 % batch]));
+        if (n + 1) % batch as u32 == 0 {
+            next.set(self.requested.index(0usize));
+        }
+        next
+    }
+
     fn latest(&self) -> &Pages {
         self.ready.index(0usize)
     }
@@ -94,6 +105,16 @@ pub fn run(rings: &Rings, args: &mut Args, smem: &mut Smem, #[comptime] block: B
                 ticket = queue::draw(turn, 0u32, args, smem, block);
             }
             fill(&rings.k, step, pages.latest(), (turn, n), args, smem, block);
+            if comptime![block.scatters && block.widens_late()] {
+                if n + 1 < tiles {
+                    prefetch::listed_rows(
+                        &queue::item(turn, smem, block),
+                        &pages.next(n, args, block),
+                        args,
+                        block,
+                    );
+                }
+            }
             // Tiles come in the order that consumers free and need them.
             if block.tiles.overlapped {
                 if n > 0 {
