@@ -13,7 +13,7 @@ use std::ops::Range;
 /// The most that scores which are not kept may take. Tokens go through it in turns.
 const SCRATCH_BYTES: usize = 256 << 20;
 /// Blocks should fill the device this often, but take no more tiles of keys than this, nor fewer for each of their tokens.
-const WAVES: usize = 4;
+const WAVES: usize = 16;
 const MOST_TILES: usize = 128;
 const LEAST_TILES: usize = 8;
 const MOST_BLOCKS: usize = 1 << 23;
