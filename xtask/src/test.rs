@@ -27,7 +27,12 @@ const NEEDS: [&str; 15] = [
     "hub_",
 ];
 /// Software Vulkan takes minutes to compile the kernels of these.
-const SLOW_ON_VULKAN: [&str; 11] = [
+const SLOW_ON_VULKAN: [&str; 16] = [
+    "extremes::",
+    "forms::",
+    "fp8_products::",
+    "hard_cases::",
+    "::token_decode",
     "sparse::wgpu_portable::lists",
     "sparse::wgpu_portable::groups",
     "sparse::wgpu_portable::layer",
@@ -36,7 +41,7 @@ const SLOW_ON_VULKAN: [&str; 11] = [
     "shards::wgpu",
     "models::wgpu",
     "trees::wgpu",
-    "wgpu_portable::throughout",
+    "single_precision::",
     "wgpu_portable::dense_prefill",
     "wgpu_portable::rel_decode",
 ];
