@@ -1,5 +1,6 @@
 use crate::error::{require, require_at_most};
 use crate::limits::{MAX_KEY_STRIDE, MAX_ROWS, MAX_SPANS};
+use crate::sparse::require_no_positions;
 use crate::{CacheLayout, Config, DType, MAX_FIRST_SLOT, MAX_LENGTH, Named, Offset, Result, Tensor};
 
 /// Which query tokens belong to which request.
@@ -359,5 +360,26 @@ impl<B> Batch<B> {
             &[if matches!(self.keys, Keys::Packed { .. } | Keys::Csr { .. }) { bounds } else { each }],
         )?;
         index(extra, &[each])
+    }
+}
+
+impl<B> Batch<B> {
+    fn check_slots(&self, config: &Config) -> Result<()> {
+        if !matches!(self.keys, Keys::Slots) {
+            return Ok(());
+        }
+        require(config.sparsity.is_some(), "keys", "slots", "others, as the config has no sparsity")?;
+        require_no_positions(&[
+            ("causal", config.causal),
+            ("window or chunk", config.is_local()),
+            ("first_slots", self.first_slots.is_some()),
+            ("causal_offset", self.causal_offset.is_some()),
+            (
+                "key_offset",
+                self.key_offset.device().is_some() || self.key_offset.host().is_some_and(|at| at != 0),
+            ),
+            ("key_stride", self.key_stride != 1),
+            ("spans", self.spans.is_some()),
+        ])
     }
 }

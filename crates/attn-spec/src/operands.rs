@@ -1,4 +1,5 @@
 use crate::error::{require, require_at_most, require_factor, require_finite};
+use crate::sparse::{Sparsity, require_lists, require_no_positions};
 use crate::{Batch, Config, DType, Keys, MAX_LENGTH, Mistake, Named, Queries, Result, Scale, Tensor};
 
 /// The most tensors of a custom score function.
@@ -325,4 +326,51 @@ pub(crate) fn require_cover<B>(name: &str, tensor: &Tensor<B>, queries: usize, k
     let holds = queries == 0 || keys == 0 || (covers(2, queries) && covers(3, keys));
     let accepted = format_args!("room for {queries} queries and {keys} key positions");
     Mistake::Shape.unless(holds, name, format_args!("shape {:?}", tensor.shape), accepted)
+}
+
+impl<B> Operands<B> {
+    fn check_lists<C>(&self, config: &Config, batch: &Batch<C>, bytes: impl Fn(&B) -> usize) -> Result<()> {
+        let (Some(lists), Some(Sparsity { entries, queries, .. })) = (&self.key_lists, config.sparsity)
+        else {
+            require(
+                config.sparsity.is_none(),
+                "key_lists",
+                "none",
+                "a tensor, as the config has a sparsity",
+            )?;
+            let is_given = self.key_lists.is_some() || self.key_list_lens.is_some();
+            return require(!is_given, "key_lists", "a tensor", "none, as the config has no sparsity");
+        };
+        let heads = lists.one_or(lists.shape.len().saturating_sub(2), config.kv_heads);
+        let uniform = if let Queries::Uniform { len } = batch.queries { Some(len) } else { None };
+        let leading = match (queries, lists.shape.len(), uniform) {
+            (1, 2, _) => vec![Some(batch.tokens())],
+            (1, 4, Some(len)) => vec![Some(batch.requests), Some(len), heads],
+            (1, ..) => vec![Some(batch.tokens()), heads],
+            _ => vec![lists.one_or(0, batch.requests), None, heads],
+        };
+        lists.check("key_lists", DType::INDICES, &[&leading[..], &[Some(entries)]].concat(), &bytes)?;
+        if let Some(lens) = &self.key_list_lens {
+            let shape = Vec::from_iter(lists.shape[..leading.len()].iter().copied().map(Some));
+            lens.check("key_list_lens", DType::INDICES, &shape, &bytes)?;
+        }
+        if queries > 1 {
+            require_lists(
+                lists,
+                uniform.filter(|_| batch.query_lens.is_none()).unwrap_or(1).min(batch.tokens()),
+                queries,
+            )?;
+        }
+        if !matches!(batch.keys, Keys::Slots) {
+            return Ok(());
+        }
+        require_no_positions(&[
+            ("mask", self.mask.is_some()),
+            ("tree_mask", self.tree_mask.is_some()),
+            ("bias", self.bias.is_some()),
+            ("relative_bias", self.relative_bias.is_some()),
+            ("distance_bias", self.distance_bias.is_some()),
+            ("alibi_slopes", self.alibi_slopes.is_some()),
+        ])
+    }
 }
