@@ -14,10 +14,6 @@ fn ideal(config: &Config, rows: usize, _: u32) -> Tiles {
     match config.value_size {
         ..=192 if rows > 16 => Tiles { rows: 64, column_warps: 2, ..Tiles::LEAST },
         ..=256 if rows > 16 => Tiles { rows: 64, column_warps: 4, ..Tiles::LEAST },
-        // Rows that a decode lacks still take registers, and so cost resident warps.
-        ..=128 if config.heads / config.kv_heads <= 8 => {
-            Tiles { rows: 8, warp_rows: 8, column_warps: column_warps(config), ..Tiles::LEAST }
-        }
         _ => Tiles { column_warps: column_warps(config), ..Tiles::LEAST },
     }
 }

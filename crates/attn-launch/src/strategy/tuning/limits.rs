@@ -151,8 +151,6 @@ const LIMITS: [Limits; 7] = [
             Grid { rows: &[4], warp_rows: 4, column_warps: 4, values: 65..=512, keys: 8..=8 },
             Grid { rows: &[8], warp_rows: 8, column_warps: 2, values: 8..=192, keys: 8..=8 },
             Grid { rows: &[8], warp_rows: 8, column_warps: 4, values: 65..=512, keys: 8..=8 },
-            Grid { rows: &[8], warp_rows: 8, column_warps: 2, values: 8..=128, keys: 32..=64 },
-            Grid { rows: &[8], warp_rows: 8, column_warps: 4, values: 65..=128, keys: 32..=64 },
             Grid { rows: &[16], warp_rows: 16, column_warps: 2, values: 8..=192, keys: 8..=64 },
             Grid { rows: &[16], warp_rows: 16, column_warps: 4, values: 65..=512, keys: 8..=64 },
             Grid { rows: &[16, 32, 48, 64], warp_rows: 16, column_warps: 1, values: 8..=256, keys: 32..=64 },
