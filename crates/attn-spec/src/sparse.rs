@@ -3,7 +3,8 @@
 use crate::error::require;
 use crate::{MAX_LENGTH, Mistake, Result, Tensor};
 
-/// The shape of [`Operands::key_lists`]. Entry `e` of a list stands for the keys `e * keys .. (e + 1) * keys` of its request.
+/// The shape of [`Operands::key_lists`](crate::Operands::key_lists). Entry `e` of a list stands for the keys
+/// `e * keys .. (e + 1) * keys` of its request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Sparsity {
