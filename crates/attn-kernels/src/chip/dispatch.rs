@@ -165,6 +165,14 @@ pub fn declare_attention(#[comptime] block: Block) {
     intrinsic!(|scope| on!(block.arch, declare_attention(scope, block)))
 }
 
+/// All that a block has.
+#[cube]
+pub fn shared_memory(#[comptime] block: Block) -> Smem {
+    let first_lane =
+        if block.arch.has_scalar_registers { same_for_warp(UNIT_POS_X, block.arch) } else { 0u32.runtime() };
+    Smem::new(block.chunks, block.words, block.held_words(), first_lane)
+}
+
 /// True if `condition` holds in any lane of the warp. Without a quick vote it is always true.
 #[cube]
 pub fn may_hold_in_warp(condition: bool, #[comptime] arch: Arch) -> bool {

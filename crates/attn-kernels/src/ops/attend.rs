@@ -12,12 +12,7 @@ use cubecl::prelude::*;
 pub fn attend(args: &mut Args, #[comptime] block: Block) {
     chip::allow_all_registers(block.arch);
     chip::declare_attention(block);
-    let first_lane = if block.arch.has_scalar_registers {
-        chip::same_for_warp(UNIT_POS_X, block.arch)
-    } else {
-        0u32.runtime()
-    };
-    let mut smem = Smem::new(block.chunks, block.words, block.held_words(), first_lane);
+    let mut smem = chip::shared_memory(block);
     chip::hold_matrices(&mut smem, block);
     queue::post_first(args, &mut smem, block);
     if block.arch.producers > 0 {

@@ -20,12 +20,7 @@ use run::Run;
 pub fn index(args: &mut IndexArgs, #[comptime] block: Block) {
     let (bp, tokens) = comptime![(args.bp, args.bp.tokens())];
     chip::declare_attention(block);
-    let first_lane = if block.arch.has_scalar_registers {
-        chip::same_for_warp(UNIT_POS_X, block.arch)
-    } else {
-        0u32.runtime()
-    };
-    let mut smem = Smem::new(block.chunks, block.words, block.held_words(), first_lane);
+    let mut smem = chip::shared_memory(block);
     smem.item_rows = bp.tiles.rows;
     let groups = div_ceil(args.scalars.tokens, tokens).max(1);
     // The last tokens see the most keys, and so start first.
