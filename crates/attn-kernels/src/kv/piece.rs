@@ -189,13 +189,18 @@ fn expand<N: Size>(
     }
 }
 
-/// Pieces are read together, as far as registers allow, to hide the latency of shared memory. Those of a packed
-/// row must be, since expanding one overwrites another. Scales for groups take the registers of an odd one.
-fn batch_size(ty: TileType, block: Block) -> u32 {
+/// (How many pieces are read together, how many such batches are read before their turn), as far as registers allow, to hide
+/// the latency of shared memory. Those of a packed row must be read together, since expanding one overwrites another.
+fn batches(ty: TileType, block: Block) -> (u32, u32) {
     let most = if block.expanders() > 0 { chip::expanded_together(block) } else { 3 };
-    let (most, accesses) =
-        (most - u32::from(ty.stored.has_group_scales) * (most % 2), ThreadMap::expanding(ty).accesses());
-    if ty.landing == Landing::Packed { (most / accesses).max(1) * accesses } else { most }
+    let accesses = ThreadMap::expanding(ty).accesses();
+    if ty.landing == Landing::Packed {
+        ((most / accesses).max(1) * accesses, 0)
+    } else if ty.stored.has_group_scales {
+        (2, 1)
+    } else {
+        (most, 0)
+    }
 }
 
 /// Makes a tile what products read, once all its pieces have landed.
@@ -217,18 +222,20 @@ pub fn expand_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
 #[cube]
 fn widen_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
     let (format, map) = comptime![(tile.ty.stored, ThreadMap::expanding(tile.ty))];
-    let (pieces, batch_size) = comptime![(map.passes() * map.accesses(), batch_size(tile.ty, block))];
+    let (pieces, (batch_size, ahead)) = comptime![(map.passes() * map.accesses(), batches(tile.ty, block))];
+    let held = comptime![batch_size * (1 + ahead)];
+    let (mut stored, mut scales) = (Array::<Chunk>::new(held as usize), Array::<u32>::new(held as usize));
     let mut groups = Chunk::new(0u32);
     #[unroll]
     for batch in 0..pieces.div_ceil(batch_size) {
         let (first, end) = (batch * batch_size, pieces.min((batch + 1) * batch_size));
-        let mut stored = Array::<Chunk>::new(batch_size as usize);
-        let mut scales = Array::<u32>::new(batch_size as usize);
         #[unroll]
-        for n in first..end {
+        for n in comptime![if batch == 0 { 0 } else { pieces.min(first + held - batch_size) }]
+            ..pieces.min(first + held)
+        {
             let (place, access) = (Place::expanding(tile, n / map.accesses()), n % map.accesses());
             if place.is_in_tile(access) {
-                stored[(n - first) as usize] = smem.chunks[place.landing(access)];
+                stored[(n % held) as usize] = smem.chunks[place.landing(access)];
                 if format.has_group_scales {
                     if access == 0 {
                         groups = smem.chunks[place.scale_landing(access)];
@@ -238,7 +245,7 @@ fn widen_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
                         select(group % 2 == 0, groups.extract(0usize), groups.extract(1usize)),
                         select(group % 2 == 0, groups.extract(2usize), groups.extract(3usize)),
                     );
-                    scales[(n - first) as usize] = select(group < 2, pair.0, pair.1);
+                    scales[(n % held) as usize] = select(group < 2, pair.0, pair.1);
                 } else if format.has_scales() {
                     let word = smem.chunks[place.scale_landing(access)].extract(0usize);
                     let shift = if format.has_paired_scales() {
@@ -246,14 +253,14 @@ fn widen_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
                     } else {
                         smem.chunks[place.chunk(access, 3u32)].extract(0usize)
                     };
-                    scales[(n - first) as usize] = word >> shift;
+                    scales[(n % held) as usize] = word >> shift;
                 }
             }
         }
         chip::sync_warp();
         #[unroll]
         for n in first..end {
-            let (place, at) = (Place::expanding(tile, n / map.accesses()), (n - first) as usize);
+            let (place, at) = (Place::expanding(tile, n / map.accesses()), (n % held) as usize);
             if place.is_in_tile(n % map.accesses()) {
                 expand::<Const<4>>(stored[at], scales[at], &place, n % map.accesses(), smem, block.arch);
             }

@@ -86,7 +86,7 @@ impl Ring {
             init(self.filled(stage), WARPGROUP / 32);
             init(self.drained(stage), readers / 32);
             if comptime![self.stages.ty.expands_late()] {
-                init(self.expanded(stage), WARPGROUP / 32);
+                init(self.expanded(stage), WARPGROUP);
             }
         }
     }
@@ -174,13 +174,10 @@ impl Ring {
         self.tile(step)
     }
 
-    /// Expanders: hands a stage on.
+    /// Expanders: hands a stage on. Every lane arrives, or racecheck sees no order between its writes and the next copies.
     pub fn publish_expanded(&self, step: u32) {
         fence_copies();
-        sync_warp();
-        if UNIT_POS_X % 32 == 0 {
-            arrive(self.expanded(step));
-        }
+        arrive(self.expanded(step));
     }
 
     /// Consumers: waits until the stage of `step` is ready.
