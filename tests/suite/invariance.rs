@@ -79,5 +79,6 @@ fn scales_by_request_choose_one_kernel_for_any_batch() {
 on_every_target! {
     plain = |on| steps_agree(on, Config::new(DType::BF16, 2, 1, 128), false);
     every_bias = |on| steps_agree(on, Config::new(DType::F16, 3, 1, 64).with_cache_type(DType::E4M3).with_soft_cap(20.0).with_window_left(2000), true);
+    lists = |on| steps_agree(on, Config::new(DType::BF16, 2, 1, 64).with_block_lists(6, 32, 500).with_window_left(2300), false);
     latent = |on| steps_agree(on, Config::new(DType::BF16, 1, 1, 320).with_values_in_keys(288), false);
 }

@@ -26,7 +26,8 @@ fn noise(what: [usize; 4]) -> f64 {
     4.0 * fastrand::Rng::with_seed(seed).f64() - 2.0
 }
 
-/// A ragged step, on pages that `seed` scatters. With `biased` it has every bias, and sinks if it has first keys.
+/// A ragged step, on pages that `seed` scatters. With `biased` it has every bias, and sinks if it has first keys. Any
+/// lists serve blocks of queries.
 pub fn step(config: &Config, requests: &[Request], biased: bool, seed: u64) -> Case {
     let (mut buffers, heads, size) = (Buffers::default(), config.heads, config.page_size);
     let each = |part: fn(&Request) -> usize| Vec::from_iter(requests.iter().map(part));
@@ -75,6 +76,16 @@ pub fn step(config: &Config, requests: &[Request], biased: bool, seed: u64) -> C
         let has_first_keys = requests.iter().all(|request| request.keys.start == 0);
         operands.sinks =
             has_first_keys.then(|| buffers.tabulate(DType::F32, &[heads], |head| noise([5, head, 0, 0])));
+    }
+
+    if let Some(sparsity) = config.sparsity {
+        // Every query has one list, which starts at the newest keys and then skips about.
+        let (blocks, entries) = (tokens.len().div_ceil(sparsity.queries), sparsity.entries);
+        let entry = |i: usize| {
+            let count = requests[i / entries / blocks].keys.len().div_ceil(sparsity.keys);
+            ((count - 1 + 5 * (i % entries)) % count) as f64
+        };
+        operands.key_lists = Some(buffers.tabulate(DType::I32, &[requests.len(), blocks, 1, entries], entry));
     }
 
     let starts =

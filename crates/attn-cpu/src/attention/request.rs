@@ -108,19 +108,31 @@ impl Rows<'_> {
         [0, self.len - 1].map(|row| self.request.windows[self.query_and_head(row).0].clone())
     }
 
-    /// The keys that some row sees.
-    pub fn keys(&self) -> Range<usize> {
+    /// The keys in some row's window.
+    fn seen(&self) -> Range<usize> {
         let [first, last] = self.outer_windows();
-        self.list.map_or(first.start..last.end, |list| 0..list.len())
+        first.start..last.end
     }
 
-    /// Those of their list that some row sees.
+    /// The keys to walk.
+    pub fn keys(&self) -> Range<usize> {
+        self.list.map_or(self.seen(), |list| 0..list.len())
+    }
+
+    /// Those of their list that some row sees. With batch invariance the others keep their places, up to the last that is seen.
     pub fn listed_keys(&self, config: &Config, operands: &Operands<&[u8]>, kv_head: usize) -> Vec<usize> {
-        let (lengths, seen) = (&self.request.lengths, self.keys());
+        let (lengths, seen) = (&self.request.lengths, self.seen());
         let runs = lengths
             .listed(config, operands, self.query_and_head(0).0, kv_head)
             .expect("the lists were checked");
-        runs.into_iter().flat_map(|run| run.start.max(seen.start)..run.end.min(seen.end)).collect()
+        let whole = config.sparsity.filter(|_| config.batch_invariant).map(|sparsity| sparsity.keys);
+        let end = runs.iter().rposition(|run| run.start.max(seen.start) < run.end.min(seen.end));
+        let kept = |(n, run): (usize, &Range<usize>)| match whole {
+            Some(len) if Some(n) < end => run.start..run.start + len,
+            Some(_) => run.start..run.end.min(seen.end),
+            None => run.start.max(seen.start)..run.end.min(seen.end),
+        };
+        runs[..end.map_or(0, |last| last + 1)].iter().enumerate().flat_map(kept).collect()
     }
 
     /// The request's own keys that a `tile` of a walk's stands for, as runs of neighbours.
@@ -130,9 +142,18 @@ impl Rows<'_> {
         listed.map(|run| run[0]..run[0] + run.len()).chain(self.list.is_none().then_some(tile))
     }
 
-    /// Lists the (page, slot in the page) of each key of a `tile`.
+    /// Lists the (page, slot in the page) of each key of a `tile`. A listed key that no row sees may not be read, so the last
+    /// stands in for it.
     pub fn places(&self, tile: Range<usize>, places: &mut Vec<(usize, usize)>) {
         places.clear();
-        self.runs(tile).for_each(|keys| self.request.add_places(keys, places));
+        let seen = self.seen();
+        for run in self.runs(tile) {
+            match self.list.and_then(<[_]>::last).filter(|_| run.start < seen.start || run.end > seen.end) {
+                Some(last) => run
+                    .map(|key| if seen.contains(&key) { key } else { *last })
+                    .for_each(|key| self.request.add_places(key..key + 1, places)),
+                None => self.request.add_places(run, places),
+            }
+        }
     }
 }
