@@ -67,29 +67,32 @@ fn time(call: Call, groups: usize, device: &Device) -> Result<Vec<f64>> {
 }
 
 /// The µs that a call takes its thread, and those until Burn's own thread has handed it to the device.
-fn on_host(call: Call, device: &Device) -> Result<[f64; 2]> {
-    device.sync()?;
-    let start = Instant::now();
-    (0..QUEUED).try_for_each(|_| call().map(drop))?;
-    let called = start.elapsed();
-    device.flush()?;
-    Ok([called, start.elapsed()].map(|time| 1e6 * time.as_secs_f64() / f64::from(QUEUED)))
+fn on_host<T>(call: impl Fn() -> Result<T>, device: &Device) -> Result<String> {
+    let round = || {
+        device.sync()?;
+        let start = Instant::now();
+        (0..QUEUED).try_for_each(|_| call().map(drop))?;
+        let called = start.elapsed();
+        device.flush()?;
+        Ok([called, start.elapsed()].map(|time| 1e6 * time.as_secs_f64() / f64::from(QUEUED)))
+    };
+    let rounds = Result::<Vec<_>>::from_iter((0..HOST_ROUNDS).map(|_| round()))?;
+    let [called, flushed] = [0, 1].map(|n| median(rounds.iter().map(|times| times[n]).collect()));
+    Ok(format!("{called:.0} | {flushed:.0}"))
 }
 
 impl Bench {
-    fn report(&self, name: &str, calls: [Call; 2], device: &Device) -> Result<()> {
+    /// Our time on the device, Burn's, and their ratio.
+    fn compare(&self, calls: [Call; 2], device: &Device) -> Result<String> {
         let [ours, theirs] = [calls[0]()?, calls[1]()?].map(|out| out.cast(tensor::DType::F32));
         let squares = |tensor: Tensor<4>| tensor.square().sum().into_scalar::<f32>();
         let difference = (squares(ours - theirs.clone()) / squares(theirs)).sqrt();
-        ensure!(difference < TOLERANCE, "{name}: the results differ by {difference}");
+        ensure!(difference < TOLERANCE, "the results differ by {difference}");
 
         let burst = |&side: &usize| PACE.burst(|groups| time(calls[side], groups, device));
         let times = alternate(self.rounds.get().into(), &[0, 1], burst)?;
         let [ours, theirs] = [times[0], times[1]].map(|group| 1e6 * group / LEAST_LAUNCHES as f64);
-        let host = Result::<Vec<_>>::from_iter((0..HOST_ROUNDS).map(|_| on_host(calls[0], device)))?;
-        let [called, flushed] = [0, 1].map(|n| median(host.iter().map(|times| times[n]).collect()));
-        println!("| {name} | {ours:.1} | {theirs:.1} | {:.2} | {called:.0} | {flushed:.0} |", theirs / ours);
-        Ok(())
+        Ok(format!("{ours:.1} | {theirs:.1} | {:.2}", theirs / ours))
     }
 
     /// Burn gets a copy of the keys and values for each head of a group.
@@ -103,7 +106,8 @@ impl Bench {
         let causal = AttentionModuleOptions { is_causal: true, ..Default::default() };
         let ours = || Ok(attn_burn::try_attention(q.clone(), k.clone(), v.clone(), None, None, causal)?);
         let theirs = || Ok(module::attention(q.clone(), all_k.clone(), all_v.clone(), None, None, causal));
-        self.report("P1", [&ours, &theirs], device)
+        println!("| P1 | {} | {} |", self.compare([&ours, &theirs], device)?, on_host(ours, device)?);
+        Ok(())
     }
 
     /// Burn gets contiguous keys and values, and a group's heads as queries.
@@ -126,10 +130,14 @@ impl Bench {
             (Tensor::arange(0..requests as i64 + 1, device), Tensor::full([requests], len as i32, device));
         let step = Requests::new(requests, starts, table, lens)?;
         let (plan, rows) = (step.plan(&config)?, q.clone().reshape([requests, HEADS, SIZE]));
-        let ours = || Ok(cache.attend(&plan, rows.clone())?.reshape(q.dims()));
+        let attend = || Ok(cache.attend(&plan, rows.clone())?);
+        let ours = || attend().map(|out| out.reshape(q.dims()));
         let theirs =
             || Ok(module::attention(q.clone(), k.clone(), v.clone(), None, None, Default::default()));
-        self.report("D1", [&ours, &theirs], device)
+        println!("| D1 | {} | {} |", self.compare([&ours, &theirs], device)?, on_host(attend, device)?);
+        // The least that an op with a launch of its own can cost.
+        println!("| Burn's `flip` | | | | {} |", on_host(|| Ok(rows.clone().flip([0])), device)?);
+        Ok(())
     }
 }
 
@@ -137,7 +145,7 @@ fn main() -> Result<()> {
     let bench = Bench::parse();
     let (device, dtype) = device::open(&bench.device)?;
     println!(
-        "| Workload | attn-burn, µs | Burn, µs | Ratio | Our call, µs | Until flushed, µs |\n| --- | --: | --: | --: | --: | --: |"
+        "| Workload | attn-burn, µs | Burn, µs | Ratio | A call, µs | Until flushed, µs |\n| --- | --: | --: | --: | --: | --: |"
     );
     bench.prefill(dtype, &device)?;
     bench.decode(dtype, &device)

@@ -24,7 +24,8 @@ pub struct PagedCache {
     bridge: &'static Bridge,
     attention: Attention<Client>,
     pages: Cache<Buffer>,
-    scales: [f32; 2],
+    /// Those of the keys and values. In MLA the second is unset, so that it follows any that a call gives the keys.
+    scales: [Scale<Buffer>; 2],
     order: Order,
 }
 
@@ -40,20 +41,21 @@ impl PagedCache {
         let attention = Attention::new(&bridge.gpu, config.clone())?;
         let pages = bridge.gpu.allocate_cache(config, pages, order)?;
         let pages = pages.map(|handle| Buffer(Source::Own(bridge, handle.clone())));
-        Ok(Self { bridge, attention, pages, scales: [1.0; 2], order: Order::new(bridge) })
+        Ok(Self { bridge, attention, pages, scales: [Scale::Unset, Scale::Unset], order: Order::new(bridge) })
     }
 
     /// Sets the factors that dequantise keys and values, before any are written. MLA has one, so give it twice. Scales by head
     /// or request are options of each call.
     pub fn with_scales(self, k_scale: f32, v_scale: f32) -> Result<Self> {
-        if self.attention.config().values_in_keys && k_scale != v_scale {
+        let is_mla = self.attention.config().values_in_keys;
+        if is_mla && k_scale != v_scale {
             return Err(Error::invalid(
                 "v_scale",
                 v_scale,
                 format_args!("{k_scale}, as the values are in the keys"),
             ));
         }
-        Ok(Self { scales: [k_scale, v_scale], ..self })
+        Ok(Self { scales: [k_scale.into(), if is_mla { Scale::Unset } else { v_scale.into() }], ..self })
     }
 
     /// Passes every score through `S`, which reads [`Operands::extras`].
@@ -133,7 +135,8 @@ impl PagedCache {
             config.value_size,
         )?;
         let write = Write::new(self.tokens("k", k)?, self.tokens("v", v)?, slots, Cache::latent(unmade()));
-        let mut write = options(write.with_scales(Scale::Unset, self.scales[0], self.scales[1]));
+        let [k_scale, v_scale] = self.scales.clone();
+        let mut write = options(write.with_scales(Scale::Unset, k_scale, v_scale));
         if write.q.is_some() {
             return Err(Error::invalid("q", "a tensor", "none: `write_with_queries` takes it"));
         }
@@ -196,9 +199,10 @@ impl PagedCache {
         options: impl FnOnce(Operands<Buffer>) -> Operands<Buffer>,
         has_lse: bool,
     ) -> Result<Outputs> {
-        let Self { bridge, attention, pages, scales: [k_scale, v_scale], order } = self;
+        let Self { bridge, attention, pages, scales, order } = self;
+        let [k_scale, v_scale] = scales.clone();
         let layer = Layer { attention, keys: pages, order: Some(order) };
-        plan.run(bridge, layer, q, |operands| options(operands.with_scales(1.0, *k_scale, *v_scale)), has_lse)
+        plan.run(bridge, layer, q, |operands| options(operands.with_scales(1.0, k_scale, v_scale)), has_lse)
     }
 
     /// Copies page `from[i]` over page `to[i]`, as when a request forks. No page may be written twice, or both

@@ -191,6 +191,8 @@ fn paged_caches_match_the_reference(device: Device) {
     let model = |dtype| Config::new(dtype, 6, 2, 64).with_page_size(16).with_causal(true);
     serve(&model(DType::F32), &device, 1e-5);
     serve(&model(DType::F16).with_cache_type(DType::E4M3).with_window_left(9), &device, 2e-3);
+    // A token's scale takes its numbers off the grid of fp8.
+    serve(&model(DType::F16).with_cache_type(DType::E4M3).with_token_scales(true), &device, 6e-2);
 }
 
 fn mla_caches_match_the_reference(device: Device) {
@@ -198,6 +200,7 @@ fn mla_caches_match_the_reference(device: Device) {
         |dtype| Config::new(dtype, 4, 1, 576).with_values_in_keys(512).with_page_size(16).with_causal(true);
     serve(&model(DType::F32), &device, 1e-5);
     serve(&model(DType::F16).with_cache_layout(CacheLayout::Shuffled), &device, 2e-3);
+    serve(&model(DType::F16).with_cache_type(DType::E4M3).with_rope_cache_type(DType::F16), &device, 2e-3);
 }
 
 /// One request of `len` tokens, all of them queries, in the pages of a new cache.
@@ -227,6 +230,40 @@ fn options_reach_the_kernel(device: Device) {
         });
         assert_close(&out.unwrap(), &expected, 2e-5);
     }
+}
+
+/// With one key, the output is its latent.
+fn a_key_scale_serves_all_of_an_mla_cache(device: Device) {
+    let config = Config::new(DType::F32, 1, 1, 16).with_values_in_keys(8);
+    let [latent, rope] = [1, 2].map(|seed| random([1, 1, 8], seed, &device));
+    let (mut cache, requests) = prompt(&config, [&latent, &rope]);
+    let k_scale = || view(Tensor::<1>::full([1], 4.0, &device)).into();
+    let scaled = |mut write: attn_burn::Write<_>| {
+        write.k_scale = k_scale();
+        write
+    };
+    cache.write(latent.clone(), rope, &requests, scaled).unwrap();
+    let out = cache.attend_with(
+        &requests.plan(&config).unwrap(),
+        random([1, 1, 16], 3, &device),
+        |mut operands| {
+            operands.k_scale = k_scale();
+            operands
+        },
+    );
+    assert_close(&out.unwrap(), &values(&latent), 0.0);
+}
+
+/// Queries of zeros weigh the one listed key and the sink alike.
+fn lists_and_sinks_reach_the_kernel(device: Device) {
+    let config = Config::new(DType::F32, 1, 1, 8).with_page_size(2).with_key_lists(2);
+    let (v, chosen) = (random([3, 1, 8], 1, &device), Tensor::<1, Int>::from_data([2, 0, 1], &device));
+    let (cache, requests) = prompt(&config, [&v, &v]);
+    let lists = Tensor::stack::<2>(vec![chosen.zeros_like() - 1, chosen.clone()], 1);
+    let out = cache.attend_with(&requests.plan(&config).unwrap(), v.zeros_like(), |operands| {
+        operands.with_key_lists(view(lists)).with_sinks(view(Tensor::<1>::zeros([1], &device)))
+    });
+    assert_close(&out.unwrap(), &values(&(v.select(0, chosen) / 2.0)), 1e-6);
 }
 
 fn packed_sequences_need_no_cache(device: Device) {
@@ -355,6 +392,7 @@ macro_rules! back_ends {
             back_ends!(@ $needs, $on, dense_matches_the_reference, dense_is_a_drop_in, paged_caches_match_the_reference,
                 mla_caches_match_the_reference, mistakes_are_errors, bad_slots_are_reported,
                 a_cache_moves_between_threads, a_cache_outlives_a_failed_write, a_rope_table_may_be_transposed, calls_keep_their_order, options_reach_the_kernel,
+                a_key_scale_serves_all_of_an_mla_cache, lists_and_sinks_reach_the_kernel,
                 packed_sequences_need_no_cache, shards_merge_into_the_whole,
                 f32_is_rounded_only_on_request, a_later_call_gives_a_bad_page_as_an_error);
         }
