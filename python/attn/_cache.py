@@ -39,6 +39,7 @@ class Cache:
     v_token_scales: Tensor | None = None
     shuffled: bool = False
     grouped: bool = False
+    scales_in_pages: bool = False
 
     @staticmethod
     def allocate(config: Config, pages: int, device: Device) -> "Cache":
@@ -54,18 +55,22 @@ class Cache:
     @staticmethod
     def with_scales_in_pages(pool: Tensor) -> "Cache":
         """An indexer's cache, from `[pages, page_size, 1, size + 4]` bytes: in a page, keys then scales."""
-        if pool.ndim != 4 or pool.itemsize != 1 or pool.shape[2] != 1 or not pool[:1].is_contiguous():
+        is_shaped = pool.ndim == 4 and pool.shape[2] == 1 and pool.shape[3] > 4 and pool.shape[3] % 4 == 0
+        if not is_shaped or pool.itemsize != 1 or not pool[:1].is_contiguous():
             raise _native.InvalidError(
-                f"pool: got shape {tuple(pool.shape)}, expected contiguous pages of bytes"
+                f"pool: got shape {tuple(pool.shape)}, expected contiguous pages of bytes, in whole words"
             )
-        (pages, page_size, _, row), page = pool.shape, pool.flatten(1)
-        keys, scales = page.split([page_size * (row - 4), page_size * 4], dim=1)
-        return Cache(
-            keys.view(torch.float8_e4m3fn).view(pages, page_size, 1, row - 4),
-            k_token_scales=scales.view(torch.float32)[..., None],
-        )
+        return Cache(pool, scales_in_pages=True)
 
     def tensors(self) -> dict[str, Tensor | None]:
+        # `torch.compile` cannot write to views of two types, unless it sees them made.
+        if self.scales_in_pages:
+            pages, page_size, _, row = self.k.shape
+            keys, words = self.k.flatten(1).split([page_size * (row - 4), page_size * 4], dim=1)
+            return {
+                "k": keys.view(torch.float8_e4m3fn).view(pages, page_size, 1, row - 4),
+                "k_token_scales": words.view(torch.float32)[..., None],
+            }
         scales = {"k_token_scales": self.k_token_scales, "v_token_scales": self.v_token_scales}
         # Engines keep the grouped layout as bytes.
         k = self.k.view(torch.float8_e4m3fn) if self.grouped and self.k.dtype == torch.uint8 else self.k

@@ -67,7 +67,7 @@ def attention(
         raise UnsupportedError(f"dropout: got {dropout}, but attn has none; call the model's eval()")
     for name in ("indices", "block_indices"):
         if keywords.get(name) is not None:
-            raise UnsupportedError(f"{name}: attn does not attend to chosen keys")
+            raise UnsupportedError(f"{name}: this interface takes no chosen keys; attn.attend does")
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)

@@ -10,12 +10,17 @@ from plain import DEVICE, assert_close, attention, ints, randn
 import attn
 from attn.distributed import decode, prefill, shard, zigzag
 
-SINKS = [0.5, -1, 2, 0]
+SINKS, SLOPES = [0.5, -1, 2, 0], [0.5, 0.1, 0.02, 0.3]
 SCORES = [
     ({"causal": True}, {"causal": True}),
     ({"causal": True, "window_left": 5}, {"causal": True, "window": (5, -1), "sinks": SINKS}),
     ({"window_left": 3, "window_right": 6, "lse_base_two": True}, {"window": (3, 6), "sinks": SINKS}),
+    ({"causal": True, "chunk": 8, "soft_cap": 2.0}, {"causal": True, "chunk": 8, "cap": 2.0, "slopes": SLOPES}),
 ]
+
+
+def options(meant):
+    return {"sinks": meant.get("sinks"), "alibi_slopes": meant.get("slopes")}
 
 
 def check_prefill(config, meant, lens, group):
@@ -23,7 +28,7 @@ def check_prefill(config, meant, lens, group):
     requests = zip(q.split(lens), k.split(lens), v.split(lens), strict=True)
     expected, own = torch.cat([attention(*request, **meant)[0] for request in requests]), zigzag(lens, group)
     assert_close(
-        prefill(config, lens, q[own], k[own], v[own], group, sinks=meant.get("sinks")), expected[own]
+        prefill(config, lens, q[own], k[own], v[own], group, **options(meant)), expected[own]
     )
 
 
@@ -33,7 +38,7 @@ def check_decode(config, meant, lens, group):
     cache = attn.Cache(*torch.full((2, 30, 4, 2, 16), torch.nan))
     step = attn.Batch(3, 1, page_table=table, key_lens=ints(*lens))
     cache.write(k, v, shard(replace(step, queries=sum(lens), query_indptr=ints(0, *lens).cumsum(0)), group))
-    out = decode(attn.plan(config, shard(step, group), DEVICE), q, cache, group, sinks=meant.get("sinks"))
+    out = decode(attn.plan(config, shard(step, group), DEVICE), q, cache, group, **options(meant))
     for request, (keys, values) in enumerate(zip(k.split(lens), v.split(lens), strict=True)):
         assert_close(out[request], attention(q[request, None], keys, values, **meant)[0][0])
 
@@ -49,9 +54,9 @@ def on_rank(rank, ranks, store):
     last_two = dist.new_group(list(range(ranks))[-2:])
     for group in [None, last_two][: 2 if rank >= ranks - 2 else 1]:
         torch.manual_seed(0)
-        for options, meant in SCORES:
-            config = attn.Config(torch.float32, 4, 2, 16, **options)
-            meant = {name: torch.tensor(given) if name == "sinks" else given for name, given in meant.items()}
+        for settings, meant in SCORES:
+            config = attn.Config(torch.float32, 4, 2, 16, **settings)
+            meant = {name: torch.tensor(given) if isinstance(given, list) else given for name, given in meant.items()}
             # A single token leaves every shard but one empty.
             for lens in ([37, 0, 1, 16], [1]):
                 check_prefill(config, meant, lens, group)

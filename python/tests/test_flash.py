@@ -173,3 +173,18 @@ def test_a_position_past_the_table_writes_nothing():
     with pytest.raises(attn.InvalidError, match="positions"):
         flash_attn_with_kvcache(q, *cache, q, q, None, angles, angles, 5)
     assert not cache.any()
+
+
+def test_every_function_compiles_whole():
+    def calls(q, k, v, starts, lens, caches):
+        dense, lse = flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
+        packed = flash_attn_varlen_func(*(x.flatten(0, 1) for x in (q, k, v)), starts, starts, 5, 5)
+        cached = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lens)
+        merged, _ = flash_attn_combine(torch.stack([dense, cached]), torch.stack([lse.mT, 2 * lse.mT]))
+        return dense, packed, cached, merged, *caches
+
+    inputs = randn(2, 5, 4, 16), randn(2, 5, 2, 16), randn(2, 5, 2, 16), ints(0, 5, 10), ints(3, 0)
+    caches = [randn(2, 8, 2, 16) for _ in range(2)]
+    expected = calls(*inputs, [cache.clone() for cache in caches])
+    results = torch.compile(calls, fullgraph=True, backend="aot_eager")(*inputs, caches)
+    assert all(torch.equal(*both) for both in zip(results, expected, strict=True))

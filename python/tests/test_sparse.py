@@ -42,10 +42,24 @@ def test_a_layer_chooses_its_keys_and_attends_to_them():
     assert attn.Cache.allocate(config, 3, DEVICE).k.shape == cache.k.shape
 
 
+def test_an_indexer_compiles_whole():
+    def choose(cache, k, q, weights):
+        batch = attn.Batch(1, QUERIES, page_table=ints([1]), key_lens=ints(QUERIES))
+        cache.write(k, None, batch, power_of_two_scales=True)
+        return attn.index(batch, q, weights, cache, 3)[0]
+
+    inputs = whole(QUERIES, 1, 128).bfloat16(), whole(QUERIES, 32, 128).to(E4M3), whole(QUERIES, 32)
+    pools = [torch.zeros(2, 64, 1, 132, dtype=torch.uint8) for _ in range(2)]
+    eager, traced = (attn.Cache.with_scales_in_pages(pool) for pool in pools)
+    compiled = torch.compile(choose, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(traced, *inputs), choose(eager, *inputs)) and torch.equal(*pools)
+
+
 def test_mistakes_are_errors():
     with pytest.raises(attn.InvalidError, match="entries"):
         attn.top_k(whole(2, 3), -1)
     with pytest.raises(attn.InvalidError, match="scores"):
         attn.top_k(whole(2, 3).half(), 1)
-    with pytest.raises(attn.InvalidError, match="pool"):
-        attn.Cache.with_scales_in_pages(whole(2, 3))
+    for shape in [(2, 3), (3, 64, 1, 2), (3, 1, 1, 133)]:
+        with pytest.raises(attn.InvalidError, match="pool"):
+            attn.Cache.with_scales_in_pages(torch.zeros(shape, dtype=torch.uint8))
