@@ -3,8 +3,8 @@
 use crate::generate::{self, indices};
 use attn_cases::{Buffers, Case, CaseFile, Comparison, Operation};
 use attn_launch::{
-    Append, Batch, Cache, Config, DType, Keys, LseBase, Merge, Norm, Operands, PageCopy, Pairing, Queries,
-    Tensor, Value, Write,
+    Append, Batch, Cache, CacheLayout, Config, DType, Keys, LseBase, Merge, Norm, Operands, PageCopy,
+    Pairing, Queries, Tensor, Value, Write,
 };
 use attn_ref::number::byte_offset;
 use safetensors::{Dtype, tensor::TensorView};
@@ -424,6 +424,14 @@ fn only_what_a_norm_touched_may_differ_and_a_scale_by_little() {
     assert!(scale_passes(2, 5.000001e-5) && !scale_passes(2, 5.01e-5) && !scale_passes(3, 5.000001e-5));
     write.cache.k.dtype = DType::Nvfp4;
     assert_eq!([0x43, 0x35, 0xb3].map(|got| passes(&write, 0, &[got], &[0x33])), [true, false, false]);
+
+    write.cache =
+        Cache::latent(buffers.output(DType::E4M3, &[1, 1, 1, 656])).with_layout(CacheLayout::Grouped);
+    let row = |code, scale: u32, rope| {
+        [&[code; 512][..], &scale.to_le_bytes().repeat(4), &[0x7e, rope].repeat(64)].concat()
+    };
+    let rows = [row(0x41, 0x3b00_007f, 0x3f), row(0x40, 0x3c00_007e, 0x3f), row(0x40, 0x3b00_007e, 0x40)];
+    assert_eq!(rows.map(|got| passes(&write, 0, &got, &row(0x40, 0x3b00_007e, 0x3f))), [true, false, false]);
 }
 
 #[test]

@@ -351,6 +351,7 @@ fn mistakes_are_named() {
         attention(|config, _, _| config.query_type = DType::F16),
         attention(|config, _, _| config.value_size = 256),
         attention(|_, _, operands| operands.k.offset += 4),
+        attention(|_, _, operands| operands.extras.extend(operands.key_lists.clone())),
         index(|index| index.scores = None),
         index(|index| index.batch.keys = Keys::Slots),
         index(|index| index.q.shape[2] = 8),

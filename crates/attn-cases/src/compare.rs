@@ -1,8 +1,8 @@
 //! How close a result must be.
 
 use crate::Operation;
-use attn_ref::number::decode;
-use attn_spec::{DType, Write};
+use attn_ref::number::{byte_offset, decode};
+use attn_spec::{Cache, CacheLayout, DType, Tensor, Write};
 use std::fmt;
 
 /// The outcome of comparing one output with what it should be.
@@ -28,6 +28,19 @@ fn tolerance(dtype: DType) -> (f64, f64) {
         DType::E5M2 => (1.0 / 4.0, 2e-3),
         _ => (0.0, 0.0),
     }
+}
+
+/// A scale may be of any size.
+const SCALE_TOLERANCE: (f64, f64) = (1e-5, 0.0);
+
+/// Moves the rows of a view of a cache out of its buffer, and leaves zeros.
+fn take_rows(view: &Tensor<usize>, buffer: &mut [u8]) -> Vec<u8> {
+    let ([pages, slots, heads, size], mut rows) = ([0, 1, 2, 3].map(|axis| view.shape[axis]), Vec::new());
+    for row in 0..pages * slots * heads {
+        let start = byte_offset(view, &[row / heads / slots, row / heads % slots, row % heads]);
+        rows.extend(buffer.iter_mut().skip(start).take(size * view.dtype.bytes()).map(std::mem::take));
+    }
+    rows
 }
 
 /// Whether a buffer holds anything that went through a norm or RoPE.
@@ -66,18 +79,40 @@ impl Comparison {
                 Self::by(DType::F32, got, expected, within((0.0, largest / 1024.0)))
             }
             Operation::Write(write) if is_inexact(write, output.buffer) => match output.dtype {
+                _ if nth == 0 && write.cache.layout == CacheLayout::Grouped => {
+                    Self::of_groups(write.cache.clone().ungrouped(), [got, expected].map(Vec::from))
+                }
                 DType::Nvfp4 => {
                     Self::by(DType::Nvfp4, got, expected, |a, b| are_neighbours(a as u8, b as u8))
                 }
-                // A scale may be of any size.
                 DType::F32 if write.outputs()[nth].0.ends_with("scales") => {
-                    Self::by(DType::F32, got, expected, within((1e-5, 0.0)))
+                    Self::by(DType::F32, got, expected, within(SCALE_TOLERANCE))
                 }
                 dtype => Self::rounded_to(dtype, dtype, got, expected),
             },
             // NVFP4's elements are plain bytes.
             _ => Self::by(DType::Nvfp4, got, expected, |_, _| false),
         }
+    }
+
+    /// Compares each part of a grouped cache's rows in its own type.
+    fn of_groups(parts: Cache<usize>, mut buffers: [Vec<u8>; 2]) -> Self {
+        let mut all = Vec::new();
+        for (part, tolerance) in
+            [(parts.k_token_scales, SCALE_TOLERANCE), (parts.k_rope, tolerance(DType::BF16))]
+        {
+            all.extend(part.map(|part| {
+                let [got, expected] = buffers.each_mut().map(|buffer| take_rows(&part, buffer));
+                Self::by(part.dtype, &got, &expected, within(tolerance))
+            }));
+        }
+        let codes = Self::rounded_to(DType::E4M3, DType::E4M3, &buffers[0], &buffers[1]);
+        all.into_iter().fold(codes, |sum, part| Self {
+            mismatches: sum.mismatches + part.mismatches,
+            first: sum.first.or(part.first),
+            max_error: sum.max_error.max(part.max_error),
+            ..sum
+        })
     }
 
     /// Compares elements of `dtype` that were computed with the precision of `weights`.

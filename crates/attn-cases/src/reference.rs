@@ -42,7 +42,7 @@ impl Case {
                 let listed = config.sparsity.map_or(0, |sparsity| sparsity.most_keys());
                 most_keys(config.page_size, &batch.map(|id| self.bytes(id))) + slots + listed
             }
-            Operation::Index(index) => {
+            Operation::Index(index) if !index.q.is_empty() => {
                 let keys = most_keys(index.paged().0.shape[1], &index.batch.map(|id| self.bytes(id)));
                 return copies + keys.saturating_mul(PLACE_BYTES + 8 * index.batch.tokens());
             }

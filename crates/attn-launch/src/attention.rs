@@ -7,7 +7,7 @@ use crate::strategy::tuning::{Shape, Table};
 use crate::strategy::{self, Choice, Strategy, tiles};
 use crate::work::Work;
 use attn_kernels::{Arch, Hook, Kernel, Score, TileScore};
-use attn_spec::{Batch, Config, Error, Operands, Result, require_apart};
+use attn_spec::{Batch, Config, Error, Keys, Operands, Result, require_apart};
 use std::fmt;
 
 /// One model's attention on one GPU. A kernel is compiled when a call first needs it. A clone is cheap.
@@ -253,6 +253,9 @@ impl<E: Executor> Attention<E> {
         bytes: impl Fn(&B) -> usize,
     ) -> Result<()> {
         operands.check(&self.config, batch, bytes)?;
+        if self.custom.is_some() && matches!(batch.keys, Keys::Slots) {
+            return Err(Error::invalid("score function", "one", "none, as keys are listed by slot"));
+        }
         let (given, read) = (operands.extras.len(), self.custom.map_or(0, |hook| hook.extras));
         if given != read {
             return Err(Error::invalid(

@@ -139,7 +139,7 @@ pub fn write(write: &Write<&[u8]>) -> Result<Vec<Vec<u8>>> {
         for (head, [q, out]) in
             write.q.iter().flat_map(|both| (0..both[0].shape[1]).map(move |head| (head, both)))
         {
-            let row = turned(normed(q, [token, head], &write.q_norm), rope, position, cache.v.is_none());
+            let row = turned(normed(q, [token, head], &write.q_norm), rope, position, write.has_rope_part());
             let row = divided(&row, &write.q_scale, request, head / (q.shape[1] / k.shape[1]));
             after.store(&out.clone().with_axis(0), CacheLayout::Plain, [0, token, head], &[row]);
         }
@@ -154,7 +154,8 @@ pub fn write(write: &Write<&[u8]>) -> Result<Vec<Vec<u8>>> {
                     after.store(v_cache, CacheLayout::Plain, at, &value);
                     vec![turned(key, rope, position, false)]
                 }
-                None => vec![key, turned(second, rope, position, true)],
+                None if write.has_rope_part() => vec![key, turned(second, rope, position, true)],
+                None => vec![turned(key, rope, position, false), second],
             }
             .iter()
             .map(|part| divided(part, &write.k_scale, request, head))

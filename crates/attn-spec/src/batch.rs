@@ -67,7 +67,7 @@ pub enum Keys<B> {
         last_page_lens: Option<Tensor<B>>,
     },
     /// With [`Config::sparsity`]: key `j` of every request is token `j % page_size` of page `j / page_size`, so that lists
-    /// name slots. Those have no positions, which rules out causality, windows, masks and biases.
+    /// name slots. Those have no positions, which rules out causality, windows, masks, biases and score functions.
     Slots,
 }
 

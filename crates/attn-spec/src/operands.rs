@@ -371,6 +371,7 @@ impl<B> Operands<B> {
             ("relative_bias", self.relative_bias.is_some()),
             ("distance_bias", self.distance_bias.is_some()),
             ("alibi_slopes", self.alibi_slopes.is_some()),
+            ("extras", !self.extras.is_empty()),
         ])
     }
 }

@@ -182,7 +182,9 @@ pub fn grouped_write(seed: u64) -> Case {
             g.cache(DType::E4M3, CacheLayout::Grouped, [pages, page_size, heads, 512 + rope], UNWRITTEN);
         let write =
             Write::new(latent, rope_keys, slots, Cache::latent(cache).with_layout(CacheLayout::Grouped));
-        Operation::Write(write.with_power_of_two_scales(seed % 2 == 1))
+        Operation::Write(
+            g.with_norms_and_rope(write, seed % 3 == 1, seed).with_power_of_two_scales(seed % 2 == 1),
+        )
     })
 }
 
@@ -194,6 +196,7 @@ pub fn key_write(seed: u64) -> Case {
         let [k] = g.projections(tokens, [(1, 128)]);
         let cache =
             Cache::with_scales_in_pages(g.buffers.output(DType::E4M3, &[pages, page_size, 1, 132])).unwrap();
-        Operation::Write(Write::of_keys(k, slots, cache).with_power_of_two_scales(seed % 2 == 1))
+        let write = g.with_norms_and_rope(Write::of_keys(k, slots, cache), seed % 3 == 1, seed);
+        Operation::Write(write.with_power_of_two_scales(seed % 2 == 1))
     })
 }

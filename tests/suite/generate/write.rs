@@ -120,11 +120,21 @@ impl Generator {
         } else {
             write.q_scale = Scale::Unset;
         }
-        // The others must give exact bytes.
-        if seed % 7 != 6 {
-            write.q_norm = (write.q.is_some() && !self.one_in(3)).then(|| self.norm(q_size));
-            write.k_norm = (!self.one_in(3)).then(|| self.norm(sizes[0]));
-            let whole = sizes[usize::from(is_mla)] / 2 * 2;
+        self.with_norms_and_rope(write, seed % 7 != 6, seed)
+    }
+
+    /// Adds some of those if it `is_inexact`. The other writes must give exact bytes.
+    pub fn with_norms_and_rope(
+        &mut self,
+        mut write: Write<usize>,
+        is_inexact: bool,
+        seed: u64,
+    ) -> Write<usize> {
+        if is_inexact {
+            let q_size = write.q.as_ref().map(|[q, _]| q.shape[2]);
+            write.q_norm = q_size.filter(|_| !self.one_in(3)).map(|size| self.norm(size));
+            write.k_norm = (!self.one_in(3)).then(|| self.norm(write.k.shape[2]));
+            let whole = if write.has_rope_part() { &write.v } else { &write.k }.shape[2] / 2 * 2;
             let size = self.pick(&[whole, whole, whole / 4 * 2, whole.min(20)]);
             let pairing = if seed.is_multiple_of(2) { Pairing::Halves } else { Pairing::Neighbours };
             write.rope = (!self.one_in(6)).then(|| {
@@ -137,7 +147,8 @@ impl Generator {
         // A batch's positions may be negative.
         let needs_positions = write.map(|id| &self.buffers.0[*id][..]).check_on_host().is_err();
         if let Some(rope) = write.rope.as_mut().filter(|_| needs_positions) {
-            let positions = Vec::from_iter((0..tokens).map(|_| self.rng.usize(..rope.table.shape[0])));
+            let positions =
+                Vec::from_iter((0..write.k.shape[0]).map(|_| self.rng.usize(..rope.table.shape[0])));
             rope.positions = Some(self.list(&positions));
         }
         write

@@ -15,6 +15,11 @@ fn usual() -> Config {
     heads(32, 8, 128)
 }
 
+fn all_in(dtype: DType, mut config: Config) -> Config {
+    (config.query_type, config.cache_type) = (dtype, dtype);
+    config.with_fp8_products(dtype.is_fp8())
+}
+
 fn fp8_cache(config: Config) -> Config {
     config.with_cache_type(DType::E4M3)
 }
@@ -102,10 +107,6 @@ fn models() -> Named {
 }
 
 fn edges() -> Named {
-    let all_in = |dtype, mut config: Config| {
-        (config.query_type, config.cache_type) = (dtype, dtype);
-        config.with_fp8_products(dtype.is_fp8())
-    };
     let encoder = |size| heads(16, 16, size).with_causal(false);
     let images = |size, lens: [usize; 6]| Step::paged(encoder(size), lens.map(|len| (len, len)).into());
     vec![
@@ -273,6 +274,10 @@ impl Workload {
             ("C4", Step::dense(usual(), 1, 2048)),
             ("C5", Step::paged(usual().with_cache_type(DType::E4M3), vec![(1, 4096); 16])),
             ("C6", Step::paged(usual().with_batch_invariant(true), vec![(1, 4096); 16])),
+            (
+                "C7",
+                Step::paged(all_in(DType::F32, usual()).with_cache_type(DType::BF16), vec![(1, 4096); 16]),
+            ),
         ];
         grouped(Group::Cpu, steps)
     }

@@ -128,7 +128,7 @@ impl<B> Write<B> {
 
     fn check_rope(&self, Rope { table, positions, .. }: &Rope<B>, bytes: impl Fn(&B) -> usize) -> Result<()> {
         table.check("rope table", DType::FLOATS, &[None; 2], &bytes)?;
-        let keys = if self.cache.v.is_some() { &self.k } else { &self.v };
+        let keys = if self.has_rope_part() { &self.v } else { &self.k };
         let most = self.q.as_ref().map_or(usize::MAX, |[q, _]| q.shape[2]).min(keys.shape[2]);
         let holds =
             table.shape[0] > 0 && (2..=most).contains(&table.shape[1]) && table.shape[1].is_multiple_of(2);

@@ -248,14 +248,20 @@ impl<B> Write<B> {
         Self { cache: self.cache.ungrouped(), ..self }
     }
 
+    /// Whether `v` is the end of each key, and so what RoPE turns. The ranks must have been checked.
+    #[doc(hidden)]
+    pub fn has_rope_part(&self) -> bool {
+        self.cache.v.is_none() && self.v.shape[2] > 0
+    }
+
     /// The queries if there are any, the keys, and any separate values, of a write whose ranks have been checked.
     #[doc(hidden)]
     pub fn parts(&self) -> Vec<Part<'_, B>> {
         let Self { k, v, cache, .. } = self;
         let turned = self.rope.as_ref().map(|rope| rope.table.shape[1]);
-        let is_mla = cache.v.is_none();
+        let (is_mla, has_rope_part) = (cache.v.is_none(), self.has_rope_part());
         let turned_from = |tokens: &Tensor<B>| {
-            turned.map(|size| if is_mla { tokens.shape[2].saturating_sub(size) } else { 0 })
+            turned.map(|size| if has_rope_part { tokens.shape[2].saturating_sub(size) } else { 0 })
         };
         let segment = |tokens, target, turned_from| Segment { tokens, target, first_column: 0, turned_from };
         let scales = |name, scales| Some((name, Option::as_ref(scales)?));
@@ -274,7 +280,7 @@ impl<B> Write<B> {
             scale: (if is_mla { "scale" } else { "k_scale" }, &self.k_scale),
             token_scales: scales("k_token_scales", &cache.k_token_scales),
         };
-        if is_mla {
+        if has_rope_part {
             let rope = match &cache.k_rope {
                 Some(apart) => segment(("rope", v), ("k_rope", apart), turned_from(v)),
                 None => Segment {
@@ -283,7 +289,8 @@ impl<B> Write<B> {
                 },
             };
             keys.segments = vec![segment(("latent", k), ("cache", &cache.k), None), rope];
-            keys.segments.truncate(if v.shape[2] == 0 { 1 } else { 2 });
+        } else if is_mla {
+            keys.segments[0].target.0 = "cache";
         }
         let values = cache.v.as_ref().map(|target| Part {
             segments: vec![segment(("v", v), ("v_cache", target), None)],
