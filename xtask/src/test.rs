@@ -84,6 +84,8 @@ const NOT_ON_PORTABLE: [&str; 8] = [
     "vectors::",
 ];
 const NOT_ON_GFX950: [&str; 5] = ["extremes::", "forms::", "invariance::", "shards::", "trees::"];
+/// CubeCL keeps a pool of memory for each test's thread, so in a full run on the emulator these get a process each.
+const LARGE_MODULES: [&str; 5] = ["extremes::", "forms::", "random::", "sparse::", "tile_classes::"];
 /// All that a default run has time for on a third emulated target.
 const GFX942_SAMPLE: [&str; 2] = ["vectors::hip_gfx942::paged_prefill", "vectors::hip_gfx942::token_decode"];
 /// What runs on each RDNA, unless there are filters. A default run has only the first.
@@ -153,24 +155,23 @@ impl Ignored<'_> {
 
     /// A CubeCL runtime has one thread, and an emulator one chip, so each emulated target gets a process.
     fn emulate(&self, sh: &Shell, target: Emulated, full: bool) -> Result<()> {
-        let (is_sampled, sample) = (!full && self.filters.is_empty(), GFX942_SAMPLE.map(String::from));
-        let unless_full =
-            |skipped: &[&[&'static str]]| if is_sampled { skipped.concat() } else { Vec::new() };
+        let (tests, need, slow) = match target {
+            Emulated::Gfx950 => (self.clone(), "hip_gfx950", &NOT_ON_GFX950[..]),
+            Emulated::Portable => (self.clone(), "hip_portable", &NOT_ON_PORTABLE[..]),
+            Emulated::Gfx942 => (self.with("ATTN_EMULATOR_CHIP=gfx942"), "hip_gfx942", &[][..]),
+        };
+        let only = |filters: &[&str]| {
+            let filters = Vec::from_iter(filters.iter().map(|name| name.to_string()));
+            tests.or_else(&filters).run(sh, &[need], &[])
+        };
         match target {
-            Emulated::Gfx950 => self.run(
-                sh,
-                &["hip_gfx950"],
-                &unless_full(&[&LATER_SHARDS, &SLOW_ON_EMULATORS, &NOT_ON_GFX950]),
-            ),
-            Emulated::Portable => self.run(
-                sh,
-                &["hip_portable"],
-                &unless_full(&[&LATER_SHARDS, &SLOW_ON_EMULATORS, &NOT_ON_PORTABLE]),
-            ),
-            Emulated::Gfx942 => {
-                let tests = if is_sampled { &self.or_else(&sample) } else { self };
-                tests.with("ATTN_EMULATOR_CHIP=gfx942").run(sh, &["hip_gfx942"], &[])
+            _ if !self.filters.is_empty() => only(&[]),
+            _ if full => {
+                let apart = LARGE_MODULES.map(|module| only(&[module]));
+                tests.run(sh, &[need], &LARGE_MODULES).and(apart.into_iter().collect())
             }
+            Emulated::Gfx942 => only(&GFX942_SAMPLE),
+            _ => tests.run(sh, &[need], &[&LATER_SHARDS, &SLOW_ON_EMULATORS, slow].concat()),
         }
     }
 
