@@ -4,6 +4,7 @@
 use crate::tools::{self, CARGO_GFX950};
 use crate::{root, target_dir};
 use anyhow::{Context, Result, ensure};
+use std::path::PathBuf;
 use xshell::{Shell, cmd};
 
 /// `attn-launch` and the crates that it can depend on.
@@ -103,6 +104,10 @@ impl<'a> User<'a> {
         let Self(sh, environment) = self;
         let (prefix, target) = (sh.create_temp_dir()?, target_dir().join("dependent"));
         let case = root().join("tests/vectors/paged_prefill_ragged.safetensors");
+        // `cargo install` would take the crates that it built of an earlier commit for this one's.
+        let built = sh.read_dir(target.join("debug/.fingerprint"))?;
+        let is_ours = |path: &&PathBuf| path.to_string_lossy().contains(".fingerprint/attn-");
+        built.iter().filter(is_ours).try_for_each(|path| sh.remove_path(path))?;
         let _outside = sh.push_dir(prefix.path());
         cmd!(
             sh,

@@ -171,7 +171,7 @@ impl Ignored<'_> {
                 tests.run(sh, &[need], &LARGE_MODULES).and(apart.into_iter().collect())
             }
             Emulated::Gfx942 => only(&GFX942_SAMPLE),
-            _ => tests.run(sh, &[need], &[&LATER_SHARDS, &SLOW_ON_EMULATORS, slow].concat()),
+            _ => tests.run(sh, &[need], &[&LATER_SHARDS[..], &SLOW_ON_EMULATORS, slow].concat()),
         }
     }
 
