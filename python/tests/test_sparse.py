@@ -43,8 +43,9 @@ def test_a_layer_chooses_its_keys_and_attends_to_them():
 
 
 def test_an_indexer_compiles_whole():
+    batch = attn.Batch(1, QUERIES, page_table=ints([1]), key_lens=ints(QUERIES))
+
     def choose(cache, k, q, weights):
-        batch = attn.Batch(1, QUERIES, page_table=ints([1]), key_lens=ints(QUERIES))
         cache.write(k, None, batch, power_of_two_scales=True)
         return attn.index(batch, q, weights, cache, 3)[0]
 

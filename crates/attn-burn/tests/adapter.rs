@@ -32,6 +32,7 @@ fn reference(config: &Config, [q, k, v]: [Tensor<3>; 3], bias: Option<Tensor<4>>
     let (mut buffers, mut config) =
         (Buffers::default(), config.clone().with_cache_layout(CacheLayout::Plain));
     (config.query_type, config.cache_type, config.values_in_keys) = (DType::F32, DType::F32, false);
+    (config.rope_cache_type, config.token_scales) = (None, false);
     let batch = Batch::new(1, Queries::Uniform { len: q.dims()[0] }, Keys::Dense { len: k.dims()[0] });
     let out = buffers.output(DType::F32, &[q.dims()[0], config.heads, config.value_size]);
     let mut add = |tensor: Tensor<4>| {
