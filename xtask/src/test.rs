@@ -84,7 +84,7 @@ const NOT_ON_PORTABLE: [&str; 8] = [
     "vectors::",
 ];
 const NOT_ON_GFX950: [&str; 5] = ["extremes::", "forms::", "invariance::", "shards::", "trees::"];
-/// CubeCL keeps a pool of memory for each test's thread, so in a full run on the emulator these get a process each.
+/// What a full run on an emulated AMD chip runs apart from the rest.
 const LARGE_MODULES: [&str; 5] = ["extremes::", "forms::", "random::", "sparse::", "tile_classes::"];
 /// All that a default run has time for on a third emulated target.
 const GFX942_SAMPLE: [&str; 2] = ["vectors::hip_gfx942::paged_prefill", "vectors::hip_gfx942::token_decode"];
@@ -160,19 +160,20 @@ impl Ignored<'_> {
             Emulated::Portable => (self.clone(), "hip_portable", &NOT_ON_PORTABLE[..]),
             Emulated::Gfx942 => (self.with("ATTN_EMULATOR_CHIP=gfx942"), "hip_gfx942", &[][..]),
         };
-        let only = |filters: &[&str]| {
-            let filters = Vec::from_iter(filters.iter().map(|name| name.to_string()));
-            tests.or_else(&filters).run(sh, &[need], &[])
-        };
         match target {
-            _ if !self.filters.is_empty() => only(&[]),
+            _ if !self.filters.is_empty() => tests.run(sh, &[need], &[]),
             _ if full => {
-                let apart = LARGE_MODULES.map(|module| only(&[module]));
-                tests.run(sh, &[need], &LARGE_MODULES).and(apart.into_iter().collect())
+                tests.run(sh, &[need], &LARGE_MODULES).and(tests.run_apart(sh, &LARGE_MODULES, need, &[]))
             }
-            Emulated::Gfx942 => only(&GFX942_SAMPLE),
+            Emulated::Gfx942 => tests.or_else(&GFX942_SAMPLE.map(String::from)).run(sh, &[need], &[]),
             _ => tests.run(sh, &[need], &[&LATER_SHARDS[..], &SLOW_ON_EMULATORS, slow].concat()),
         }
+    }
+
+    /// Gives each filter a process. CubeCL keeps a pool of memory for each test's thread, and on the emulator those fill the host.
+    fn run_apart(&self, sh: &Shell, filters: &[&str], need: &str, skipped: &[&str]) -> Result<()> {
+        let run = |filter: &&str| self.or_else(&[filter.to_string()]).run(sh, &[need], skipped);
+        Vec::from_iter(filters.iter().map(run)).into_iter().collect()
     }
 
     fn emulate_rdna(&self, sh: &Shell, full: bool) -> Result<()> {
@@ -203,12 +204,12 @@ impl Ignored<'_> {
     }
 
     fn emulate_cuda(&self, sh: &Shell, full: bool) -> Result<()> {
-        let chosen = Vec::from_iter(
-            if full { &CUDA_IN_FULL[..] } else { &CUDA_SAMPLE }.iter().map(|name| name.to_string()),
-        );
-        let mut tests = self.or_else(&chosen);
+        let mut tests = self.clone();
         tests.environment.extend(tools::emulated_cuda(sh)?);
-        tests.run(sh, &["cuda_"], &CUDA_ON_A_CARD)
+        if full && self.filters.is_empty() {
+            return tests.run_apart(sh, &CUDA_IN_FULL, "cuda_", &CUDA_ON_A_CARD);
+        }
+        tests.or_else(&CUDA_SAMPLE.map(String::from)).run(sh, &["cuda_"], &CUDA_ON_A_CARD)
     }
 
     /// These filters, unless it has some.
