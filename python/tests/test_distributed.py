@@ -15,7 +15,10 @@ SCORES = [
     ({"causal": True}, {"causal": True}),
     ({"causal": True, "window_left": 5}, {"causal": True, "window": (5, -1), "sinks": SINKS}),
     ({"window_left": 3, "window_right": 6, "lse_base_two": True}, {"window": (3, 6), "sinks": SINKS}),
-    ({"causal": True, "chunk": 8, "soft_cap": 2.0}, {"causal": True, "chunk": 8, "cap": 2.0, "slopes": SLOPES}),
+    (
+        {"causal": True, "chunk": 8, "soft_cap": 2.0},
+        {"causal": True, "chunk": 8, "cap": 2.0, "slopes": SLOPES},
+    ),
 ]
 
 
@@ -27,9 +30,7 @@ def check_prefill(config, meant, lens, group):
     q, k, v = randn(sum(lens), 4, 16), randn(sum(lens), 2, 16), randn(sum(lens), 2, 16)
     requests = zip(q.split(lens), k.split(lens), v.split(lens), strict=True)
     expected, own = torch.cat([attention(*request, **meant)[0] for request in requests]), zigzag(lens, group)
-    assert_close(
-        prefill(config, lens, q[own], k[own], v[own], group, **options(meant)), expected[own]
-    )
+    assert_close(prefill(config, lens, q[own], k[own], v[own], group, **options(meant)), expected[own])
 
 
 def check_decode(config, meant, lens, group):
@@ -56,7 +57,10 @@ def on_rank(rank, ranks, store):
         torch.manual_seed(0)
         for settings, meant in SCORES:
             config = attn.Config(torch.float32, 4, 2, 16, **settings)
-            meant = {name: torch.tensor(given) if isinstance(given, list) else given for name, given in meant.items()}
+            meant = {
+                name: torch.tensor(given) if isinstance(given, list) else given
+                for name, given in meant.items()
+            }
             # A single token leaves every shard but one empty.
             for lens in ([37, 0, 1, 16], [1]):
                 check_prefill(config, meant, lens, group)
