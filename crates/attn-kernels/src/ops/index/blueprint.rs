@@ -8,8 +8,8 @@ use cubecl::prelude::*;
 
 /// A token's heads are padded to a multiple of this, so that a lane's share of them lies at fixed places.
 const HEAD_STEP: u32 = 32;
-/// The most (token, head) pairs in one product, and the most products on one tile of keys.
-const MOST_COLUMNS: u32 = 128;
+/// The most sums that a warp has registers for, unless one token has more; and the most products on one tile of keys.
+const MOST_SUMS: u32 = 16 * 128;
 const MOST_PRODUCTS: u32 = 2;
 const MOST_WARPS: u32 = 4;
 
@@ -38,8 +38,8 @@ impl IndexBlueprint {
     /// Tiles for requests of about so many `tokens`, the best first.
     pub fn tiles(arch: Arch, heads: u32, tokens: u32) -> impl Iterator<Item = Tiles> {
         let (columns, tiling) = (heads.next_multiple_of(HEAD_STEP), arch.tiling);
-        let (warp_rows, together) =
-            (tiling.warp_rows[tiling.warp_rows.len() - 1], (MOST_COLUMNS / columns).min(tokens));
+        let warp_rows = tiling.warp_rows[tiling.warp_rows.len() - 1];
+        let together = (MOST_SUMS / warp_rows.max(16) / columns).max(1).min(tokens);
         // Where keys are widened, their tiles leave no room for a second product.
         let stages = if arch.fp8_products.is_some() { (tokens / together).min(MOST_PRODUCTS) } else { 1 };
         let best = Tiles {
