@@ -50,10 +50,11 @@ pub fn open_list(item: &Item, args: &Args, smem: &mut Smem, #[comptime] block: B
         is_sound &= fits && given <= len;
         len = given;
     }
-    if !is_sound && item.kv_len > 0 {
+    let is_bad = !is_sound && item.kv_len > 0;
+    if is_bad {
         report(&args.slices.status, Status::BAD_LENGTH);
-        item.write_mark(1u32, smem.chunks.as_mut_slice());
     }
+    item.write_mark(is_bad as u32, smem.chunks.as_mut_slice());
     let keys = select(is_sound && item.kv_len > 0, len * shape.keys, 0u32);
     let left = div_ceil(keys, block.tiles.keys).max(item.first_tile + 1) - item.first_tile;
     let tiles = item.tiles.min(left);

@@ -34,7 +34,19 @@ fn post(index: u32, turn: u32, args: &Args, smem: &mut Smem, #[comptime] block: 
     for i in 0..ITEM_CHUNKS as usize {
         smem.chunks[slot(turn, block) + i] = select(exists, args.slices.items[first + i], Chunk::new(0u32));
     }
-    item(turn, smem, block).write_mark(0u32, smem.chunks.as_mut_slice());
+    clear_mark(turn, smem, block);
+}
+
+fn has_lists(block: Block) -> bool {
+    block.has_coverage() && block.stretch.is_none()
+}
+
+/// [`open_list`] writes the mark itself. With this store as well, AMD's compiler keeps the zeros in scratch.
+#[cube]
+fn clear_mark(turn: u32, smem: &mut Smem, #[comptime] block: Block) {
+    if comptime![!has_lists(block)] {
+        item(turn, smem, block).write_mark(0u32, smem.chunks.as_mut_slice());
+    }
 }
 
 #[cube]
@@ -44,7 +56,7 @@ fn narrow(turn: u32, args: &Args, smem: &mut Smem, #[comptime] block: Block) {
         if !item.is_end() {
             skip_hidden(&item, args, smem, block);
         }
-    } else if block.has_coverage() {
+    } else if comptime![has_lists(block)] {
         // The end needs a list too, since its pages may be looked up.
         open_list(&item(turn, smem, block), args, smem, block);
     }
@@ -62,7 +74,7 @@ pub fn post_first(args: &Args, smem: &mut Smem, #[comptime] block: Block) {
 
 /// Whether the first item's list may still be on its way from the kernel before.
 fn opens_late(block: Block) -> bool {
-    block.arch.has_pdl && block.has_coverage() && block.stretch.is_none()
+    block.arch.has_pdl && has_lists(block)
 }
 
 /// Completes [`post_first`] once that kernel has ended.
@@ -105,7 +117,7 @@ pub fn post_next(turn: u32, ticket: u32, args: &Args, smem: &mut Smem, #[comptim
             next.later_tiles -= next.tiles;
             next.resumes = 1;
             next.write(smem.chunks.as_mut_slice(), slot(turn + 1, block));
-            item(turn + 1, smem, block).write_mark(0u32, smem.chunks.as_mut_slice());
+            clear_mark(turn + 1, smem, block);
         } else {
             post(CUBE_COUNT_X + ticket, turn + 1, args, smem, block);
             if block.arch.shares_writes_among_blocks {
