@@ -27,6 +27,11 @@ class Rope:
     interleaved: bool = False
 
 
+def _is_pool_with_scales(pool: Tensor) -> bool:
+    is_shaped = pool.ndim == 4 and pool.shape[2] == 1 and pool.shape[3] > 4 and pool.shape[3] % 4 == 0
+    return is_shaped and pool.itemsize == 1 and pool[:1].is_contiguous()
+
+
 @dataclass(frozen=True, eq=False)
 class Cache:
     """One layer's keys and values: `[pages or requests, slots, kv_heads, size]`, with any strides."""
@@ -40,6 +45,12 @@ class Cache:
     shuffled: bool = False
     grouped: bool = False
     scales_in_pages: bool = False
+
+    def __post_init__(self) -> None:
+        if self.scales_in_pages and not _is_pool_with_scales(self.k):
+            raise _native.InvalidError(
+                f"pool: got shape {tuple(self.k.shape)}, expected contiguous pages of bytes, in whole words"
+            )
 
     @staticmethod
     def allocate(config: Config, pages: int, device: Device) -> "Cache":
@@ -55,11 +66,6 @@ class Cache:
     @staticmethod
     def with_scales_in_pages(pool: Tensor) -> "Cache":
         """An indexer's cache, from `[pages, page_size, 1, size + 4]` bytes: in a page, keys then scales."""
-        is_shaped = pool.ndim == 4 and pool.shape[2] == 1 and pool.shape[3] > 4 and pool.shape[3] % 4 == 0
-        if not is_shaped or pool.itemsize != 1 or not pool[:1].is_contiguous():
-            raise _native.InvalidError(
-                f"pool: got shape {tuple(pool.shape)}, expected contiguous pages of bytes, in whole words"
-            )
         return Cache(pool, scales_in_pages=True)
 
     def tensors(self) -> dict[str, Tensor | None]:

@@ -63,4 +63,4 @@ def test_mistakes_are_errors():
         attn.top_k(whole(2, 3).half(), 1)
     for shape in [(2, 3), (3, 64, 1, 2), (3, 1, 1, 133)]:
         with pytest.raises(attn.InvalidError, match="pool"):
-            attn.Cache.with_scales_in_pages(torch.zeros(shape, dtype=torch.uint8))
+            attn.Cache(torch.zeros(shape, dtype=torch.uint8), scales_in_pages=True)

@@ -1,12 +1,14 @@
 //! Lists of keys, the grouped layout, the indexer and top-k, against `attn-ref`.
 
+use crate::custom::Stripes;
 use crate::devices::On;
 use crate::simple::{NAN, Simple, ln, one_head};
-use crate::support::{Runner, assert_within_bound, assert_within_bound_if, check, is_full_run};
+use crate::support::{Runner, assert_within_bound, assert_within_bound_if, check, described, is_full_run};
 use crate::{generate, sparse_layer};
 use attn_cases::{Buffers, Case, Operation};
 use attn_launch::{
-    Batch, Cache, CacheLayout, Config, DType, Index, Keys, Operands, Queries, Status, Target, TopK, Write,
+    Attention, Batch, Cache, CacheLayout, Config, DType, Index, Keys, Operands, Queries, Status, Target,
+    TopK, Write,
 };
 use attn_ref::number::{decode, encode};
 
@@ -358,4 +360,13 @@ fn mistakes_are_named() {
         index(|index| index.weights.shape[1] = 0),
     ];
     insta::assert_snapshot!(messages.concat());
+}
+
+#[test]
+fn keys_listed_by_slot_have_no_positions_to_give_a_score_function() {
+    let case = generate::by_slot(grouped(deepseek(2)), 3, 8);
+    let Operation::Attend { config, batch, operands } = &case.operation else { unreachable!() };
+    let attention = Attention::new(&described("H100"), config.clone()).unwrap().with_score::<Stripes>();
+    let refusal = attention.check(batch, operands, |id| case.bytes(id).len()).unwrap_err();
+    assert_eq!(refusal.to_string(), "score function: got one, expected none, as keys are listed by slot");
 }

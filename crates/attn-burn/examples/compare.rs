@@ -83,11 +83,11 @@ fn on_host<T>(call: impl Fn() -> Result<T>, device: &Device) -> Result<String> {
 
 impl Bench {
     /// Our time on the device, Burn's, and their ratio.
-    fn compare(&self, calls: [Call; 2], device: &Device) -> Result<String> {
+    fn compare(&self, name: &str, calls: [Call; 2], device: &Device) -> Result<String> {
         let [ours, theirs] = [calls[0]()?, calls[1]()?].map(|out| out.cast(tensor::DType::F32));
         let squares = |tensor: Tensor<4>| tensor.square().sum().into_scalar::<f32>();
         let difference = (squares(ours - theirs.clone()) / squares(theirs)).sqrt();
-        ensure!(difference < TOLERANCE, "the results differ by {difference}");
+        ensure!(difference < TOLERANCE, "{name}: the results differ by {difference}");
 
         let burst = |&side: &usize| PACE.burst(|groups| time(calls[side], groups, device));
         let times = alternate(self.rounds.get().into(), &[0, 1], burst)?;
@@ -106,7 +106,7 @@ impl Bench {
         let causal = AttentionModuleOptions { is_causal: true, ..Default::default() };
         let ours = || Ok(attn_burn::try_attention(q.clone(), k.clone(), v.clone(), None, None, causal)?);
         let theirs = || Ok(module::attention(q.clone(), all_k.clone(), all_v.clone(), None, None, causal));
-        println!("| P1 | {} | {} |", self.compare([&ours, &theirs], device)?, on_host(ours, device)?);
+        println!("| P1 | {} | {} |", self.compare("P1", [&ours, &theirs], device)?, on_host(ours, device)?);
         Ok(())
     }
 
@@ -134,7 +134,7 @@ impl Bench {
         let ours = || attend().map(|out| out.reshape(q.dims()));
         let theirs =
             || Ok(module::attention(q.clone(), k.clone(), v.clone(), None, None, Default::default()));
-        println!("| D1 | {} | {} |", self.compare([&ours, &theirs], device)?, on_host(attend, device)?);
+        println!("| D1 | {} | {} |", self.compare("D1", [&ours, &theirs], device)?, on_host(attend, device)?);
         // The least that an op with a launch of its own can cost.
         println!("| Burn's `flip` | | | | {} |", on_host(|| Ok(rows.clone().flip([0])), device)?);
         Ok(())

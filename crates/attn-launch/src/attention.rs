@@ -253,8 +253,8 @@ impl<E: Executor> Attention<E> {
         bytes: impl Fn(&B) -> usize,
     ) -> Result<()> {
         operands.check(&self.config, batch, bytes)?;
-        if self.custom.is_some() && matches!(batch.keys, Keys::Slots) {
-            return Err(Error::invalid("score function", "one", "none, as keys are listed by slot"));
+        if matches!(batch.keys, Keys::Slots) {
+            attn_spec::require_no_positions(&[("score function", self.custom.is_some())])?;
         }
         let (given, read) = (operands.extras.len(), self.custom.map_or(0, |hook| hook.extras));
         if given != read {

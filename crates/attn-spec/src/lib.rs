@@ -40,7 +40,7 @@ pub use merge::{MAX_MERGED, Merge, Partial};
 pub use operands::{MAX_EXTRAS, Operands};
 #[doc(hidden)]
 pub use overlap::{Named, Place, require_apart};
-pub use sparse::Sparsity;
+pub use sparse::{Sparsity, require_no_positions};
 pub use status::Status;
 pub use tensor::Tensor;
 pub use value::{Offset, Scale, Value};

@@ -36,7 +36,8 @@ impl Sparsity {
 }
 
 /// Refuses the first of `options` that is given, as slots say nothing of positions.
-pub(crate) fn require_no_positions(options: &[(&str, bool)]) -> Result<()> {
+#[doc(hidden)]
+pub fn require_no_positions(options: &[(&str, bool)]) -> Result<()> {
     let refuse =
         |(name, is_given): &(&str, bool)| require(!is_given, name, "one", "none, as keys are listed by slot");
     options.iter().try_for_each(refuse)

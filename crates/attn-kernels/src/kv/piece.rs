@@ -229,10 +229,9 @@ fn widen_tile(tile: &Tile, smem: &mut Smem, #[comptime] block: Block) {
     #[unroll]
     for batch in 0..pieces.div_ceil(batch_size) {
         let (first, end) = (batch * batch_size, pieces.min((batch + 1) * batch_size));
+        let first_unread = comptime![if batch == 0 { 0 } else { pieces.min(first + ahead * batch_size) }];
         #[unroll]
-        for n in comptime![if batch == 0 { 0 } else { pieces.min(first + held - batch_size) }]
-            ..pieces.min(first + held)
-        {
+        for n in first_unread..pieces.min(first + held) {
             let (place, access) = (Place::expanding(tile, n / map.accesses()), n % map.accesses());
             if place.is_in_tile(access) {
                 stored[(n % held) as usize] = smem.chunks[place.landing(access)];

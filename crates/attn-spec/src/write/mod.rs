@@ -273,8 +273,9 @@ impl<B> Write<B> {
             scale: ("q_scale", &self.q_scale),
             token_scales: None,
         });
+        let k_cache = (if is_mla { "cache" } else { "k_cache" }, &cache.k);
         let mut keys = Part {
-            segments: vec![segment(("k", k), ("k_cache", &cache.k), turned_from(k))],
+            segments: vec![segment(("k", k), k_cache, turned_from(k))],
             is_cached: true,
             norm: self.k_norm.as_ref(),
             scale: (if is_mla { "scale" } else { "k_scale" }, &self.k_scale),
@@ -283,14 +284,9 @@ impl<B> Write<B> {
         if has_rope_part {
             let rope = match &cache.k_rope {
                 Some(apart) => segment(("rope", v), ("k_rope", apart), turned_from(v)),
-                None => Segment {
-                    first_column: k.shape[2],
-                    ..segment(("rope", v), ("cache", &cache.k), turned_from(v))
-                },
+                None => Segment { first_column: k.shape[2], ..segment(("rope", v), k_cache, turned_from(v)) },
             };
-            keys.segments = vec![segment(("latent", k), ("cache", &cache.k), None), rope];
-        } else if is_mla {
-            keys.segments[0].target.0 = "cache";
+            keys.segments = vec![segment(("latent", k), k_cache, None), rope];
         }
         let values = cache.v.as_ref().map(|target| Part {
             segments: vec![segment(("v", v), ("v_cache", target), None)],
