@@ -3,7 +3,8 @@
 use crate::storages::Storages;
 use attn_cpu::Cpu;
 use attn_spec::{
-    Append, Cache, Config, Error, Lack, Merge, MlaWrite, PageCopy, PageOrder, Result, Status, Write,
+    Append, Cache, Config, Error, Index, Lack, Merge, MlaWrite, PageCopy, PageOrder, Result, Status, TopK,
+    Write,
 };
 use candle_core::{DType as Candle, Device};
 use std::borrow::Borrow;
@@ -146,6 +147,40 @@ impl Ops {
             #[cfg(feature = "cuda")]
             Engine::Cuda(gpu) => {
                 storages.on_cuda(&outputs, gpu, |loans| gpu.merge(&merge.map(|id| &*loans[*id])))
+            }
+        }
+    }
+
+    /// Scores keys with an indexer, and lists the best.
+    pub fn index(&self, index: &Index<impl Borrow<candle_core::Tensor>>) -> Result<()> {
+        let storages = Storages::new(&self.device);
+        let index = index.map(storages.number());
+        let outputs = Vec::from_iter(index.outputs().into_iter().map(|output| output.1));
+        match &self.engine {
+            Engine::Cpu(cpu) => {
+                storages.on_cpu(&outputs, |memory| cpu.index(index.map(|id| memory.slice(*id))))
+            }
+            #[cfg(feature = "cuda")]
+            Engine::Cuda(gpu) => storages.on_cuda(&outputs, gpu, |loans| {
+                let index = index.map(|id| &*loans[*id]);
+                crate::cuda::Workspace::new(gpu, &self.device, gpu.index_workspace_bytes(&index)?)?
+                    .lend(|workspace| gpu.index(&index, workspace))
+            }),
+        }
+    }
+
+    /// Lists the columns of each row's greatest scores.
+    pub fn top_k(&self, top_k: &TopK<impl Borrow<candle_core::Tensor>>) -> Result<()> {
+        let storages = Storages::new(&self.device);
+        let top_k = top_k.map(storages.number());
+        let outputs = Vec::from_iter([&top_k.lists].into_iter().chain(&top_k.list_lens));
+        match &self.engine {
+            Engine::Cpu(cpu) => {
+                storages.on_cpu(&outputs, |memory| cpu.top_k(top_k.map(|id| memory.slice(*id))))
+            }
+            #[cfg(feature = "cuda")]
+            Engine::Cuda(gpu) => {
+                storages.on_cuda(&outputs, gpu, |loans| gpu.top_k(&top_k.map(|id| &*loans[*id])))
             }
         }
     }

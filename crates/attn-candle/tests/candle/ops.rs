@@ -2,8 +2,8 @@
 
 use crate::support::{Result, distance, expected, numbers, on_host};
 use attn_candle::{
-    Append, Batch, Config, DType, Keys, LseBase, Merge, MlaWrite, Operands, Ops, PageCopy, Partial, Queries,
-    view, view_as,
+    Append, Batch, Cache, Config, DType, Index, Keys, LseBase, Merge, MlaWrite, Operands, Ops, PageCopy,
+    Partial, Queries, TopK, Write, view, view_as,
 };
 use candle_core::{DType as Candle, Device, Tensor};
 
@@ -13,6 +13,7 @@ on_each_device!(
     a_pool_is_appended_to_and_attended,
     an_mla_cache_is_written,
     pages_are_copied,
+    an_indexer_lists_the_best_keys,
     mistakes_are_errors
 );
 
@@ -70,6 +71,31 @@ fn pages_are_copied(device: &Device) -> Result {
         assert_eq!(distance(&target.get(0)?, &pages.get(2)?)?, 0.0);
     }
     assert!(distance(&other.get(1)?, &pages.get(1)?)? > 0.0, "other pages are left alone");
+    Ok(())
+}
+
+/// Each key is 16 times one number, and the query is all ones.
+fn an_indexer_lists_the_best_keys(device: &Device) -> Result {
+    let (ops, keys) = (Ops::new(device)?, [2f32, 8.0, 1.0, 4.0, 0.5].map(|number| [[number; 16]]));
+    let pool = view_as(&Tensor::zeros((1, 8, 1, 20), Candle::U8, device)?, DType::E4M3)?;
+    let (cache, slots) = (Cache::with_scales_in_pages(pool)?, view(&Tensor::arange(0u32, 5, device)?)?);
+    let write = Write::of_keys(view(&Tensor::new(&keys, device)?)?, slots, cache.clone());
+    ops.write(&write.with_power_of_two_scales(true))?;
+
+    let (table, lens) = (view(&Tensor::new(&[[0u32]], device)?)?, view(&Tensor::new(&[5u32], device)?)?);
+    let batch = Batch::paged(Queries::Uniform { len: 1 }, table, lens);
+    let q = view_as(&Tensor::new(&[[[0x38u8; 16]]], device)?, DType::E4M3)?;
+    let weights = view(&Tensor::new(&[[1f32]], device)?)?;
+    let index = Index::new(batch, q, weights, cache.k, cache.k_token_scales.unwrap());
+    let (two, three) = (Tensor::new(&[[0u32; 2]], device)?, Tensor::new(&[[0u32; 3]], device)?);
+    ops.index(&index.clone().with_lists(view(&two)?))?;
+    assert_eq!(two.to_vec2::<u32>()?, [[1, 3]]);
+
+    let scores = Tensor::zeros((1, 6), Candle::F32, device)?;
+    ops.index(&index.with_scores(view(&scores)?))?;
+    assert_eq!(scores.to_vec2::<f32>()?, [[32.0, 128.0, 16.0, 64.0, 8.0, f32::NEG_INFINITY]]);
+    ops.top_k(&TopK::new(view(&scores)?, view(&three)?))?;
+    assert_eq!(three.to_vec2::<u32>()?, [[0, 1, 3]]);
     Ok(())
 }
 
