@@ -60,30 +60,28 @@ const SPIRV_IN_FULL: [&str; 7] = [
     "::lists_0",
     "::indexer",
 ];
-/// What a default run has no time for on any emulator.
-const SLOW_ON_EMULATORS: [&str; 8] = [
+/// Features are written once, so a default run tries most on only one target: these on the emulated portable one.
+const PORTABLE_SAMPLE: [&str; 5] =
+    ["::attention_0", "tile_classes::hip_portable::bf16", "invariance::", "shards::", "trees::"];
+/// What a default run leaves to that target on gfx950, or has no time for.
+const NOT_ON_GFX950: [&str; 16] = [
+    "invariance::",
+    "shards::",
+    "trees::",
+    "extremes::",
+    "forms::",
+    "models::",
+    "tuning::",
+    "::attention_1",
+    "::f16",
     "::lists_1",
     "::lists_2",
     "::lists_3",
     "::lists_with",
-    "::attention_1",
+    "::needle",
     "::throughout",
-    "models::",
     "::waves",
 ];
-/// Features are written once, so a default run tries some on only one target. These are not run on the emulated portable
-/// one, and those not on gfx950.
-const NOT_ON_PORTABLE: [&str; 8] = [
-    "bad_entries::",
-    "extremes::",
-    "forms::",
-    "fp8_products::",
-    "hard_cases::",
-    "sparse::",
-    "_writes",
-    "vectors::",
-];
-const NOT_ON_GFX950: [&str; 5] = ["extremes::", "forms::", "invariance::", "shards::", "trees::"];
 /// What a full run on an emulated AMD chip runs apart from the rest.
 const LARGE_MODULES: [&str; 5] = ["extremes::", "forms::", "random::", "sparse::", "tile_classes::"];
 /// All that a default run has time for on a third emulated target.
@@ -155,10 +153,10 @@ impl Ignored<'_> {
 
     /// A CubeCL runtime has one thread, and an emulator one chip, so each emulated target gets a process.
     fn emulate(&self, sh: &Shell, target: Emulated, full: bool) -> Result<()> {
-        let (tests, need, slow) = match target {
-            Emulated::Gfx950 => (self.clone(), "hip_gfx950", &NOT_ON_GFX950[..]),
-            Emulated::Portable => (self.clone(), "hip_portable", &NOT_ON_PORTABLE[..]),
-            Emulated::Gfx942 => (self.with("ATTN_EMULATOR_CHIP=gfx942"), "hip_gfx942", &[][..]),
+        let (tests, need) = match target {
+            Emulated::Gfx950 => (self.clone(), "hip_gfx950"),
+            Emulated::Portable => (self.clone(), "hip_portable"),
+            Emulated::Gfx942 => (self.with("ATTN_EMULATOR_CHIP=gfx942"), "hip_gfx942"),
         };
         match target {
             _ if !self.filters.is_empty() => tests.run(sh, &[need], &[]),
@@ -166,7 +164,8 @@ impl Ignored<'_> {
                 tests.run(sh, &[need], &LARGE_MODULES).and(tests.run_apart(sh, &LARGE_MODULES, need, &[]))
             }
             Emulated::Gfx942 => tests.or_else(&GFX942_SAMPLE.map(String::from)).run(sh, &[need], &[]),
-            _ => tests.run(sh, &[need], &[&LATER_SHARDS[..], &SLOW_ON_EMULATORS, slow].concat()),
+            Emulated::Portable => tests.or_else(&PORTABLE_SAMPLE.map(String::from)).run(sh, &[need], &[]),
+            Emulated::Gfx950 => tests.run(sh, &[need], &[&LATER_SHARDS[..], &NOT_ON_GFX950].concat()),
         }
     }
 

@@ -77,7 +77,7 @@ fn the_docs_have_the_tiles() {
 #[test]
 #[ignore = "needs clang 22: cargo xtask test"]
 fn toolkit_compiles_without_spills() {
-    let calls = classes().chain(workloads()).filter(|call| is_full_run() || SAMPLE.contains(&&*call.0));
+    let calls = classes().chain(workloads(&[])).filter(|call| is_full_run() || SAMPLE.contains(&&*call.0));
     let all = kernels(&described("MI300X"), calls);
     let found = Vec::from_par_iter(all.par_iter().flat_map_iter(|(name, kernel)| {
         // A `Driver` passes scalars by value, and a CubeCL client does not.

@@ -1,6 +1,6 @@
 //! Every tile config as a gfx950 code object, and the table of them in the docs.
 
-use super::{folder, kernels, outline, run, workloads};
+use super::{folder, kernels, outline, run, workloads, workloads_where};
 use crate::support::{described, is_full_run};
 use crate::{fp8_products, generate, tile_classes};
 use attn_kernels::{Blueprint, Dialect, Format, Kernel};
@@ -163,7 +163,7 @@ pub fn configs() -> &'static [Compiled] {
 #[ignore = "needs clang 22: cargo xtask test"]
 fn toolkit_compiles_every_config() {
     let gpu = described("MI355X");
-    let mut others = kernels(&gpu, workloads());
+    let mut others = kernels(&gpu, workloads(&["D2", "R1", "W1-fp8"]));
     others.retain(|named| configs().iter().all(|config| config.kernel != named.1));
     let others = Compiled::all(others);
     let faults: Vec<_> = (configs().iter().chain(&others))
@@ -175,7 +175,7 @@ fn toolkit_compiles_every_config() {
 
     // The portable kernel only has to compile.
     let mut portable =
-        kernels(&gpu.with_target(Target::Portable).unwrap(), workloads().filter(|call| call.0 == "D6"));
+        kernels(&gpu.with_target(Target::Portable).unwrap(), workloads_where(|name| name == "D6"));
     portable.retain(|named| matches!(named.1, Kernel::Attend(_)));
     Compiled::all(portable);
 
@@ -203,7 +203,7 @@ fn toolkit_compiles_products_in_fp8() {
 #[test]
 #[ignore = "needs clang 22: cargo xtask test"]
 fn toolkit_compiles_with_scalars_by_value() {
-    let sample = workloads().filter(|call| is_full_run() || ["P6", "D1", "M1"].contains(&&*call.0));
+    let sample = workloads(&["P6", "D1", "M1", "A-blocks"]);
     kernels(&described("MI355X"), sample).par_iter().for_each(|(name, kernel)| {
         let faults =
             CodeObject::compile(&format!("{name} by value"), kernel, Dialect::HipByValue).faults(kernel);

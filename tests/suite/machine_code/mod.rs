@@ -9,7 +9,7 @@ mod nvidia;
 mod rdna;
 
 use crate::support::is_full_run;
-use attn_cases::{Group, Operation, Workload};
+use attn_cases::{Operation, Workload};
 use attn_kernels::Kernel;
 use attn_launch::{DryRun, Gpu};
 use std::collections::HashSet;
@@ -33,17 +33,18 @@ fn folder(scratch: &TempDir) -> PathBuf {
     std::env::var_os("ATTN_KEEP_CODE").map_or(scratch.path().into(), PathBuf::from)
 }
 
-/// Those that `ATTN_TEST_WORKLOADS` names, or else all in a full run, and in another the main ones and the writes.
-fn workloads() -> impl Iterator<Item = Outline> {
+/// Those that `ATTN_TEST_WORKLOADS` names, or else all in a full run, and the `sample` in another.
+fn workloads(sample: &[&str]) -> impl Iterator<Item = Outline> {
     let chosen = std::env::var("ATTN_TEST_WORKLOADS").ok();
-    let is_wanted = move |workload: &Workload| match &chosen {
-        Some(names) => names.split(',').any(|name| name == workload.name),
-        None => is_full_run() || matches!(workload.group, Group::Main) || workload.name.starts_with("W1"),
-    };
-    Workload::all()
-        .into_iter()
-        .filter(is_wanted)
-        .map(|workload| (workload.name.clone(), crate::support::outline(&workload)))
+    workloads_where(move |name| match &chosen {
+        Some(names) => names.split(',').any(|chosen| chosen == name),
+        None => is_full_run() || sample.contains(&name),
+    })
+}
+
+fn workloads_where(is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Outline> {
+    let wanted = Workload::all().into_iter().filter(move |workload| is_wanted(&workload.name));
+    wanted.map(|workload| (workload.name.clone(), crate::support::outline(&workload)))
 }
 
 fn outline(name: String, case: attn_cases::Case) -> Outline {

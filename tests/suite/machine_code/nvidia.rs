@@ -8,8 +8,11 @@ use attn_launch::{Chip, Target};
 use rayon::prelude::*;
 use std::path::PathBuf;
 
-/// What a default run compiles for the sm_80 target, and any run for the portable one.
+/// What a default run compiles for the first chip of a target, and any run for the portable one.
 const SAMPLE: [&str; 5] = ["P1", "D3", "M1", "W1-fp8", "seed0"];
+/// Hopper's kernels differ more with the shape, and more of them are near the limit of registers.
+const HOPPER_SAMPLE: [&str; 12] =
+    ["P1", "P2", "P4", "P5", "P7", "D1", "D6", "M1", "W1-fp8", "A-decode-128-128", "seed0", "seed0-write"];
 
 fn tool(name: &str, arguments: &[&str]) -> String {
     let toolkit = PathBuf::from(std::env::var_os("CUDA_PATH").expect("CUDA_PATH names the toolkit"));
@@ -75,42 +78,36 @@ fn faults(name: &str, kernel: &Kernel, architecture: &str, target: Target) -> Ve
     faults.into_iter().map(|fault| format!("{name} for {architecture}: {fault}")).collect()
 }
 
-fn assert_sound(device: &str, target: Target) {
+fn assert_sound(device: &str, target: Target, sample: &[&str]) {
     let gpu = described(device).with_target(target).unwrap();
     let Chip::Nvidia(capability) = gpu.device().chip else { panic!("{device} is not NVIDIA's") };
     let architecture = format!("sm_{capability}{}", if capability == 90 { "a" } else { "" });
     let are_named = std::env::var_os("ATTN_TEST_WORKLOADS").is_some();
-    let seeds = 0..if are_named {
-        0
-    } else if is_full_run() {
-        24
-    } else {
-        3
-    };
+    let seeds = 0..if are_named { 0 } else { 24 };
     let writes = seeds.clone().map(|seed| outline(format!("seed{seed}-write"), generate::write(seed)));
     let random = seeds.map(|seed| outline(format!("seed{seed}"), generate::attention(seed)));
-    let calls = workloads().chain(random).chain(writes);
-    let is_sampled = !are_named && (target == Target::Portable || (target == Target::Sm80 && !is_full_run()));
-    let kernels = kernels(&gpu, calls.filter(|call| !is_sampled || SAMPLE.contains(&&*call.0)));
+    let calls = workloads(sample).chain(random).chain(writes);
+    let is_sampled = !are_named && (target == Target::Portable || !is_full_run());
+    let kernels = kernels(&gpu, calls.filter(|call| !is_sampled || sample.contains(&&*call.0)));
     let faults: Vec<_> =
         kernels.par_iter().flat_map(|(name, kernel)| faults(name, kernel, &architecture, target)).collect();
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
 macro_rules! architectures {
-    ($($name:ident = $device:literal, $target:ident;)*) => {$(
+    ($($name:ident = $device:literal, $target:ident, $sample:expr;)*) => {$(
         #[test]
         #[ignore = "needs NVRTC and ptxas: cargo xtask test"]
         fn $name() {
-            assert_sound($device, Target::$target);
+            assert_sound($device, Target::$target, &$sample);
         }
     )*};
 }
 
 architectures! {
-    toolkit_sm_80 = "A100", Sm80;
-    toolkit_sm_89 = "RTX 4090", Sm80;
-    toolkit_sm_90a = "H100", Hopper;
-    toolkit_portable = "RTX 4090", Portable;
-    toolkit_sm_120 = "RTX 5090", Sm80;
+    toolkit_sm_80 = "A100", Sm80, SAMPLE;
+    toolkit_sm_89 = "RTX 4090", Sm80, ["D6"];
+    toolkit_sm_90a = "H100", Hopper, HOPPER_SAMPLE;
+    toolkit_portable = "RTX 4090", Portable, SAMPLE;
+    toolkit_sm_120 = "RTX 5090", Sm80, ["P1"];
 }
