@@ -173,7 +173,7 @@ impl Ops {
     pub fn top_k(&self, top_k: &TopK<impl Borrow<candle_core::Tensor>>) -> Result<()> {
         let storages = Storages::new(&self.device);
         let top_k = top_k.map(storages.number());
-        let outputs = Vec::from_iter([&top_k.lists].into_iter().chain(&top_k.list_lens));
+        let outputs = Vec::from_iter(top_k.outputs().into_iter().map(|output| output.1));
         match &self.engine {
             Engine::Cpu(cpu) => {
                 storages.on_cpu(&outputs, |memory| cpu.top_k(top_k.map(|id| memory.slice(*id))))

@@ -191,14 +191,18 @@ impl<B> TopK<B> {
         check_lists(&self.lists, self.list_lens.as_ref(), rows, bytes)
     }
 
+    /// The tensors that are written.
+    #[doc(hidden)]
+    pub fn outputs(&self) -> Vec<Named<'_, B>> {
+        let lens = self.list_lens.iter().map(|lens| ("list_lens", lens));
+        [("lists", &self.lists)].into_iter().chain(lens).collect()
+    }
+
     /// Refuses outputs that overlap each other or an input.
     #[doc(hidden)]
     pub fn require_apart(&self, place: impl Fn(&B) -> Option<Place>) -> Result<()> {
-        let outputs = Vec::from_iter(
-            [("lists", &self.lists)].into_iter().chain(self.list_lens.iter().map(|lens| ("list_lens", lens))),
-        );
         require_apart(
-            &outputs,
+            &self.outputs(),
             [("scores", &self.scores)].into_iter().chain(self.lens.iter().map(|lens| ("lens", lens))),
             place,
         )
