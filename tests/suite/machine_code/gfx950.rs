@@ -1,6 +1,6 @@
 //! Every tile config as a gfx950 code object, and the table of them in the docs.
 
-use super::{folder, kernels, outline, run, workloads, workloads_where};
+use super::{folder, kernels, outline, run, workloads};
 use crate::support::{described, is_full_run};
 use crate::{fp8_products, generate, tile_classes};
 use attn_kernels::{Blueprint, Dialect, Format, Kernel};
@@ -174,8 +174,10 @@ fn toolkit_compiles_every_config() {
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 
     // The portable kernel only has to compile.
-    let mut portable =
-        kernels(&gpu.with_target(Target::Portable).unwrap(), workloads_where(|name| name == "D6"));
+    let mut portable = kernels(
+        &gpu.with_target(Target::Portable).unwrap(),
+        workloads(&["D6"]).filter(|call| call.0 == "D6"),
+    );
     portable.retain(|named| matches!(named.1, Kernel::Attend(_)));
     Compiled::all(portable);
 

@@ -36,14 +36,10 @@ fn folder(scratch: &TempDir) -> PathBuf {
 /// Those that `ATTN_TEST_WORKLOADS` names, or else all in a full run, and the `sample` in another.
 fn workloads(sample: &[&str]) -> impl Iterator<Item = Outline> {
     let chosen = std::env::var("ATTN_TEST_WORKLOADS").ok();
-    workloads_where(move |name| match &chosen {
-        Some(names) => names.split(',').any(|chosen| chosen == name),
-        None => is_full_run() || sample.contains(&name),
-    })
-}
-
-fn workloads_where(is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Outline> {
-    let wanted = Workload::all().into_iter().filter(move |workload| is_wanted(&workload.name));
+    let wanted = Workload::all().into_iter().filter(move |workload| match &chosen {
+        Some(names) => names.split(',').any(|name| name == workload.name),
+        None => is_full_run() || sample.contains(&&*workload.name),
+    });
     wanted.map(|workload| (workload.name.clone(), crate::support::outline(&workload)))
 }
 

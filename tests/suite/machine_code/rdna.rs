@@ -1,7 +1,7 @@
 //! The tile configs as code objects for RDNA 3 and 4.
 
 use super::gfx950::CodeObject;
-use super::{kernels, outline, workloads_where};
+use super::{kernels, outline, workloads};
 use crate::support::{described, is_full_run};
 use crate::tile_classes;
 use attn_kernels::{Dialect, Kernel};
@@ -17,7 +17,7 @@ fn assert_sound(device: &str) {
     let classes = [DType::BF16, DType::E4M3].into_iter().flat_map(tile_classes::all);
     let calls = classes
         .map(|(name, case)| outline(name, case))
-        .chain(workloads_where(|name| WORKLOADS.contains(&name)));
+        .chain(workloads(&WORKLOADS).filter(|call| WORKLOADS.contains(&&*call.0)));
     let all = kernels(&gpu, calls.filter(|call| is_full_run() || SAMPLE.contains(&&*call.0)));
     let faults = Vec::from_par_iter(all.par_iter().filter_map(|(name, kernel)| {
         let object =
