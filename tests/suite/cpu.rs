@@ -1,9 +1,12 @@
 //! What is particular to the CPU: it checks indices first, and borrows its memory.
 
+use crate::devices::On;
 use crate::generate;
 use crate::simple::{Simple, one_head};
+use crate::support::check;
 use attn_cases::{Case, Operation};
-use attn_cpu::{Cpu, Slice};
+use attn_cpu::{Cpu, Isa, Slice};
+use attn_launch::{Config, DType};
 
 #[test]
 fn refusals_write_nothing() {
@@ -58,4 +61,16 @@ fn keys_and_values_are_appended_to_one_pool() {
         (write.k_cache.buffer, write.v_cache.offset + pool.len() / 2);
     pool.extend(values);
     assert!(case.run_on_cpu(&Cpu::new()).unwrap()[0] == case.reference().unwrap()[0]);
+}
+
+/// A matrix unit's blocks of rows then start and end at different tiles of keys.
+#[test]
+fn long_prompts_have_tall_tiles() {
+    let causal = Config::new(DType::BF16, 192, 64, 8).with_causal(true);
+    for config in [causal.clone(), causal.with_window_left(37)] {
+        let case = generate::plain(config, 389, 400);
+        for isa in [Isa::Amx, Isa::NeonBf16, Isa::Scalar].into_iter().filter(|isa| isa.is_available()) {
+            check(&isa.to_string(), &case, &*On::Cpu(isa).runner());
+        }
+    }
 }

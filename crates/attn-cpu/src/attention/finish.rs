@@ -57,7 +57,7 @@ impl Task for Fold<'_, '_> {
     #[inline(always)]
     fn run<K: Kernels>(self, _: K) {
         let Self { into, parts, are_last } = self;
-        let Problem { config, operands } = into.problem;
+        let Problem { config, operands, .. } = into.problem;
         let (size, row_bytes) = (config.value_size, config.value_size * operands.out.dtype.bytes());
         let mut numbers = vec![0.0; size];
         for n in 0..into.masses.len() {

@@ -22,14 +22,24 @@ pub trait Layout<K: Kernels> {
     /// The keys in a tile. They decide the rounding, so they must not depend on how work is shared.
     fn tile_keys(&self, config: &Config) -> usize;
 
-    /// Zeros, for `rows` of queries or sums of `size` words.
+    /// Zeros, for `rows` of queries of `size` words.
     fn matrix(rows: usize, size: usize) -> Matrix;
 
-    /// Puts one row of queries in such a matrix.
-    fn set_query(&self, queries: &mut Matrix, row: usize, words: &[f32]);
+    /// The same for sums.
+    fn sum_matrix(rows: usize, size: usize) -> Matrix {
+        Self::matrix(rows, size)
+    }
 
-    /// Takes one row of sums from such a matrix.
-    fn read_sums(&self, sums: &Matrix, row: usize, numbers: &mut [f32]);
+    /// Puts plain `rows` of queries in such a matrix. Unless a layout says otherwise, vectors run across the rows.
+    fn set_queries(&self, kernels: K, queries: &mut Matrix, rows: &Matrix) {
+        queries.set_transposed(kernels, rows);
+    }
+
+    /// The `sums` as plain rows, if need be in `room`.
+    fn read_sums<'a>(&self, kernels: K, sums: &'a Matrix, room: &'a mut Matrix) -> &'a Matrix {
+        room.set_transposed(kernels, sums);
+        room
+    }
 
     /// Zeros, for the scores of `keys` with `rows` of queries.
     fn score_matrix(&self, keys: usize, rows: usize) -> Matrix;
@@ -42,7 +52,7 @@ pub trait Layout<K: Kernels> {
 
     /// Multiplies each row of `sums` by its `decay`, and adds its weighted values. It may spoil `weights`.
     fn accumulate(
-        &self,
+        &mut self,
         step: &mut Step<K>,
         sums: &mut Matrix,
         decay: &Matrix,
@@ -55,5 +65,7 @@ pub trait Layout<K: Kernels> {
 pub struct Step<K> {
     pub kernels: K,
     pub rows: usize,
+    /// Those of the tile up to the last that the rows see. Only rows that take turns may have fewer than all.
+    pub keys: usize,
     pub prefetcher: Prefetcher,
 }

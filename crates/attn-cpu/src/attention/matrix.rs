@@ -1,6 +1,6 @@
 //! The f32 matrices that tiles are kept in.
 
-use crate::isa::{Kernels, Lanes, lanes};
+use crate::isa::{Kernels, Lanes, Square, lanes, transposed};
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 /// The rows of a block of a product.
@@ -41,6 +41,35 @@ impl Matrix {
     /// The same, with columns rounded up to pairs of vectors.
     pub fn in_pairs<K: Kernels>(rows: usize, columns: usize) -> Self {
         Self::new::<K>(rows, columns.next_multiple_of(2 * lanes::<K>()))
+    }
+
+    /// Takes the columns of `other` as its rows, as far as both reach.
+    #[inline(never)]
+    pub fn set_transposed<K: Kernels>(&mut self, kernels: K, other: &Self) {
+        let side = lanes::<K>();
+        let (rows, columns) = (self.rows.min(other.width), other.rows.min(self.width));
+        let (own_stride, stride) = (self.stride / side, other.stride / side);
+        let (own, other) = (self.vectors_mut::<K>(), other.vectors::<K>());
+        kernels.within(
+            #[inline(always)]
+            || {
+                for row in (0..rows).step_by(side) {
+                    for column in (0..columns).step_by(side) {
+                        let mut square = Square::<K>::zeroed();
+                        for (n, vector) in square[..side].iter_mut().enumerate() {
+                            if column + n < columns {
+                                *vector = other[(column + n) * stride + row / side];
+                            }
+                        }
+                        for (n, vector) in transposed(kernels, square)[..side].iter().enumerate() {
+                            if row + n < rows {
+                                own[(row + n) * own_stride + column / side] = *vector;
+                            }
+                        }
+                    }
+                }
+            },
+        );
     }
 
     /// Whether it has so many rows and columns.

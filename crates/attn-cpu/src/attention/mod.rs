@@ -14,6 +14,7 @@ mod tree;
 mod walk;
 mod wide;
 
+use crate::isa::units::MatrixUnit;
 use crate::merge::Outputs;
 use crate::slice::require_rows;
 use crate::{Cpu, Slice};
@@ -24,10 +25,13 @@ use request::{Request, Rows};
 use softmax::SEGMENT_KEYS;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
-use walk::Walk;
+use walk::{Walk, suits_bf16};
 
 /// Whole blocks of the products at every vector width.
 const TILE_ROWS: usize = 192;
+/// A matrix unit is so fast that copying keys counts. So it takes up to so many tiles as one, if that leaves a request so many.
+const MOST_JOINED: usize = 4;
+const LEAST_JOINED_TILES: usize = 96;
 /// A request with few rows is split at multiples of this many keys, whatever the number of threads.
 const SPLIT_KEYS: usize = 1024;
 /// The parts that are held at once, for each thread.
@@ -39,6 +43,8 @@ const MOST_HEADS: usize = 8;
 pub struct Problem<'a> {
     config: &'a Config,
     operands: Operands<&'a [u8]>,
+    /// The processor's, if it suits the config.
+    unit: Option<MatrixUnit>,
 }
 
 impl Cpu {
@@ -66,7 +72,8 @@ impl Cpu {
         if batch.tokens() == 0 {
             return Ok(());
         }
-        let problem = Problem { config, operands: operands.map(Slice::bytes).paged() };
+        let unit = self.isa.matrix_unit().filter(|_| suits_bf16(config));
+        let problem = Problem { config, operands: operands.map(Slice::bytes).paged(), unit };
         let requests = Request::all(config, batch, &problem.operands)?;
 
         work(&problem, &requests).into_iter().par_bridge().for_each(|(rows, kv_heads)| {
@@ -87,7 +94,7 @@ impl Cpu {
         let (all, (part_keys, parts)) = (rows.keys(), parts(problem.config, rows));
         let walk = |part: usize| {
             let keys = all.start.max(part * part_keys)..all.end.min((part + 1) * part_keys);
-            self.run(Walk { problem, rows, kv_heads: kv_heads.clone(), keys, unit: self.isa.matrix_unit() })
+            self.run(Walk { problem, rows, kv_heads: kv_heads.clone(), keys })
         };
         let in_hand = PARTS_IN_HAND * rayon::current_num_threads();
         let mut folded = Folded::new(problem, rows, kv_heads, parts.len() <= in_hand);
@@ -110,10 +117,15 @@ fn parts(config: &Config, rows: Rows) -> (usize, Range<usize>) {
 
 /// Row tiles and their KV heads, the longest first: threads take them in turn, so short ones fill the last gaps.
 fn work<'a>(
-    Problem { config, operands }: &Problem,
+    Problem { config, operands, unit }: &Problem,
     requests: &'a [Request],
 ) -> Vec<(Rows<'a>, Range<usize>)> {
-    let tiles = Vec::from_iter(requests.iter().flat_map(|request| request.row_tiles(config, TILE_ROWS)));
+    let tile_rows = |request: &Request| {
+        let joined = request.windows.len() * config.heads / (TILE_ROWS * LEAST_JOINED_TILES);
+        TILE_ROWS * joined.clamp(1, if unit.is_some() { MOST_JOINED } else { 1 })
+    };
+    let tiles =
+        Vec::from_iter(requests.iter().flat_map(|request| request.row_tiles(config, tile_rows(request))));
     let walks = config.kv_heads * tiles.iter().map(|rows| parts(config, *rows).1.len().max(1)).sum::<usize>();
     // Reading part of a token's heads wastes bandwidth, so they are parted only to leave each thread two walks.
     let have_own_lists = |lists: &Tensor<_>| matches!(lists.shape[..], [_, .., heads, _] if heads > 1);

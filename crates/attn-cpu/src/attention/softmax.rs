@@ -2,7 +2,6 @@
 
 use super::matrix::Matrix;
 use crate::isa::{Kernels, lanes};
-use crate::number::exp2_each;
 use pulp::Simd;
 use std::f32::consts::LOG2_E;
 
@@ -52,12 +51,11 @@ impl Softmax {
             for distance in distances.clone() {
                 peak = simd.max_f32s(simd.rotate_right_f32s(peak, distance), peak);
             }
-            let decay = exp2_each::<_, 0>(simd, simd.mul_f32s(simd.sub_f32s(earlier, peak), log2_e));
+            let decay = kernels.exp2::<0>(simd.mul_f32s(simd.sub_f32s(earlier, peak), log2_e));
             let mut added = simd.splat_f32s(0.0);
             for step in 0..steps {
                 let score = &mut scores[step * stride + column];
-                *score =
-                    exp2_each::<_, WEIGHT_SHIFT>(simd, simd.mul_f32s(simd.sub_f32s(*score, peak), log2_e));
+                *score = kernels.exp2::<WEIGHT_SHIFT>(simd.mul_f32s(simd.sub_f32s(*score, peak), log2_e));
                 added = simd.add_f32s(added, *score);
             }
             for distance in distances.clone() {

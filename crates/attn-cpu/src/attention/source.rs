@@ -126,7 +126,7 @@ impl<'a> Source<'a> {
 
     /// Makes a head's rows ready for the products.
     #[inline(always)]
-    pub fn load(&mut self, kernels: impl Kernels, head: usize) {
+    pub fn load(&mut self, kernels: impl Kernels, head: usize, prefetcher: &mut Prefetcher) {
         self.head = head;
         let (cache, rows) = (self.tensor.buffer, &self.rows[0]);
         let of_head = |mut row: Row| {
@@ -152,6 +152,7 @@ impl<'a> Source<'a> {
                 if self.format.is_plain() && self.tensor.dtype == DType::BF16 && self.ends.is_none() =>
             {
                 for (key, row) in rows.iter().enumerate() {
+                    prefetcher.tick();
                     decode(
                         DType::F32,
                         &cache[of_head(*row).start..],

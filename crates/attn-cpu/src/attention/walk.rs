@@ -11,7 +11,7 @@ use super::source::Source;
 use super::wide::Wide;
 use super::{Problem, score};
 use crate::fold::Mass;
-use crate::isa::units::{MatrixUnit, STEP};
+use crate::isa::units::STEP;
 use crate::isa::{Kernels, Task, lanes};
 use crate::number::{decode, scale_at};
 use crate::slice::token_byte_at;
@@ -32,7 +32,6 @@ pub struct Walk<'a> {
     pub rows: Rows<'a>,
     pub kv_heads: Range<usize>,
     pub keys: Range<usize>,
-    pub unit: Option<MatrixUnit>,
 }
 
 impl Task for Walk<'_> {
@@ -48,7 +47,7 @@ impl Task for Walk<'_> {
             && !config.token_scales
             && config.has_whole_eights();
         if K::MAY_HAVE_UNIT
-            && let Some(unit) = self.unit.filter(|_| suits_bf16(config) && self.rows.len >= STEP)
+            && let Some(unit) = self.problem.unit.filter(|_| self.rows.len >= STEP)
         {
             return self.walk(kernels, Blocked::new::<K>(unit.engage(), config));
         }
@@ -77,7 +76,7 @@ impl Task for Walk<'_> {
 
 /// Whether bf16 holds every input, and is the contract's type for the weights. Which keys share a pair depends on where a walk
 /// starts, which batch invariance cannot have.
-fn suits_bf16(config: &Config) -> bool {
+pub fn suits_bf16(config: &Config) -> bool {
     let holds = |dtype: &DType| *dtype == DType::BF16 || dtype.bytes() == 1;
     config.query_type == DType::BF16
         && config.cache_types().iter().all(holds)
@@ -110,11 +109,16 @@ impl Task for Unpaired<'_> {
 impl Walk<'_> {
     #[inline(always)]
     fn walk<K: Kernels, L: Layout<K>>(self, kernels: K, mut layout: L) -> Partial {
-        let problem @ Problem { config, operands } = self.problem;
+        let problem @ Problem { config, operands, .. } = self.problem;
         let block_rows = self.rows.len.min(L::MOST_ROWS);
         let all_rows =
             self.kv_heads.clone().flat_map(|kv_head| Rows { kv_head, ..self.rows }.blocks(block_rows));
-        let mut blocks = Vec::from_iter(all_rows.map(|rows| Block::new(&layout, rows, block_rows, problem)));
+        let mut plain =
+            Matrix::in_pairs::<K>(block_rows, config.head_size / if L::QUERY_PAIRS { 2 } else { 1 });
+        let mut blocks = Vec::new();
+        for rows in all_rows {
+            blocks.push(Block::new(kernels, &layout, rows, &mut plain, problem));
+        }
         let (tile_keys, [key_reading, value_reading]) = (layout.tile_keys(config), layout.readings());
         let source = |tensor, size, reading| Source::new::<K>(tensor, [tile_keys, size], reading, problem);
         let mut keys = source(&operands.k, config.head_size, key_reading)
@@ -126,7 +130,7 @@ impl Walk<'_> {
         });
         let (mut scores, mut places) =
             (layout.score_matrix(tile_keys, block_rows), Vec::with_capacity(tile_keys));
-        let mut step = Step { kernels, rows: block_rows, prefetcher: Prefetcher::default() };
+        let mut step = Step { kernels, rows: block_rows, keys: 0, prefetcher: Prefetcher::default() };
 
         // The sources look a tile ahead, so the walk starts with an empty one.
         let mut tile = self.keys.start..self.keys.start;
@@ -142,19 +146,26 @@ impl Walk<'_> {
                 values.announce(self.kv_heads.clone(), &mut step.prefetcher);
             }
 
-            for block in blocks.iter_mut().filter(|_| !tile.is_empty()) {
-                let is_first = block.rows.first == self.rows.first;
-                if is_first {
-                    keys.load(kernels, block.rows.kv_head);
+            let mut loaded = None;
+            for block in &mut blocks {
+                let (own, kv_head) = (block.rows.keys(), block.rows.kv_head);
+                let seen = tile.start..tile.end.min(own.end);
+                if seen.is_empty() || own.start >= tile.end {
+                    continue;
                 }
+                let is_first = loaded.replace(kv_head) != Some(kv_head);
+                if is_first {
+                    keys.load(kernels, kv_head, &mut step.prefetcher);
+                }
+                step.keys = seen.len();
                 layout.scores(&mut step, &mut scores, &keys, &block.queries);
-                score::apply(&mut scores, block.scale, tile.clone(), block.rows, problem);
+                score::apply(&mut scores, block.scale, seen, block.rows, problem);
                 step.prefetcher.tick();
-                block.softmax.absorb(kernels, &mut scores, tile.len());
+                block.softmax.absorb(kernels, &mut scores, step.keys);
                 step.prefetcher.tick();
                 if is_first {
                     if let Some(values) = &mut values {
-                        values.load(kernels, block.rows.kv_head);
+                        values.load(kernels, kv_head, &mut step.prefetcher);
                     }
                     layout.take_values(&mut step, values.as_ref().unwrap_or(&keys));
                 }
@@ -167,8 +178,9 @@ impl Walk<'_> {
         let rows = self.rows.len * self.kv_heads.len();
         let mut partial =
             Partial { out: Vec::with_capacity(rows * config.value_size), masses: Vec::with_capacity(rows) };
+        let mut plain = Matrix::in_pairs::<K>(block_rows, config.value_size);
         for block in &blocks {
-            block.finish(&layout, problem, &mut partial);
+            block.finish(layout.read_sums(kernels, &block.sums, &mut plain), problem, &mut partial);
         }
         partial
     }
@@ -184,26 +196,28 @@ struct Block<'a> {
 }
 
 impl<'a> Block<'a> {
-    /// With `room` for so many rows.
+    /// The queries pass through `plain`, and it has room for as many rows.
+    #[inline(always)]
     fn new<K: Kernels, L: Layout<K>>(
+        kernels: K,
         layout: &L,
         rows: Rows<'a>,
-        room: usize,
+        plain: &mut Matrix,
         Problem { config, operands, .. }: &Problem,
     ) -> Self {
         let per_word = if L::QUERY_PAIRS { 2 } else { 1 };
-        let mut words = vec![0.0; config.head_size / per_word];
-        let mut queries = L::matrix(room, words.len());
+        let (room, words) = (plain.rows, config.head_size / per_word);
         for row in 0..rows.len {
-            let ((query, head), mut rest) = (rows.query_and_head(row), &mut words[..]);
+            let ((query, head), mut rest) = (rows.query_and_head(row), plain.row_mut(row));
             for part in [&operands.q].into_iter().chain(&operands.q_rope) {
                 let own;
                 (own, rest) = rest.split_at_mut(part.shape[part.shape.len() - 1] / per_word);
                 let start = token_byte_at(part, 2, rows.request.lengths.tokens.start + query, [head, 0]);
                 decode(if L::QUERY_PAIRS { DType::F32 } else { part.dtype }, &part.buffer[start..], own);
             }
-            layout.set_query(&mut queries, row, &words);
         }
+        let mut queries = L::matrix(room, words);
+        layout.set_queries(kernels, &mut queries, plain);
         let [q_scale, k_scale] = [&operands.q_scale, &operands.k_scale]
             .map(|scale| scale_at(scale, rows.request.lengths.number, rows.kv_head));
         let scale = (f64::from(config.scale) * f64::from(q_scale) * f64::from(k_scale)) as f32;
@@ -211,13 +225,13 @@ impl<'a> Block<'a> {
             rows,
             scale,
             queries,
-            sums: L::matrix(room, config.value_size),
+            sums: L::sum_matrix(room, config.value_size),
             softmax: Softmax::new::<K>(room.next_multiple_of(STEP)),
         }
     }
 
     #[inline(always)]
-    fn finish<K: Kernels, L: Layout<K>>(&self, layout: &L, problem: &Problem, partial: &mut Partial) {
+    fn finish(&self, sums: &Matrix, problem: &Problem, partial: &mut Partial) {
         let size = problem.config.value_size;
         // Roundings can take a mean past its values, and so past the largest number of their type. An infinite
         // value, which the contract forbids, gives NaN.
@@ -228,10 +242,10 @@ impl<'a> Block<'a> {
         partial.out.resize(first + self.rows.len * size, 0.0);
         for (row, out) in partial.out[first..].chunks_exact_mut(size).enumerate() {
             let (total, peak) = (self.softmax.total.row(0)[row], self.softmax.peak.row(0)[row]);
-            layout.read_sums(&self.sums, row, out);
             let norm = f64::from(total).recip();
-            out.iter_mut()
-                .for_each(|sum| *sum = (f64::from(*sum) * norm).clamp(-largest, largest) as f32 + 0.0 * *sum);
+            for (mean, sum) in out.iter_mut().zip(sums.row(row)) {
+                *mean = (f64::from(*sum) * norm).clamp(-largest, largest) as f32 + 0.0 * sum;
+            }
             partial
                 .masses
                 .push(Mass { peak: peak.into(), total: f64::from(total) * 0.5f64.powi(WEIGHT_SHIFT) });

@@ -35,19 +35,6 @@ impl<K: Kernels, const PAIRS: bool> Layout<K> for Wide<PAIRS> {
         Matrix::new::<K>(keys, rows)
     }
 
-    fn set_query(&self, queries: &mut Matrix, row: usize, words: &[f32]) {
-        let stride = queries.stride;
-        for (own, word) in queries.numbers_mut().chunks_exact_mut(stride).zip(words) {
-            own[row] = *word;
-        }
-    }
-
-    fn read_sums(&self, sums: &Matrix, row: usize, numbers: &mut [f32]) {
-        for (number, own) in numbers.iter_mut().zip(sums.numbers().chunks_exact(sums.stride)) {
-            *number = own[row];
-        }
-    }
-
     /// The products of the keys that round the tile up to whole blocks are never read.
     #[inline(always)]
     fn scores(&self, step: &mut Step<K>, scores: &mut Matrix, keys: &Source, queries: &Matrix) {
@@ -57,7 +44,7 @@ impl<K: Kernels, const PAIRS: bool> Layout<K> for Wide<PAIRS> {
 
     #[inline(always)]
     fn accumulate(
-        &self,
+        &mut self,
         step: &mut Step<K>,
         sums: &mut Matrix,
         decay: &Matrix,
@@ -73,7 +60,7 @@ impl<K: Kernels, const PAIRS: bool> Layout<K> for Wide<PAIRS> {
 }
 
 #[inline(always)]
-pub fn decay_sums<K: Kernels>(step: &Step<K>, sums: &mut Matrix, decay: &Matrix) {
+fn decay_sums<K: Kernels>(step: &Step<K>, sums: &mut Matrix, decay: &Matrix) {
     let (simd, stride) = (step.kernels.simd(), sums.stride / lanes::<K>());
     for (vector, &decay) in decay.vectors::<K>()[..step.rows.div_ceil(lanes::<K>())].iter().enumerate() {
         if simd.reduce_min_f32s(decay) != 1.0 {
@@ -86,24 +73,29 @@ pub fn decay_sums<K: Kernels>(step: &Step<K>, sums: &mut Matrix, decay: &Matrix)
 
 /// Rounds the weights of every two keys to bf16, into one row of words. Gives the number of such rows.
 #[inline(always)]
-pub fn pair_up<K: Kernels>(kernels: K, weights: &mut Matrix, keys: usize) -> usize {
+fn pair_up<K: Kernels>(kernels: K, weights: &mut Matrix, keys: usize) -> usize {
     if keys % 2 == 1 {
         weights.row_mut(keys).fill(0.0);
     }
-    let (simd, stride, width) = (kernels.simd(), weights.stride / lanes::<K>(), weights.width / lanes::<K>());
-    let (half_place, vectors) = (simd.splat_u32s(0x8000), weights.vectors_mut::<K>());
+    let (stride, width) = (weights.stride / lanes::<K>(), weights.width / lanes::<K>());
+    let vectors = weights.vectors_mut::<K>();
     for pair in 0..keys.div_ceil(2) {
         for column in 0..width {
-            let low =
-                simd.add_u32s(simd.transmute_u32s_f32s(vectors[2 * pair * stride + column]), half_place);
-            let high = simd
-                .add_u32s(simd.transmute_u32s_f32s(vectors[(2 * pair + 1) * stride + column]), half_place);
-            let low = simd.wrapping_dyn_shr_u32s(low, simd.splat_u32s(16));
-            let both = simd.or_u32s(low, simd.and_u32s(high, simd.splat_u32s(0xffff_0000)));
-            vectors[pair * stride + column] = simd.transmute_f32s_u32s(both);
+            let at = 2 * pair * stride + column;
+            vectors[pair * stride + column] = paired(kernels, vectors[at], vectors[at + stride]);
         }
     }
     keys.div_ceil(2)
+}
+
+/// Two keys' weights as words of two bf16.
+#[inline(always)]
+pub fn paired<K: Kernels>(kernels: K, low: Lanes<K>, high: Lanes<K>) -> Lanes<K> {
+    let simd = kernels.simd();
+    let low = simd.add_u32s(simd.transmute_u32s_f32s(low), simd.splat_u32s(0x8000));
+    let high = simd.add_u32s(simd.transmute_u32s_f32s(high), simd.splat_u32s(0x8000));
+    let low = simd.wrapping_dyn_shr_u32s(low, simd.splat_u32s(16));
+    simd.transmute_f32s_u32s(simd.or_u32s(low, simd.and_u32s(high, simd.splat_u32s(0xffff_0000))))
 }
 
 /// The left side of a product, which is read a number at a time.

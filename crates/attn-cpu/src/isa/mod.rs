@@ -9,7 +9,7 @@ mod x86;
 
 pub use prefetching::CacheLevel;
 
-use crate::number::from_f16;
+use crate::number::{exp2_each, from_f16};
 use attn_spec::Error;
 use pulp::Simd;
 use strum::VariantArray;
@@ -87,6 +87,12 @@ pub trait Kernels: Copy {
 
     /// The lanes of two vectors in turn.
     fn zip(self, a: Lanes<Self>, b: Lanes<Self>) -> [Lanes<Self>; 2];
+
+    /// As [`exp2_each`].
+    #[inline(always)]
+    fn exp2<const SHIFT: i32>(self, x: Lanes<Self>) -> Lanes<Self> {
+        exp2_each::<_, SHIFT>(self.simd(), x)
+    }
 
     /// The numbers that f16 codes stand for.
     #[inline(always)]

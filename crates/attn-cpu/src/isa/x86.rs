@@ -5,6 +5,7 @@ use pulp::x86::{V3, V4};
 use pulp::{cast, f32x8, f32x16};
 use raw_cpuid::CpuId;
 use std::arch::x86_64::{__m256, __m512, __m512bh, _mm256_cvtph_ps, _mm512_dpbf16_ps};
+use std::arch::x86_64::{_CMP_NLT_UQ, _MM_FROUND_NO_EXC, _MM_FROUND_TO_NEG_INF};
 use std::mem::transmute;
 use std::sync::LazyLock;
 
@@ -97,6 +98,20 @@ impl Kernels for V4 {
         cast(self.avx512f._mm512_cvtph_ps(cast(codes)))
     }
 
+    /// One instruction takes the fraction of `x`, and one scales by 2 to the rest. The polynomial is the best for fractions.
+    #[inline(always)]
+    fn exp2<const SHIFT: i32>(self, x: f32x16) -> f32x16 {
+        let (avx, x) = (self.avx512f, cast(x));
+        let fraction = self.avx512dq._mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(x);
+        let unit = f32::from_bits(((127 + SHIFT) as u32) << 23);
+        let mut power = avx._mm512_set1_ps(1.867_13e-3 * unit);
+        for term in [9.017_031e-3, 5.579_991_3e-2, 0.240_164_44, 0.693_151_3, 1.0] {
+            power = avx._mm512_fmadd_ps(power, fraction, avx._mm512_set1_ps(term * unit));
+        }
+        let counts = avx._mm512_cmp_ps_mask::<_CMP_NLT_UQ>(x, avx._mm512_set1_ps((-100 - SHIFT) as f32));
+        cast(avx._mm512_maskz_scalef_ps(counts, power, x))
+    }
+
     #[inline(always)]
     fn zip(self, a: f32x16, b: f32x16) -> [f32x16; 2] {
         let (avx, a, b) = (self.avx512f, cast(a), cast(b));
@@ -149,6 +164,11 @@ impl Kernels for Bf16 {
     #[inline(always)]
     fn widen_f16(self, codes: [u16; 16]) -> [f32; 16] {
         self.0.widen_f16(codes)
+    }
+
+    #[inline(always)]
+    fn exp2<const SHIFT: i32>(self, x: f32x16) -> f32x16 {
+        self.0.exp2::<SHIFT>(x)
     }
 
     #[inline(always)]

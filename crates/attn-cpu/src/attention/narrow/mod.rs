@@ -71,28 +71,38 @@ impl<K: Kernels, const PAIRS: bool> Layout<K> for Narrow<PAIRS> {
         if self.in_order { Matrix::new::<K>(keys, rows) } else { Matrix::packed::<K>(keys, rows) }
     }
 
-    fn set_query(&self, queries: &mut Matrix, row: usize, words: &[f32]) {
-        let (own, lanes) = (&mut queries.row_mut(row)[..words.len()], lanes::<K>());
-        if PAIRS || self.in_order || !with_element!(self, E::ALTERNATES) {
-            return own.copy_from_slice(words);
-        }
-        for (own, words) in own.chunks_exact_mut(2 * lanes).zip(words.chunks_exact(2 * lanes)) {
-            for lane in 0..lanes {
-                [own[lane], own[lanes + lane]] = [words[2 * lane], words[2 * lane + 1]];
+    fn set_queries(&self, _: K, queries: &mut Matrix, rows: &Matrix) {
+        let (alternates, lanes) =
+            (!PAIRS && !self.in_order && with_element!(self, E::ALTERNATES), lanes::<K>());
+        for row in 0..rows.rows {
+            let (own, words) = (queries.row_mut(row), rows.row(row));
+            if !alternates {
+                own.copy_from_slice(words);
+                continue;
+            }
+            for (own, words) in own.chunks_exact_mut(2 * lanes).zip(words.chunks_exact(2 * lanes)) {
+                for lane in 0..lanes {
+                    [own[lane], own[lanes + lane]] = [words[2 * lane], words[2 * lane + 1]];
+                }
             }
         }
     }
 
-    fn read_sums(&self, sums: &Matrix, row: usize, numbers: &mut [f32]) {
-        let (own, lanes) = (&sums.row(row)[..numbers.len()], lanes::<K>());
+    fn read_sums<'a>(&self, _: K, sums: &'a Matrix, room: &'a mut Matrix) -> &'a Matrix {
         if !with_element!(self, E::ALTERNATES) {
-            return numbers.copy_from_slice(own);
+            return sums;
         }
-        for (own, numbers) in own.chunks_exact(2 * lanes).zip(numbers.chunks_exact_mut(2 * lanes)) {
-            for lane in 0..lanes {
-                [numbers[2 * lane], numbers[2 * lane + 1]] = [own[lane], own[lanes + lane]];
+        let lanes = lanes::<K>();
+        for row in 0..room.rows {
+            for (own, numbers) in
+                sums.row(row).chunks_exact(2 * lanes).zip(room.row_mut(row).chunks_exact_mut(2 * lanes))
+            {
+                for lane in 0..lanes {
+                    [numbers[2 * lane], numbers[2 * lane + 1]] = [own[lane], own[lanes + lane]];
+                }
             }
         }
+        room
     }
 
     #[inline(always)]
@@ -105,7 +115,7 @@ impl<K: Kernels, const PAIRS: bool> Layout<K> for Narrow<PAIRS> {
 
     #[inline(always)]
     fn accumulate(
-        &self,
+        &mut self,
         step: &mut Step<K>,
         sums: &mut Matrix,
         decay: &Matrix,

@@ -66,50 +66,58 @@ impl Amx {
     /// # Safety
     ///
     /// The tiles must be configured, and the matrices must have the product's sizes.
-    pub(super) unsafe fn multiply(self, product: Product) {
+    pub(super) unsafe fn multiply(self, product: Product, meanwhile: impl FnMut()) {
         // SAFETY: the caller vouches for both.
-        unsafe { if product.columns > STEP { block::<true>(product) } else { block::<false>(product) } }
+        unsafe {
+            match (product.rows > STEP, product.columns > STEP) {
+                (true, true) => block::<true, true>(product, meanwhile),
+                (true, false) => block::<true, false>(product, meanwhile),
+                (false, true) => block::<false, true>(product, meanwhile),
+                (false, false) => block::<false, false>(product, meanwhile),
+            }
+        }
     }
 }
 
 /// Tiles 0 and 1 have the upper and lower sums, 2 and 3 those to their right; 4 and 5 the left side, and 6 and 7 the right.
 #[inline(always)]
-unsafe fn block<const IS_WIDE: bool>(Product { sums, left, right, depth, adds, .. }: Product) {
+unsafe fn block<const TALL: bool, const WIDE: bool>(
+    Product { sums, left, right, depth, adds, .. }: Product,
+    mut meanwhile: impl FnMut(),
+) {
     let (sums, left, right) =
         ((sums.0.as_mut_ptr(), sums.1), (left.0.as_ptr(), left.1), (right.0.as_ptr(), right.1));
-    macro_rules! transfer {
-        ($instruction:literal, $matrix:ident[$row:expr, $column:expr]) => {
-            asm!($instruction, in(reg) $matrix.0.add($row * $matrix.1 + $column), in(reg) 4 * $matrix.1, options(nostack))
+    macro_rules! when {
+        ($exists:expr, $instruction:literal $(, $matrix:ident[$row:expr, $column:expr])?) => {
+            if $exists {
+                asm!($instruction, $(in(reg) $matrix.0.add($row * $matrix.1 + $column), in(reg) 4 * $matrix.1,)? options(nostack))
+            }
         };
     }
     // SAFETY: the caller vouches for the tiles, and for every row that is read or written.
     unsafe {
         if adds {
-            transfer!("tileloadd tmm0, [{} + {} * 1]", sums[0, 0]);
-            transfer!("tileloadd tmm1, [{} + {} * 1]", sums[STEP, 0]);
-            if IS_WIDE {
-                transfer!("tileloadd tmm2, [{} + {} * 1]", sums[0, STEP]);
-                transfer!("tileloadd tmm3, [{} + {} * 1]", sums[STEP, STEP]);
-            }
+            when!(true, "tileloadd tmm0, [{} + {} * 1]", sums[0, 0]);
+            when!(TALL, "tileloadd tmm1, [{} + {} * 1]", sums[STEP, 0]);
+            when!(WIDE, "tileloadd tmm2, [{} + {} * 1]", sums[0, STEP]);
+            when!(TALL && WIDE, "tileloadd tmm3, [{} + {} * 1]", sums[STEP, STEP]);
         } else {
             asm!("tilezero tmm0", "tilezero tmm1", "tilezero tmm2", "tilezero tmm3", options(nostack, nomem));
         }
         for deep in (0..depth).step_by(STEP) {
-            transfer!("tileloadd tmm4, [{} + {} * 1]", left[0, deep]);
-            transfer!("tileloadd tmm6, [{} + {} * 1]", right[deep, 0]);
-            asm!("tdpbf16ps tmm0, tmm4, tmm6", options(nostack, nomem));
-            transfer!("tileloadd tmm5, [{} + {} * 1]", left[STEP, deep]);
-            asm!("tdpbf16ps tmm1, tmm5, tmm6", options(nostack, nomem));
-            if IS_WIDE {
-                transfer!("tileloadd tmm7, [{} + {} * 1]", right[deep, STEP]);
-                asm!("tdpbf16ps tmm2, tmm4, tmm7", "tdpbf16ps tmm3, tmm5, tmm7", options(nostack, nomem));
-            }
+            when!(true, "tileloadd tmm4, [{} + {} * 1]", left[0, deep]);
+            when!(true, "tileloadd tmm6, [{} + {} * 1]", right[deep, 0]);
+            when!(true, "tdpbf16ps tmm0, tmm4, tmm6");
+            when!(TALL, "tileloadd tmm5, [{} + {} * 1]", left[STEP, deep]);
+            when!(TALL, "tdpbf16ps tmm1, tmm5, tmm6");
+            when!(WIDE, "tileloadd tmm7, [{} + {} * 1]", right[deep, STEP]);
+            when!(WIDE, "tdpbf16ps tmm2, tmm4, tmm7");
+            when!(TALL && WIDE, "tdpbf16ps tmm3, tmm5, tmm7");
+            meanwhile();
         }
-        transfer!("tilestored [{} + {} * 1], tmm0", sums[0, 0]);
-        transfer!("tilestored [{} + {} * 1], tmm1", sums[STEP, 0]);
-        if IS_WIDE {
-            transfer!("tilestored [{} + {} * 1], tmm2", sums[0, STEP]);
-            transfer!("tilestored [{} + {} * 1], tmm3", sums[STEP, STEP]);
-        }
+        when!(true, "tilestored [{} + {} * 1], tmm0", sums[0, 0]);
+        when!(TALL, "tilestored [{} + {} * 1], tmm1", sums[STEP, 0]);
+        when!(WIDE, "tilestored [{} + {} * 1], tmm2", sums[0, STEP]);
+        when!(TALL && WIDE, "tilestored [{} + {} * 1], tmm3", sums[STEP, STEP]);
     }
 }

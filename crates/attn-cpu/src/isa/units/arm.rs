@@ -2,7 +2,7 @@
 
 #![allow(clippy::needless_range_loop, reason = "these loops index several arrays of registers at once")]
 
-use super::{BLOCK_ROWS, Product};
+use super::Product;
 use pulp::cast;
 use std::arch::aarch64::{
     float32x4_t, vaddq_f32, vdupq_n_f32, vzip1q_f32, vzip1q_f64, vzip2q_f32, vzip2q_f64,
@@ -22,7 +22,7 @@ impl Bf16 {
     }
 
     pub(super) fn multiply(self, mut product: Product) {
-        for row in (0..BLOCK_ROWS).step_by(SIDE) {
+        for row in (0..product.rows).step_by(SIDE) {
             for column in (0..product.columns).step_by(SIDE) {
                 // SAFETY: `try_new` found the feature.
                 unsafe { square(&mut product, row, column) }

@@ -7,9 +7,9 @@ pub mod arm;
 
 use std::marker::PhantomData;
 
-/// The rows of a block.
-pub const BLOCK_ROWS: usize = 32;
-/// What its columns and its depth are multiples of. It has at most as many columns as rows.
+/// The most rows and columns of a block.
+pub const BLOCK_SIDE: usize = 2 * STEP;
+/// What those and its depth are multiples of.
 pub const STEP: usize = 16;
 
 #[derive(Clone, Copy)]
@@ -26,6 +26,7 @@ pub struct Product<'a> {
     pub sums: (&'a mut [f32], usize),
     pub left: (&'a [f32], usize),
     pub right: (&'a [f32], usize),
+    pub rows: usize,
     pub columns: usize,
     pub depth: usize,
     pub adds: bool,
@@ -54,24 +55,35 @@ impl Drop for Engaged {
 }
 
 impl Engaged {
-    pub fn multiply(&self, product: Product) {
-        let Product { ref sums, left, right, columns, depth, .. } = product;
+    /// It calls `meanwhile` at even times.
+    pub fn multiply(&self, product: Product, mut meanwhile: impl FnMut()) {
+        let Product { ref sums, left, right, rows, columns, depth, .. } = product;
         let holds = |(words, stride): (&[f32], usize), rows: usize, width: usize| {
             (rows - 1) * stride + width <= words.len()
         };
-        assert!([STEP, 2 * STEP].contains(&columns) && depth > 0 && depth.is_multiple_of(STEP));
         assert!(
-            holds((sums.0, sums.1), BLOCK_ROWS, columns)
-                && holds(left, BLOCK_ROWS, depth)
+            [rows, columns].iter().all(|side| [STEP, BLOCK_SIDE].contains(side))
+                && depth > 0
+                && depth.is_multiple_of(STEP)
+        );
+        assert!(
+            holds((sums.0, sums.1), rows, columns)
+                && holds(left, rows, depth)
                 && holds(right, depth, columns)
         );
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: the sizes were checked above, and this thread has configured the tiles.
-            MatrixUnit::Amx(amx) => unsafe { amx.multiply(product) },
+            MatrixUnit::Amx(amx) => unsafe { amx.multiply(product, meanwhile) },
             #[cfg(target_arch = "aarch64")]
-            MatrixUnit::Arm(arm) => arm.multiply(product),
-            MatrixUnit::Imitated => imitate(product),
+            MatrixUnit::Arm(arm) => {
+                meanwhile();
+                arm.multiply(product);
+            }
+            MatrixUnit::Imitated => {
+                meanwhile();
+                imitate(product);
+            }
         }
     }
 }
@@ -83,8 +95,8 @@ pub fn pair_product(a: f32, b: f32) -> f32 {
     a[0] * b[0] + a[1] * b[1]
 }
 
-fn imitate(Product { sums, left, right, columns, depth, adds }: Product) {
-    for row in 0..BLOCK_ROWS {
+fn imitate(Product { sums, left, right, rows, columns, depth, adds }: Product) {
+    for row in 0..rows {
         let own = &mut sums.0[row * sums.1..][..columns];
         if !adds {
             own.fill(0.0);
