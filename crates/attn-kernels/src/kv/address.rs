@@ -14,7 +14,7 @@ use cubecl::prelude::*;
 pub fn are_readable(item: &Item, first: u32, count: u32, args: &Args) -> bool {
     let inside = first + count <= item.kv_len;
     let windowed = comptime![args.problem.windowed];
-    if windowed { inside && first >= args.first_key(item, item.position) } else { inside }
+    if windowed { inside & (first >= args.first_key(item, item.position)) } else { inside }
 }
 
 /// How far a key lies from the start of its request's first page.
@@ -66,7 +66,7 @@ impl Lookups {
     fn new(problem: &Problem, block: Block) -> Self {
         let map = ThreadMap::copying(block.keys.ty);
         let sharers =
-            if block.arch.looks_ahead && problem.paging.is_some() { block.keys.ty.row_loaders } else { 1 };
+            if block.arch.shares_lookups && problem.paging.is_some() { block.keys.ty.row_loaders } else { 1 };
         let warp_rows = block.warps.fragment.lanes.div_ceil(block.keys.ty.row_loaders);
         let are_scalar = block.arch.has_scalar_registers
             && !(problem.is_offset || block.scatters)
