@@ -1,6 +1,6 @@
 //! The online softmax over the key tiles of one segment.
 
-use super::stats::{LOWEST, RowStats, Stats, quarter_gap, weight};
+use super::stats::{LOWEST, RowStats, Stats, bounded, quarter_gap, weight};
 use crate::abi::{HIDDEN, Problem};
 use crate::chip::{self, Arch, Block, partner};
 use crate::layout::{RegisterTile, Smem};
@@ -9,6 +9,8 @@ use cubecl::prelude::*;
 
 /// Up to here in base 2, a maximum is rounded too little to matter, and one `fma` both scales a score and subtracts it.
 const NEAR: f32 = 256.0;
+/// Beside such a maximum, a score of this size is news or has no weight. A chip that may lack infinities scales none larger.
+const LARGE: u32 = 1024;
 
 /// How many doublings a probability may pass the maximum's before the maximum follows. `acc` is then seldom rescaled.
 /// fp8 has little range to spare for that.
@@ -94,7 +96,7 @@ impl Softmax {
         #[comptime] rows: usize,
         smem: &mut Smem,
     ) {
-        let (arch, lift) = comptime![(self.arch, self.lift)];
+        let arch = comptime![self.arch];
         if rows > 0 {
             #[unroll]
             for row in 0..rows {
@@ -111,10 +113,8 @@ impl Softmax {
             for n in 0..scores.per_row {
                 let prob = if row >= rows {
                     0.0f32.runtime()
-                } else if arch.is_ieee {
-                    chip::exp2(fma(scores.get(row, n), factor, self.shift[row]), arch)
                 } else {
-                    fma(weight(scores.get(row, n), self.row_max[row], factor, arch), lift.exp2(), 0.0f32)
+                    chip::exp2(fma(scores.get(row, n), factor, self.shift[row]), arch)
                 };
                 scores.set(row, n, prob);
                 added = if n == 0 { scores.get(row, n) } else { added + scores.get(row, n) };
@@ -127,7 +127,8 @@ impl Softmax {
 
     /// This errs towards news, so that no maximum's move depends on the rows beside it.
     fn is_news(&self, #[comptime] row: usize, score: f32, factor: f32) -> bool {
-        fma(score, factor, self.shift[row]) > comptime![self.slack + self.lift - 0.01]
+        fma(bounded(score, LARGE, self.arch), factor, self.shift[row])
+            > comptime![self.slack + self.lift - 0.01]
     }
 
     /// A quick look, where integers are compared in half the instructions. Scores above zero are in the order of their bits.
@@ -162,6 +163,9 @@ impl Softmax {
             highs[row] = highest(scores, row, arch.comparison_chains);
             has_news |= self.is_news(row, highs[row], factor);
         }
+        if !arch.is_ieee {
+            has_news |= has_large(scores, rows);
+        }
         // Partners compare only when some lane has news, which after the first tile is seldom.
         if chip::may_hold_in_warp(has_news, arch) {
             #[unroll]
@@ -174,9 +178,7 @@ impl Softmax {
                     factor,
                 );
             }
-            if arch.is_ieee {
-                self.update_shifts(scores, factor, rows);
-            }
+            self.update_shifts(scores, factor, rows);
             if arch.compares_three_integers {
                 let mut is_wary = self.has_far_max;
                 #[unroll]
@@ -195,13 +197,23 @@ impl Softmax {
         self.has_far_max = false;
         #[unroll]
         for row in 0..rows {
-            let shift = fma(-self.row_max[row], factor, lift);
+            let shift = fma(-bounded(self.row_max[row], LARGE, self.arch), factor, lift);
             let is_near = shift.abs() < NEAR;
             self.shift[row] = select(is_near, shift, lift);
             origins[row] = select(is_near, 0.0f32, self.row_max[row]);
             self.has_far_max |= !is_near;
         }
-        if self.has_far_max {
+        if comptime![!self.arch.is_ieee] {
+            if self.has_far_max | has_large(scores, rows) {
+                #[unroll]
+                for at in 0..scores.data.len() {
+                    if fragment.row_of(at) < rows {
+                        let gap = quarter_gap(scores.data[at], origins[fragment.row_of(at)], 1.0f32);
+                        scores.data[at] = bounded(gap, LARGE / 4, self.arch) * 4.0f32;
+                    }
+                }
+            }
+        } else if self.has_far_max {
             #[unroll]
             for at in 0..scores.data.len() {
                 if fragment.row_of(at) < rows {
@@ -280,7 +292,20 @@ fn highest(scores: &RegisterTile, #[comptime] row: usize, #[comptime] chains: us
     high
 }
 
-/// The same, or zero if that is greater.
+/// Whether any score of a lane's first `rows` is [`LARGE`], as a hidden key's is.
+#[cube]
+fn has_large(scores: &RegisterTile, #[comptime] rows: usize) -> bool {
+    let mut sizes = Array::<f32>::new(4usize);
+    #[unroll]
+    for at in 0..scores.data.len() {
+        if comptime![scores.fragment.row_of(at) < rows] {
+            sizes[at % 4] = sizes[at % 4].max(scores.data[at].abs());
+        }
+    }
+    u32::reinterpret(sizes[0].max(sizes[1]).max(sizes[2].max(sizes[3]))) > comptime![(LARGE as f32).to_bits()]
+}
+
+/// The greatest of a lane's scores in one row, or zero if that is greater.
 #[cube]
 fn highest_above_zero(scores: &RegisterTile, #[comptime] row: usize) -> f32 {
     let mut highs = Array::<f32>::new(2usize);
