@@ -113,6 +113,10 @@ def main() -> None:
     method, chosen = workloads.read(args.attn, [], {"vulkan"})
     ggml, command = Ggml(args.ggml), [args.attn, "bench", "--device", "wgpu"]
 
+    if torch.cuda.is_available():
+        # Without a CUDA context an H100 idles at a sixth of its clock, and short bursts through Vulkan do not wake it.
+        torch.zeros(1, device="cuda")
+
     print(report.HEADING)
     rows: list[report.Row] = []
     with tempfile.TemporaryDirectory() as folder:
