@@ -56,9 +56,15 @@ pub struct Arch {
     /// Whether the next tile's pieces are loaded into registers, and wait there while this one is used. It is given how many
     /// a thread would have of the keys, or of the values.
     pub(super) holds_copies: fn(Landing, u32) -> bool,
-    /// Whether page ids are loaded a tile ahead, and shared among lanes. A load returns only after the copies
-    /// that were issued before it, so one that is needed at once would leave no copy in flight.
+    /// Whether held keys and values land at once, so that no barrier lies between the products.
+    pub(super) lands_together: bool,
+    /// Whether page ids are loaded a tile ahead. A load returns only after the copies that were issued before it, so one
+    /// that is needed at once would leave no copy in flight.
     pub(crate) looks_ahead: bool,
+    /// Whether the lanes that copy a row then divide those loads among them.
+    pub(crate) shares_lookups: bool,
+    /// Whether a thread can ask a cache for what it will read later.
+    pub(crate) has_prefetch: bool,
     pub(super) has_tma: bool,
     /// Whether the attention kernel may start while the kernel before it ends.
     pub has_pdl: bool,
@@ -110,7 +116,10 @@ impl Arch {
         copies_anywhere: false,
         holds_queries: false,
         holds_copies: |_, _| false,
+        lands_together: false,
         looks_ahead: false,
+        shares_lookups: false,
+        has_prefetch: false,
         has_tma: false,
         has_pdl: false,
         producers: 0,

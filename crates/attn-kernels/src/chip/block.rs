@@ -311,6 +311,11 @@ impl Block {
         self.values != self.keys
     }
 
+    /// Whether a tile's keys and values land at once, from registers.
+    pub(crate) fn lands_together(&self) -> bool {
+        self.arch.lands_together && self.keys.ty.is_held && self.has_values()
+    }
+
     /// Whether the warpgroups that do not compute have registers to spare, as there is only one that does.
     pub(crate) fn has_spare_registers(&self) -> bool {
         self.workers() == self.arch.producers

@@ -144,10 +144,10 @@ pub fn take_sums(acc: &mut RegisterTile, smem: &mut Smem, #[comptime] block: Blo
 /// Two probabilities as a word of 16-bit elements. A NaN may become anything: it is already in its row's sum.
 #[cube]
 pub fn pair_of_probs(low: f32, high: f32, #[comptime] dtype: DType, #[comptime] arch: Arch) -> u32 {
-    if dtype == DType::BF16 && arch.rounds_bf16_slowly {
+    if arch.matrices.is_some() {
+        coopmat::rough_pair(low, high, dtype)
+    } else if dtype == DType::BF16 && arch.rounds_bf16_slowly {
         finite_bf16_pair(low, high)
-    } else if arch.matrices.is_some() {
-        coopmat::rough_f16_pair(low, high)
     } else {
         pair(low, high, dtype, arch)
     }

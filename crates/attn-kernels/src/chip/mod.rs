@@ -27,5 +27,5 @@ pub use {amd::opaque, gfx950::take_precedence};
 pub use coopmat::product;
 // For `fp8_products` that have a bank, or transpose their values.
 pub use hopper::{f16_to_f32, fp8::transpose};
-// For chips that `copies_anywhere`, `looks_ahead` or `compares_three_integers`.
+// For chips that `copies_anywhere`, `shares_lookups`, `has_prefetch` or `compares_three_integers`.
 pub use nvidia::{broadcast, copy_to_word, copy_word, max_by_bits, peek, prefetch, sync_warp, uniform};

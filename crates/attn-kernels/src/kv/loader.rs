@@ -40,8 +40,8 @@ fn copy_query(item: &Item, to: &Place, args: &Args, smem: &mut Smem, #[comptime]
     copy_row(Row { start, slot: 0u32, live: to.row < item.rows }, to, args, smem, block.arch);
 }
 
-/// [`gather`] in a quarter of the instructions, for a tile that is readable throughout and whose pages exist. They must
-/// be dense or scalar.
+/// [`gather`] in a quarter of the instructions, for a tile that is readable throughout and whose pages exist. Loaders must
+/// not share their lookups.
 #[cube]
 pub fn gather_plain(
     item: &Item,
@@ -64,7 +64,7 @@ pub fn gather_plain(
         for pass in 0..map.passes() {
             let to = Place::copying(part, pass);
             let slot = slot_of(item, from.first_key() + to.row, args);
-            let start = if comptime![pages.lookups.are_scalar] {
+            let start = if comptime![args.problem.paging.is_some()] {
                 strides.offset(pages.ids[pass as usize], slot, item.kv_head)
             } else {
                 first + strides.offset(0u32, pass * map.pass_rows, 0u32)
@@ -94,11 +94,14 @@ pub fn gather(
     let (map, sharers) = comptime![(ThreadMap::copying(tile.ty), pages.lookups.sharers)];
     let (first_key, parts) = (from.first_key(), parts_of(tile, block));
     let has_one_page = comptime![args.problem.paging.is_none() && block.tma_keys.is_none()];
+    // AMD's compiler cannot count held loads that lie in a branch. NVIDIA's Vulkan driver delays those that do not.
     let is_plain = if block.scatters {
         false.runtime()
     } else if comptime![has_one_page && !args.problem.is_offset] {
         are_readable(item, first_key, block.tiles.keys, args)
-    } else if comptime![has_one_page || (pages.lookups.are_scalar && !tile.ty.is_held)] {
+    } else if comptime![
+        has_one_page || if tile.ty.is_held { block.arch.looks_ahead } else { pages.lookups.are_scalar }
+    ] {
         are_readable(item, first_key, block.tiles.keys, args) & (pages.highest() < args.scalars.pages)
     } else {
         false.runtime()

@@ -138,7 +138,7 @@ fn read_eights(
         eights.push(Eight { row: start, place: place + 8 * stride * own_eight(group as u32, block.warps) });
     }
     let stored = read(view, &eights, are_whole, stride, block.arch);
-    if block.arch.looks_ahead {
+    if block.arch.has_prefetch {
         prefetch_next(view, start, place, block);
     }
     #[unroll]

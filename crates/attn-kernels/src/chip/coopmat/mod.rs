@@ -12,7 +12,7 @@ use super::arch::Arch;
 use super::portable::{self, WGPU};
 use crate::abi::Tiles;
 use crate::layout::{Fragment, Smem, Swizzle};
-use attn_spec::{Matrices, Target};
+use attn_spec::{DType, Matrices, Target};
 use cubecl::prelude::*;
 pub use portable::{allow_all_registers, await_copies, commit_copies, declare_attention, exp2, increment};
 pub use portable::{load_words, log2, pair, reciprocal, start_copy, store_half, sync_workers};
@@ -28,6 +28,7 @@ const COOPMAT: Arch = Arch {
     holds_queries: true,
     holds_copies: |_, _| true,
     resident_threads: 512,
+    shared_memories: 1,
     swizzle: Swizzle::Padded,
     scratch: |_, warps, _| (warps.down * warps.across * warps.rows * panel::PITCH, 0),
     ..WGPU
@@ -73,8 +74,13 @@ pub fn exchange(word: u32, #[comptime] mask: u32, _smem: &Smem) -> u32 {
     portable::exchange_in_subgroup(word, mask)
 }
 
-/// Two f16 by the driver's own rounding, which is good enough for probabilities but not for stored numbers.
+/// Rounding that is good enough for probabilities, but not for stored numbers: to f16 the driver's own, and to bf16, which
+/// NVIDIA's would truncate, with ties upwards.
 #[cube]
-pub fn rough_f16_pair(low: f32, high: f32) -> u32 {
-    u32::reinterpret(Vector::<half::f16, Const<2>>::cast_from(crate::abi::two(low, high)))
+pub fn rough_pair(low: f32, high: f32, #[comptime] dtype: DType) -> u32 {
+    if dtype == DType::BF16 {
+        ((u32::reinterpret(low) + 0x8000) >> 16) | ((u32::reinterpret(high) + 0x8000) & 0xffff_0000u32)
+    } else {
+        u32::reinterpret(Vector::<half::f16, Const<2>>::cast_from(crate::abi::two(low, high)))
+    }
 }

@@ -1,17 +1,18 @@
-//! Where lanes and matrices meet: eight chunks of shared memory for each row of each warp.
+//! Where lanes and matrices meet: four chunks of shared memory for each row of each warp.
 
 use crate::abi::{Chunk, chunk_of, float_of};
 use crate::chip::block::Block;
-use crate::layout::{RegisterTile, Swizzle, part};
+use crate::layout::{RegisterTile, part};
 use cubecl::cmma::{self, Matrix, MatrixIdent, MatrixLayout};
 use cubecl::prelude::*;
 
-/// The chunks from one row to the next, here and in the tiles.
-pub const PITCH: u32 = Swizzle::Padded.pitch();
+/// The chunks from one row to the next, of which the last is padding.
+pub const PITCH: u32 = 5;
 /// The same in words, in which CubeCL counts a matrix's stride.
 const STRIDE: u32 = 4 * PITCH;
-/// The f32 in a row.
-pub const SUMS: u32 = 32;
+/// The f32 in a row, and the 16-bit elements.
+pub const SUMS: u32 = 16;
+const ELEMENTS: u32 = 2 * SUMS;
 
 /// The rows, columns and depth of one product.
 pub fn shape(block: Block) -> [u32; 3] {
@@ -54,15 +55,9 @@ pub fn matrix<E: Scalar>(
     unsafe { Matrix::<E>::uninitialized(role, m, n, k, layout) }
 }
 
-/// Loads an operand from a tile or a panel.
-#[cube]
-pub fn load<E: Scalar>(operand: &mut Matrix<E>, chunks: &Shared<[Chunk]>, at: u32) {
-    cmma::load(operand, chunks.slice(at as usize, at as usize + 1), STRIDE);
-}
-
 /// Where a `chunk` of the first row of the subgroup's `down`th matrix lies.
 #[cube]
-pub fn corner(#[comptime] down: u32, #[comptime] chunk: u32, #[comptime] block: Block) -> u32 {
+fn corner(#[comptime] down: u32, #[comptime] chunk: u32, #[comptime] block: Block) -> u32 {
     let (lanes, rows) = comptime![(block.warps.fragment.lanes, block.warps.rows)];
     let first =
         if block.arch.tiling.product_warps > 1 { UNIT_POS_X / PLANE_DIM * PLANE_DIM } else { UNIT_POS_X };
@@ -85,21 +80,30 @@ fn own_run(#[comptime] n: u32, #[comptime] chunks: u32, #[comptime] block: Block
         + (block.scratch + n * fragment.partners * chunks) as usize
 }
 
-/// Writes so many `columns` of 16-bit elements, from the lane's `words[first]`, for [`load`].
+/// Makes the `down`th operand of a stack from the lanes' `words`, at a `column` of so many in `all`. Calls must come in order.
 #[cube]
-pub fn write_elements(
+pub fn take_operand<E: Scalar>(
+    operand: &mut Matrix<E>,
+    #[comptime] down: u32,
     words: &Array<u32>,
-    #[comptime] first: usize,
-    #[comptime] columns: u32,
+    #[comptime] column: u32,
+    #[comptime] all: u32,
     chunks: &mut Shared<[Chunk]>,
     #[comptime] block: Block,
 ) {
-    meet(block);
-    #[unroll]
-    for n in 0..comptime![columns / 8 / block.warps.fragment.partners] {
-        chunks[own_run(n, 1u32, block)] = chunk_of(words, first + 4 * n as usize);
+    let partners = block.warps.fragment.partners;
+    if column % ELEMENTS + down == 0 {
+        meet(block);
+        #[unroll]
+        for n in 0..comptime![ELEMENTS.min(all - column) / 8 / partners] {
+            chunks[own_run(n, 1u32, block)] = chunk_of(words, (column / 2 / partners + 4 * n) as usize);
+        }
+        meet(block);
     }
-    meet(block);
+    if is_stacked(down, block) {
+        let at = corner(down, column % ELEMENTS / 8, block) as usize;
+        cmma::load(operand, chunks.slice(at, at + 1), STRIDE);
+    }
 }
 
 /// Stores so many `columns` from the `first` of `sums`, whose matrices lie in stacks.

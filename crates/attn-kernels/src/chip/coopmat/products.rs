@@ -2,16 +2,17 @@
 //! that they load from a tile.
 
 use super::metal;
-use super::panel::{self, PITCH, SUMS, corner, depth_of_stack, is_stacked, matrix, shape};
+use super::panel::{self, SUMS, depth_of_stack, is_stacked, matrix, shape};
+use crate::abi::Chunk;
 use crate::chip::block::Block;
-use crate::layout::{KeyElement, RegisterTile, Smem, Tile, ValueElement, warp_column};
+use crate::layout::{KeyElement, RegisterTile, Smem, Swizzle, Tile, ValueElement, warp_column};
 use attn_spec::DType;
 use cubecl::cmma::{self, Matrix, MatrixIdent, MatrixLayout};
 use cubecl::ir::features::MmaConfig;
 use cubecl::{intrinsic, prelude::*};
 
-/// The 16-bit elements in a panel's row.
-const ELEMENTS: u32 = 64;
+/// The chunks from one row of a tile to the next.
+pub const TILE_PITCH: u32 = Swizzle::Padded.pitch();
 
 fn element(dtype: DType) -> ElemType {
     if dtype == DType::BF16 { half::bf16::elem_type_native() } else { half::f16::elem_type_native() }
@@ -64,20 +65,27 @@ pub fn start_item(smem: &mut Smem, #[comptime] block: Block) {
     let (depth, stack) = comptime![(shape(block)[2], depth_of_stack(block))];
     #[unroll]
     for n in 0..comptime![key_steps(block) * stack] {
-        let (column, down) = comptime![(n / stack * depth, n % stack)];
-        if column % ELEMENTS + down == 0 {
-            let first = comptime![(column / 2 / block.warps.fragment.partners) as usize];
-            panel::write_elements(&smem.queries, first, ELEMENTS, &mut smem.chunks, block);
-        }
-        let at = corner(down, column % ELEMENTS / 8, block);
-        if is_stacked(down, block) {
-            panel::load::<KeyElement>(smem.query_matrices.index_mut(n as usize), &smem.chunks, at);
-        }
+        let (own, all) = (smem.query_matrices.index_mut(n as usize), comptime![key_steps(block) * depth]);
+        panel::take_operand::<KeyElement>(
+            own,
+            n % stack,
+            &smem.queries,
+            n / stack * depth,
+            all,
+            &mut smem.chunks,
+            block,
+        );
     }
     #[unroll]
     for n in 0..smem.sums.len() {
         cmma::fill(smem.sums.index_mut(n), 0.0f32);
     }
+}
+
+/// Loads an operand from a tile.
+#[cube]
+fn load<E: Scalar>(operand: &mut Matrix<E>, chunks: &Shared<[Chunk]>, at: u32) {
+    cmma::load(operand, chunks.slice(at as usize, at as usize + 1), 4 * TILE_PITCH);
 }
 
 /// Adds to the `to`th stack of `sums` the product of the `from`th of `rows` and an `operand`.
@@ -117,7 +125,7 @@ pub fn qk(
         #[unroll]
         for across in 0..block.tiles.keys / width {
             let mut keys = matrix::<KeyElement>(MatrixIdent::B, MatrixLayout::ColMajor, block);
-            panel::load::<KeyElement>(&mut keys, &smem.chunks, k.chunk(across * width, step * depth / 8));
+            load::<KeyElement>(&mut keys, &smem.chunks, k.chunk(across * width, step * depth / 8));
             multiply::<KeyElement>(&sums, across, &smem.query_matrices, step, &keys, block);
         }
     }
@@ -127,23 +135,29 @@ pub fn qk(
 #[cube]
 pub fn pv(_acc: &mut RegisterTile, probs: &Array<u32>, v: &Tile, smem: &mut Smem, #[comptime] block: Block) {
     let (width, depth) = comptime![(shape(block)[1], shape(block)[2])];
-    panel::write_elements(probs, 0usize, block.tiles.keys, &mut smem.chunks, block);
     #[unroll]
     for step in 0..block.tiles.keys / depth {
         let mut rows = Sequence::<Matrix<ValueElement>>::new();
         #[unroll]
         for down in 0..comptime![depth_of_stack(block)] {
             let mut own = matrix::<ValueElement>(MatrixIdent::A, MatrixLayout::RowMajor, block);
-            if is_stacked(down, block) {
-                panel::load::<ValueElement>(&mut own, &smem.chunks, corner(down, step * depth / 8, block));
-            }
+            panel::take_operand::<ValueElement>(
+                &mut own,
+                down,
+                probs,
+                step * depth,
+                block.tiles.keys,
+                &mut smem.chunks,
+                block,
+            );
             rows.push(own);
         }
         #[unroll]
         for across in 0..block.warps.columns / width {
             let mut values = matrix::<ValueElement>(MatrixIdent::B, MatrixLayout::RowMajor, block);
-            let at = v.chunk(0u32, (warp_column(block.warps) + across * width) / 8) + step * depth * PITCH;
-            panel::load::<ValueElement>(&mut values, &smem.chunks, at);
+            let at =
+                v.chunk(0u32, (warp_column(block.warps) + across * width) / 8) + step * depth * TILE_PITCH;
+            load::<ValueElement>(&mut values, &smem.chunks, at);
             multiply::<ValueElement>(&smem.sums, across, &rows, 0u32, &values, block);
         }
     }

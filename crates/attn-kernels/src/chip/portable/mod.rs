@@ -25,14 +25,16 @@ const PORTABLE: Arch = Arch {
     scratch: |tiles, warps, keys| (0, 3 + warps.threads() + 4 * tiles.rows * keys.chunks(tiles.keys)),
     ..Arch::PLAIN
 };
-/// wgpu's limit on a block's shared memory is a half to a quarter of what a multiprocessor has. Too many blocks cost less than too few.
+/// wgpu does not tell how much shared memory a multiprocessor has. Too many blocks cost less than too few.
 pub const WGPU: Arch = Arch {
     name: "wgpu",
     suits: |chip| *chip == Chip::Other,
     has_few_bindings: true,
     holds_copies: |_, pieces| pieces <= 8,
+    lands_together: true,
+    looks_ahead: true,
     resident_threads: 768,
-    shared_memories: 4,
+    shared_memories: 2,
     ..PORTABLE
 };
 pub const ARCHS: &[Arch] = &[WGPU, PORTABLE];

@@ -20,6 +20,8 @@ pub const SM80: Arch = Arch {
     has_column_warps: true,
     copies_anywhere: true,
     looks_ahead: true,
+    shares_lookups: true,
+    has_prefetch: true,
     fragment: |tiles, _| fragment(tiles),
     ..Arch::PLAIN
 };

@@ -44,7 +44,8 @@ impl Copies {
                 self.latest.set(&look_up(&item, n, args, smem, block));
             } else if stages.ty.operand == Operand::Keys {
                 self.latest.set(&self.next);
-                self.next.set(&look_up(&item, n + 1, args, smem, block));
+                let next = if stages.ty.is_held { (n + 1).min(item.tiles - 1) } else { n + 1 };
+                self.next.set(&look_up(&item, next, args, smem, block));
             }
             gather(&item, &tile, &self.latest, &Tile::staged(n, stages), args, smem, block);
             if comptime![brings_scales(stages, block) && stages.ty.is_held] {
@@ -117,10 +118,13 @@ impl Copies {
         self.latest.set(&pages);
     }
 
-    /// Waits until every thread can read the `n`th tile.
+    /// Waits until every thread can read the `n`th tile, and any that lands with it.
     pub fn receive(&mut self, #[comptime] stages: Stages, n: u32, item: &Item, args: &Args, smem: &mut Smem) {
         if stages.ty.is_held {
             self.supply(stages, n, item, args, smem);
+            if comptime![self.block.lands_together()] {
+                self.supply(comptime![self.block.values], n, item, args, smem);
+            }
         } else {
             chip::await_copies(n + stages.count <= item.tiles, self.block);
         }

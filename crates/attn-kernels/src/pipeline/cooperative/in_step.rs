@@ -18,7 +18,7 @@ pub fn walk(
     smem: &mut Smem,
 ) {
     let block = comptime![copies.block];
-    let (keys, values) = (block.keys, block.values);
+    let (keys, values, together) = (block.keys, block.values, block.lands_together());
     // Registers hold only one tile.
     let stages = comptime![if keys.ty.is_held { 1 } else { block.tiles.stages }];
     for n in 0..stages {
@@ -38,25 +38,30 @@ pub fn walk(
                 sync_cube();
             }
         }
-        if block.has_values() {
-            copies.refill(values, n + (stages - 1), item, args, smem);
+        if !together {
+            if block.has_values() {
+                copies.refill(values, n + (stages - 1), item, args, smem);
+            }
+            if busy {
+                attention.qk(q, &Tile::staged(n, keys), smem);
+            }
+            if block.has_values() {
+                copies.receive(values, n, item, args, smem);
+                copies.refill(keys, n + stages, item, args, smem);
+            } else if block.shares_scores {
+                sync_cube();
+            }
         }
         if busy {
-            attention.qk(q, &Tile::staged(n, keys), smem);
-        }
-        if block.has_values() {
-            copies.receive(values, n, item, args, smem);
-            copies.refill(keys, n + stages, item, args, smem);
-        } else if block.shares_scores {
-            sync_cube();
-        }
-        if busy {
+            if together {
+                attention.qk(q, &Tile::staged(n, keys), smem);
+            }
             attention.update_softmax(&queue::recall(item, copies.turn, smem, block), n, n, args, smem);
             attention.round_probs();
             attention.rescale(n, smem);
             attention.pv(&Tile::staged(n, values), smem);
         }
-        if !block.has_values() {
+        if together || !block.has_values() {
             sync_cube();
             copies.refill(keys, n + stages, item, args, smem);
         }
