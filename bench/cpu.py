@@ -65,12 +65,12 @@ def main() -> None:
     parser.add_argument("--target", help="force this instruction set on attn")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--workloads", nargs="+", default=[], help="by default, all that suit a CPU")
+    parser.add_argument("--workloads", nargs="+", default=[], help="by default, all that suit a CPU and PyTorch")
     parser.add_argument("--json", type=Path, help="also write the results, which report.py reads")
     args = parser.parse_args()
     method, chosen = workloads.read(args.attn, args.workloads, {"cpu"})
-    if others := [name for name, work in chosen if not work]:
-        parser.error(f"{others[0]} is not a workload for the CPU")
+    if others := [name for name, work in chosen if name in args.workloads and not work]:
+        parser.error(f"{others[0]} is not a workload for the CPU that PyTorch can run")
     command = [args.attn, "bench", "--device", "cpu", *(["--target", args.target] if args.target else [])]
     torch.set_num_threads(args.threads)
     os.environ["RAYON_NUM_THREADS"] = str(args.threads)
@@ -82,7 +82,8 @@ def main() -> None:
     rows: list[report.Row] = []
     with tempfile.TemporaryDirectory() as folder:
         for name, work in chosen:
-            assert work
+            if not work:
+                continue
             us, theirs = compare(Ours(command, name, args.rounds, Path(folder)), work, method.cpu)
             rows.append(report.row(name, args.rounds, us, {"pytorch": theirs}))
             print(report.line(rows[-1]), flush=True)
