@@ -49,6 +49,8 @@ pub struct Arch {
     pub(crate) staggers: bool,
     /// Whether the driver may end long loops early.
     pub(super) may_cut_loops: bool,
+    /// Whether it may unroll a long loop whose steps it can count, and cannot be told not to.
+    pub(super) may_unroll_loops: bool,
     /// Whether an asynchronous copy can put any lane's piece anywhere in shared memory.
     pub(crate) copies_anywhere: bool,
     /// Whether each lane keeps its part of the queries in registers, so that they take no shared memory.
@@ -113,6 +115,7 @@ impl Arch {
         divides_scores: false,
         staggers: false,
         may_cut_loops: false,
+        may_unroll_loops: false,
         copies_anywhere: false,
         holds_queries: false,
         holds_copies: |_, _| false,

@@ -345,6 +345,13 @@ pub fn read_together(smem: &Smem, at: usize, #[comptime] arch: Arch) -> Chunk {
     }
 }
 
+/// One, as the step of a loop that must stay rolled: eight copies of a tile's code overflow the instruction cache.
+#[cube]
+pub fn rolled_step(#[comptime] arch: Arch) -> u32 {
+    // No grid has a third axis, which the driver cannot know.
+    if arch.may_unroll_loops { CUBE_COUNT_Z } else { 1u32.runtime() }
+}
+
 /// For the end of a kernel whose loops may be long.
 #[cube]
 pub fn report_cut_loops(status: &[Atomic<u32>], #[comptime] arch: Arch) {

@@ -31,6 +31,7 @@ pub const WGPU: Arch = Arch {
     suits: |chip| *chip == Chip::Other,
     has_few_bindings: true,
     holds_copies: |_, pieces| pieces <= 8,
+    may_unroll_loops: true,
     lands_together: true,
     looks_ahead: true,
     resident_threads: 768,

@@ -3,6 +3,7 @@
 use super::copies::Copies;
 use crate::abi::{Args, Item};
 use crate::algorithm::Attention;
+use crate::chip;
 use crate::kv::expand_tile;
 use crate::layout::{Smem, Tile};
 use crate::pipeline::queue;
@@ -30,7 +31,7 @@ pub fn walk(
         }
     }
     let busy = attention.is_busy(item);
-    for n in 0..item.tiles {
+    for n in range_stepped(0u32, item.tiles, chip::rolled_step(block.arch)) {
         copies.receive(keys, n, item, args, smem);
         if block.queries.ty.expands_late() && !block.queries.ty.is_held {
             if n == 0 {
