@@ -39,8 +39,9 @@ pub const VULKAN: Packages = Packages::Apt {
     },
     names: &["mesa-vulkan-drivers", "libvulkan1"],
 };
-/// Mesa has had cooperative matrices since 26.0.
-pub const NEW_VULKAN: Packages = Packages::Conda { folder: "lavapipe", names: &["mesa-lavapipe=26.2"] };
+/// Mesa has had cooperative matrices since 26.0. Its package does not bring the loader, without which wgpu takes OpenGL.
+pub const NEW_VULKAN: Packages =
+    Packages::Conda { folder: "lavapipe", names: &["mesa-lavapipe=26.2", "libvulkan-loader"] };
 
 /// The environment of a toolkit with NVRTC, ptxas and nvdisasm, and of the oldest NVRTC that we support.
 pub fn cuda_toolkit() -> Vec<String> {
