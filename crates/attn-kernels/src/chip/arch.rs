@@ -49,7 +49,7 @@ pub struct Arch {
     pub(crate) staggers: bool,
     /// Whether the driver may end long loops early.
     pub(super) may_cut_loops: bool,
-    /// Whether it may unroll a long loop whose steps it can count, and cannot be told not to.
+    /// Whether it may unroll them, and cannot be told not to.
     pub(super) may_unroll_loops: bool,
     /// Whether an asynchronous copy can put any lane's piece anywhere in shared memory.
     pub(crate) copies_anywhere: bool,

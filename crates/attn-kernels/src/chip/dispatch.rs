@@ -345,9 +345,9 @@ pub fn read_together(smem: &Smem, at: usize, #[comptime] arch: Arch) -> Chunk {
     }
 }
 
-/// One, as the step of a loop that must stay rolled: eight copies of a tile's code overflow the instruction cache.
+/// One, as the step of a long loop. NVIDIA's Vulkan driver makes less and faster code of a loop that it cannot count.
 #[cube]
-pub fn rolled_step(#[comptime] arch: Arch) -> u32 {
+pub fn uncounted_step(#[comptime] arch: Arch) -> u32 {
     // No grid has a third axis, which the driver cannot know.
     if arch.may_unroll_loops { CUBE_COUNT_Z } else { 1u32.runtime() }
 }

@@ -31,7 +31,7 @@ pub fn walk(
         }
     }
     let busy = attention.is_busy(item);
-    for n in range_stepped(0u32, item.tiles, chip::rolled_step(block.arch)) {
+    for n in range_stepped(0u32, item.tiles, chip::uncounted_step(block.arch)) {
         copies.receive(keys, n, item, args, smem);
         if block.queries.ty.expands_late() && !block.queries.ty.is_held {
             if n == 0 {
