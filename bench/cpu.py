@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--target", help="force this instruction set on attn")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--workloads", nargs="+", default=[], help="by default, all that suit a CPU and PyTorch")
+    parser.add_argument("--workloads", nargs="+", default=[], help="by default, all that suit both sides")
     parser.add_argument("--json", type=Path, help="also write the results, which report.py reads")
     args = parser.parse_args()
     method, chosen = workloads.read(args.attn, args.workloads, {"cpu"})

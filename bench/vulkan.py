@@ -114,7 +114,7 @@ def main() -> None:
     ggml, command = Ggml(args.ggml), [args.attn, "bench", "--device", "wgpu"]
 
     if torch.cuda.is_available():
-        # Without a CUDA context an H100 idles at a sixth of its clock, and short bursts through Vulkan do not wake it.
+        # Without a CUDA context an H100 idles at a sixth of its clock, even in short bursts through Vulkan.
         torch.zeros(1, device="cuda")
 
     print(report.HEADING)
